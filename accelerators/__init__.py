@@ -1,0 +1,1 @@
+"""Lightning plugins for devices that Lightning itself does not support. They import no model."""

@@ -1,0 +1,79 @@
+"""The Trainer arguments that make a run folder."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning import Callback
+from pytorch_lightning.callbacks import ProgressBar
+from pytorch_lightning.plugins import CheckpointIO
+
+from lightning_models.callbacks.averaging import AveragingSettings, WeightAverage
+from lightning_models.callbacks.checkpoints import BestCheckpoint, CheckpointSettings, LastCheckpoint
+from lightning_models.callbacks.folder import RunFolder
+from lightning_models.callbacks.logger import RunLogger
+from lightning_models.callbacks.progress import StepProgressBar
+from lightning_models.callbacks.report import RunReport
+from lightning_models.callbacks.samples import SampleWriter
+from lightning_models.callbacks.stopping import Stopping, StoppingSettings
+from lightning_models.callbacks.throughput import Throughput
+from lightning_models.settings import with_changes
+from lightning_models.storage.checkpoint import AtomicCheckpointIO
+from lightning_models.training.module import BaseModule
+
+
+def trainer_arguments(
+    model: BaseModule[Any],
+    default_root_dir: str | os.PathLike[str],
+    *,
+    checkpoint: CheckpointSettings | Mapping[str, Any] | None = None,
+    averaging: AveragingSettings | Mapping[str, Any] | None = None,
+    stopping: StoppingSettings | Mapping[str, Any] | None = None,
+    save_predictions: bool = False,
+    **trainer: Any,
+) -> dict[str, Any]:
+    """Keyword arguments for a stock `Trainer` that keeps `model`'s run in the folder `default_root_dir`.
+
+    `trainer` holds further Trainer arguments. Its callbacks, loggers and plugins are added to ours.
+    Pass `ckpt_path="last"` to `fit`, and the same call starts the run or continues it.
+    """
+    folder = Path(default_root_dir).expanduser().absolute()
+    averaging = with_changes(AveragingSettings(), averaging or {})
+    own = as_list(trainer.pop("callbacks", None))
+    callbacks: list[Callback] = [RunFolder(folder)]
+    if averaging.mode != "none":
+        callbacks.append(WeightAverage(averaging))
+    stopper = Stopping(with_changes(StoppingSettings(), stopping or {}))
+    callbacks += [Throughput(), *progress_bar_unless(own, trainer), SampleWriter(folder, save_predictions)]
+    callbacks += [RunReport(folder, stopper), stopper]
+    if trainer.get("enable_checkpointing") is not False:
+        callbacks.append(BestCheckpoint(folder / "checkpoints", model.monitor, model.monitor_mode))
+        callbacks.append(LastCheckpoint(folder / "checkpoints", with_changes(CheckpointSettings(), checkpoint or {})))
+    loggers = trainer.pop("logger", None)
+    return {
+        "enable_model_summary": False,
+        "num_sanity_val_steps": 0,  # The data is checked while it is set up.
+        **{name: value for name, value in trainer.items() if value is not None or name == "check_val_every_n_epoch"},
+        "default_root_dir": folder,
+        "callbacks": callbacks + own,
+        "logger": loggers is not False and [RunLogger(folder), *as_list(loggers)],
+        "plugins": with_atomic_io(trainer.get("plugins")),
+    }
+
+
+def with_atomic_io(plugins: Any) -> list[Any]:
+    """The user's plugins, and our checkpoint IO unless one is among them."""
+    given = as_list(plugins)
+    return given if any(isinstance(plugin, CheckpointIO) for plugin in given) else [AtomicCheckpointIO(), *given]
+
+
+def progress_bar_unless(callbacks: list[Callback], trainer: Mapping[str, Any]) -> list[Callback]:
+    """Our progress bar, unless the user turned bars off or brought one."""
+    unwanted = trainer.get("enable_progress_bar") is False or any(isinstance(c, ProgressBar) for c in callbacks)
+    return [] if unwanted else [StepProgressBar()]
+
+
+def as_list(value: Any) -> list[Any]:
+    """The items of a Trainer argument that takes one item, several, or a switch."""
+    return [] if value is None or isinstance(value, bool) else list(value) if isinstance(value, Iterable) else [value]

@@ -1,0 +1,36 @@
+"""Noticing that training has left the finite numbers."""
+
+from typing import Any
+
+import torch
+from pytorch_lightning import Trainer
+from torch import Tensor
+
+MAX_SKIPPED_UPDATES = 40  # A dynamic loss scale has halved to nothing by then.
+
+
+class DivergenceWatch:
+    """Tracks non-finite losses and skipped fp16 updates, without making the host wait for the device."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.bad_loss: Tensor = torch.zeros((), dtype=torch.bool, device=trainer.strategy.root_device)
+        self.skipped = 0
+        """How many updates in a row the loss scaler has skipped."""
+        self._step, self._stepped = trainer.global_step, False
+        self._hooks = [optimizer.register_step_post_hook(self._note_step) for optimizer in trainer.optimizers]
+
+    def _note_step(self, *_: object) -> None:
+        self._stepped = True
+
+    def observe(self, trainer: Trainer, outputs: Any) -> None:
+        """Call after every batch."""
+        loss = outputs.get("loss") if isinstance(outputs, dict) else outputs
+        if isinstance(loss, Tensor):
+            self.bad_loss = self.bad_loss | ~loss.detach().isfinite().all()
+        if trainer.global_step != self._step:
+            self.skipped = 0 if self._stepped else self.skipped + 1
+            self._step, self._stepped = trainer.global_step, False
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()

@@ -1,0 +1,74 @@
+"""Taking possession of a run folder."""
+
+from pathlib import Path
+from typing import Any
+
+from filelock import BaseFileLock, FileLock, Timeout
+from pytorch_lightning import Callback, LightningModule, Trainer
+
+from lightning_models.callbacks.logger import RunLogger
+from lightning_models.errors import InputError
+from lightning_models.storage.atomic import PARTIAL_PATTERN
+from lightning_models.training.position import is_dry_run
+
+_LOCK_WAIT_SECONDS = 10  # The loader workers of a killed run hold the lock for up to five more.
+
+
+def saved_checkpoints(folder: Path) -> list[Path]:
+    """A run folder's checkpoints, the one to resume from first."""
+    paths = (folder / "checkpoints").glob("[!.]*.ckpt")
+    return sorted(paths, key=lambda path: (path.name == "last.ckpt", path.stat().st_mtime), reverse=True)
+
+
+class RunFolder(Callback):
+    """Keeps a second run out of the folder, and takes the logs back to where a resumed run starts."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._lock: BaseFileLock | None = None
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage != "fit":
+            return
+        problem = self._claim() if trainer.is_global_zero else None
+        if problem := trainer.strategy.broadcast(problem):
+            raise InputError(problem)
+
+    def _claim(self) -> str | None:
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self._lock = FileLock(self.folder / ".lock", timeout=_LOCK_WAIT_SECONDS, thread_local=False)
+            self._lock.acquire()
+        except Timeout:
+            return f"Another run is training in {self.folder}. Stop it, or give another --trainer.default_root_dir."
+        except OSError as error:
+            return f"Cannot write to {self.folder} ({error.strerror}). Give another --trainer.default_root_dir."
+        for leftover in (self.folder / "checkpoints").glob(PARTIAL_PATTERN):
+            leftover.unlink()
+        return None
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        is_new = trainer.ckpt_path is None and trainer.global_step == 0 and not is_dry_run(trainer)
+        if trainer.strategy.broadcast(is_new and bool(saved_checkpoints(self.folder))):
+            raise InputError(
+                f'{self.folder} already holds a run. Continue it with fit(..., ckpt_path="last"), or use a new folder.'
+            )
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for logger in trainer.loggers:
+            if isinstance(logger, RunLogger):
+                logger.rewind(trainer.global_step)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._release()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._release()
+
+    def _release(self) -> None:
+        if self._lock is not None:
+            self._lock.release()
+            self._lock = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_lock": None}

@@ -1,0 +1,53 @@
+"""Writing predictions in input order, however many ranks make them."""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from pytorch_lightning import Callback, LightningModule, Trainer
+
+from lightning_models.training.evaluation import from_all_ranks
+
+
+class PredictionWriter(Callback):
+    """Streams each round of batches to rank 0, which writes through the datamodule's `prediction_writer`."""
+
+    def __init__(self, output: str | os.PathLike[str]) -> None:
+        self.output = output
+        self._exits = ExitStack()
+        self._write: Callable[[Any], object] | None = None
+
+    def _open(self, trainer: Trainer) -> None:
+        if trainer.is_global_zero and self._write is None:
+            writer = trainer.datamodule.prediction_writer(self.output)  # type: ignore[attr-defined]
+            self._write = self._exits.enter_context(writer)
+
+    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._open(trainer)
+
+    def on_predict_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        results = from_all_ranks(outputs)
+        if self._write is not None:
+            # The last round may hold repeats that only even out the ranks.
+            remaining = len(trainer.predict_dataloaders.batches) - batch_idx * trainer.world_size  # type: ignore[union-attr]
+            for result in results[:remaining]:
+                self._write(result)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "predict":
+            self._open(trainer)  # Lightning skips the hooks above for an empty input, which still gets its output.
+            self._write = None
+            self._exits.close()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._write = None
+        self._exits.__exit__(type(exception), exception, exception.__traceback__)

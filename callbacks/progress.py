@@ -1,0 +1,61 @@
+"""Progress bars that count updates over the whole run."""
+
+import math
+from typing import Any
+
+from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning.callbacks import ProgressBar
+from tqdm import tqdm
+
+from lightning_models.reporting import progress_bar
+
+
+class StepProgressBar(ProgressBar):
+    """Lightning's bars count one epoch's batches and write to standard output, where predictions may be going."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._enabled = True
+        self._bars: list[tqdm[Any]] = []  # Training's, and above it that of a validation.
+
+    def enable(self) -> None:
+        self._enabled = True
+
+    def disable(self) -> None:
+        self._enabled = False
+
+    def _open(self, description: str, total: float, unit: str, **options: Any) -> None:
+        shown = total if 0 <= total < math.inf else None
+        self._bars.append(progress_bar(description, shown, unit, disable=not self._enabled, **options))
+
+    def _close(self, *_: Any, **__: Any) -> None:
+        self._bars.pop().close()
+
+    def _advance(self, *_: Any, **__: Any) -> None:
+        self._bars[-1].update()
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._open("Training", trainer.estimated_stepping_batches, "steps", initial=trainer.global_step, smoothing=0.05)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+        bar = self._bars[-1]
+        if self._enabled and trainer.global_step > bar.n:
+            bar.set_postfix({"epoch": trainer.current_epoch, **trainer.progress_bar_metrics}, refresh=False)
+            bar.update(trainer.global_step - bar.n)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        batches = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
+        self._open("Validating", sum(batches), "batches")
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._open("Testing", sum(trainer.num_test_batches), "batches")
+
+    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._open("Predicting", sum(trainer.num_predict_batches), "batches")
+
+    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _advance
+    on_train_end = on_validation_end = on_test_end = on_predict_end = _close
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        while self._bars:
+            self._close()

@@ -1,0 +1,97 @@
+"""What a run says as it starts, validates and ends."""
+
+import json
+import shlex
+import textwrap
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, cast
+
+from pytorch_lightning import Callback, LightningModule, Trainer
+
+from lightning_models.callbacks.stopping import Stopping
+from lightning_models.reporting import say
+from lightning_models.storage.atomic import write_text
+from lightning_models.training.evaluation import Evaluation
+from lightning_models.training.module import BaseModule
+from lightning_models.training.position import is_dry_run
+
+
+def flat_results(evaluations: Mapping[str, Evaluation]) -> dict[str, float | str]:
+    """All scores and notes, under the names by which they are logged."""
+    return {
+        f"{prefix}/{name}": value
+        for prefix, evaluation in evaluations.items()
+        for name, value in (evaluation.scores | evaluation.notes).items()
+    }
+
+
+def as_table(results: Mapping[str, object]) -> str:
+    width = max(map(len, results), default=0)
+    return "\n".join(
+        f"{name:<{width}}  {f'{value:.4f}' if isinstance(value, float) else value}" for name, value in results.items()
+    )
+
+
+class RunReport(Callback):
+    """Prints the run's start, each validation and a closing summary, which also goes to `summary.json`."""
+
+    def __init__(self, folder: Path, stopping: Stopping) -> None:
+        self.folder, self._stopping = folder, stopping
+        self._latest: dict[str, Any] = {}
+        self._best: dict[str, Any] = {}
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        batches = trainer.world_size * trainer.accumulate_grad_batches
+        describe = getattr(getattr(trainer, "datamodule", None), "describe_batch", "{} batches".format)
+        trained = sum(parameter.numel() for parameter in pl_module.parameters() if parameter.requires_grad)
+        say(
+            f"{'Resuming' if trainer.global_step else 'Starting'} at step {trainer.global_step} on "
+            f"{trainer.world_size} x {pl_module.device.type}, precision {trainer.precision}, total batch "
+            f"{describe(batches)}, {trained:,} trainable parameters. Run folder: {self.folder}"
+        )
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn != "fit" or trainer.sanity_checking:
+            return
+        model = cast(BaseModule[Any], pl_module)
+        results = flat_results(model.evaluations)
+        self._latest = {"step": trainer.global_step, "scores": results, "preview": model.evaluations["val"].preview}
+        score, best = float(results[model.monitor]), self._best.get("scores", {}).get(model.monitor)
+        if best is None or (score >= best if model.monitor_mode == "max" else score <= best):
+            self._best = self._latest
+        scores = ", ".join(f"{name} {value:.4g}" for name, value in results.items() if isinstance(value, float))
+        say(f"Step {trainer.global_step}: {scores}")
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.is_global_zero or is_dry_run(trainer):
+            return
+        best = self.folder / "checkpoints" / "best.ckpt"
+        files = {"run_folder": self.folder, "best_checkpoint": best, "last_checkpoint": best.with_name("last.ckpt")}
+        summary = {
+            "step": trainer.global_step,
+            "stopped_because": self._stopping.reason or "the Trainer's limit was reached",
+            "best_step": self._best.get("step"),
+            "best_scores": self._best.get("scores", {}),
+            "last_scores": self._latest.get("scores", {}),
+            "files": {name: str(path) for name, path in files.items() if path.exists()},
+        }
+        lines = [f"Finished at step {trainer.global_step}: {summary['stopped_because']}."]
+        if self._best:
+            lines += ["", textwrap.indent(self._best["preview"], "  "), "", f"Best model, step {self._best['step']}:"]
+            lines.append(textwrap.indent(as_table(self._best["scores"]), "  "))
+        lines.append(f"Checkpoints, metrics.csv, TensorBoard events and samples are in {self.folder}")
+        if best.exists():
+            summary["command"] = (
+                f"lightning-models predict --ckpt_path {shlex.quote(str(best))} --input IN --output OUT"
+            )
+            lines.append(f"To use the model:\n  {summary['command']}")
+        write_text(self.folder / "summary.json", json.dumps(summary, indent=2) + "\n")
+        say("\n".join(lines))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"latest": self._latest, "best": self._best}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._latest = state_dict["latest"]
+        self._best = state_dict["best"] if (self.folder / "checkpoints" / "best.ckpt").exists() else {}

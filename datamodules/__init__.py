@@ -1,0 +1,17 @@
+"""A LightningDataModule for each model, imported when it is first used."""
+
+from typing import TYPE_CHECKING, Any
+
+from lightning_models import catalog
+
+if TYPE_CHECKING:
+    from lightning_models.datamodules.transformer import TransformerDataModule
+
+__all__ = ["TransformerDataModule"]
+
+
+def __getattr__(name: str) -> Any:
+    model = name.removesuffix("DataModule").lower()
+    if name.endswith("DataModule") and model in catalog.model_names():
+        return catalog.datamodule_class(model)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

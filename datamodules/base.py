@@ -1,0 +1,84 @@
+"""The base of every model's datamodule."""
+
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+from pytorch_lightning import LightningDataModule
+
+from lightning_models.datamodules.loader import Batches, ResumableLoader
+from lightning_models.kernels import can_pin_memory
+from lightning_models.reporting import warn
+from lightning_models.settings import check_range, plain
+from lightning_models.storage.cache import default_cache_dir
+
+_Batch = TypeVar("_Batch")
+AnyPath = str | os.PathLike[str]
+
+
+def absolute(path: AnyPath) -> Path:
+    return Path(path).expanduser().absolute()
+
+
+class BaseDataModule(LightningDataModule):
+    """Gives loaders that resume and shard themselves, and records its settings as plain values."""
+
+    split_paths: ClassVar[tuple[str, ...]] = ("train_path", "val_path", "test_path")
+    """The settings that place one split. Like `data_dir`, they are stored as absolute paths."""
+    build_settings: ClassVar[tuple[str, ...]] = ()
+    """The settings that shape the network when it is first built, and so cannot change within a run."""
+    in_memory: ClassVar[tuple[str, ...]] = ()
+    """The settings that hold data itself, and so stay out of checkpoints."""
+
+    def __init__(
+        self, *, data_dir: AnyPath | None, cache_dir: AnyPath | None, batch_size: int | None, num_workers: int
+    ) -> None:
+        super().__init__()
+        self.save_hyperparameters(ignore=self.in_memory, logger=False)
+        self.hparams.update(plain(self.hparams))
+        for name in ("data_dir", *self.split_paths):
+            if self.hparams.get(name) is not None:
+                self.hparams[name] = str(absolute(self.hparams[name]))
+        self.hparams["cache_dir"] = None  # It belongs to the machine, not to the run.
+        self.data_dir = None if data_dir is None else absolute(data_dir)
+        self.cache_dir = default_cache_dir() if cache_dir is None else absolute(cache_dir)
+        self.batch_size, self.num_workers = batch_size, num_workers
+        check_range(self, "batch_size", low=1)
+        check_range(self, "num_workers", low=0)
+        self.predict_input: AnyPath | None = None
+        """What `predict_dataloader` reads: a path, or `-` for standard input."""
+        self.fingerprint: str | None = None
+        """Identifies the training data, once it is set up."""
+
+    def describe_batch(self, batches_per_update: int) -> str:
+        """The size of one update over all ranks, in words."""
+        return f"{(self.batch_size or 1) * batches_per_update:,} items"
+
+    def prediction_writer(self, output: AnyPath) -> AbstractContextManager[Callable[[Any], object]]:
+        """A function that writes one result of `predict_step`. It is called in input order, on one rank."""
+        raise NotImplementedError
+
+    def loader(self, batches: Batches[_Batch], *, training: bool = False) -> ResumableLoader[_Batch]:
+        """A loader for this rank. Only training depends on the run's seed."""
+        trainer = self.trainer
+        if trainer is None:
+            return ResumableLoader(batches, training=training, num_workers=self.num_workers)
+        return ResumableLoader(
+            batches,
+            training=training,
+            seed=getattr(trainer.lightning_module, "seed", 0) if training else 0,
+            rank=trainer.global_rank,
+            world_size=trainer.world_size,
+            num_workers=self.num_workers,
+            pin_memory=training and can_pin_memory(trainer.strategy.root_device),
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"fingerprint": self.fingerprint}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        before = state_dict.get("fingerprint")
+        if before and self.fingerprint and before != self.fingerprint:
+            warn("The training data has changed since this checkpoint. Training goes on with the new data.")

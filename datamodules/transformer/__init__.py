@@ -1,0 +1,5 @@
+"""Parallel text for the Transformer."""
+
+from lightning_models.datamodules.transformer.datamodule import TransformerDataModule
+
+__all__ = ["TransformerDataModule"]

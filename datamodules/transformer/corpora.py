@@ -1,0 +1,134 @@
+"""Parallel text in its three forms: two files, one tab-separated file, and Python lists."""
+
+import hashlib
+import itertools
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+
+from lightning_models.errors import InputError
+from lightning_models.storage.cache import digest, file_digest
+from lightning_models.storage.text import MAX_LINE_LENGTH, read_lines
+
+Pair = tuple[str, str]
+_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
+_COLUMN_NAMES = [("source", "target"), ("src", "tgt"), ("src", "trg")]
+
+
+class Corpus(ABC):
+    """Sentence pairs that can be read any number of times."""
+
+    name: str
+
+    @abstractmethod
+    def __iter__(self) -> Iterator[Pair]: ...
+
+    @property
+    @abstractmethod
+    def digest(self) -> str:
+        """Changes whenever the pairs do."""
+
+
+class TwoFiles(Corpus):
+    def __init__(self, source: Path, target: Path) -> None:
+        self.source, self.target = source, target
+        self.name = f"{source} and {target.name}"
+
+    @cached_property
+    def digest(self) -> str:
+        return digest(file_digest(self.source), file_digest(self.target))
+
+    def __iter__(self) -> Iterator[Pair]:
+        lines = itertools.zip_longest(read_lines(self.source), read_lines(self.target))
+        for paired, (source, target) in enumerate(lines):
+            if source is not None and target is not None:
+                yield source, target
+                continue
+            surplus = [bool((one or other or "").strip()) for one, other in itertools.chain([(source, target)], lines)]
+            if any(surplus):  # Blank lines at the end of one file misalign nothing.
+                short, long = (self.source, self.target) if source is None else (self.target, self.source)
+                raise InputError(
+                    f"{long} has {paired + len(surplus):,} lines but {short} has {paired:,}, so line {paired + 1:,} "
+                    "has no partner. Line n of one file must translate line n of the other: find the missing lines."
+                )
+
+
+class TabSeparated(Corpus):
+    """A source, a tab and a target on each line. A first line that names the two columns is understood."""
+
+    def __init__(self, path: Path, languages: tuple[str, str]) -> None:
+        self.path, self.languages = path, languages
+        self.name = str(path)
+
+    @cached_property
+    def digest(self) -> str:
+        return digest(file_digest(self.path), self.languages)
+
+    def _rows(self) -> Iterator[Pair]:
+        for number, line in enumerate(read_lines(self.path), 1):
+            cells = line.split("\t")
+            if not line.strip():
+                yield "", ""
+            elif len(cells) < 2 or any(cell.strip() for cell in cells[2:]):
+                raise InputError(
+                    f"{self.path}, line {number}: expected a source, one tab and a target, but found {len(cells) - 1} "
+                    "tabs. Keep just those two columns, with no tabs or line breaks inside a sentence."
+                )
+            else:
+                yield cells[0], cells[1]
+
+    @cached_property
+    def _quotes_cells(self) -> bool:
+        """Whether a spreadsheet wrote the file. Otherwise quotation marks are part of the text."""
+        always, doubled = True, False
+        for cell in itertools.chain.from_iterable(self._rows()):
+            if '"' in cell and not _QUOTED.fullmatch(cell):
+                return False
+            always &= '"' in cell or not cell
+            doubled |= '""' in cell[1:-1]
+        return always or doubled
+
+    def __iter__(self) -> Iterator[Pair]:
+        rows = self._rows()
+        if self._quotes_cells:
+            rows = ((_unquoted(source), _unquoted(target)) for source, target in rows)
+        headers = [*_COLUMN_NAMES, (self.languages[0].lower(), self.languages[1].lower())]
+        for row in rows:  # Up to the first line that is not blank.
+            names = (row[0].strip().lower(), row[1].strip().lower())
+            if names[::-1] in headers:
+                rows = ((source, target) for target, source in rows)
+            elif names not in headers:
+                yield row
+            if any(names):
+                break
+        yield from rows
+
+
+def _unquoted(cell: str) -> str:
+    return cell[1:-1].replace('""', '"') if cell.startswith('"') else cell
+
+
+class InMemory(Corpus):
+    def __init__(self, pairs: Iterable[Iterable[str]], name: str) -> None:
+        self.name = name
+        self.pairs: list[Pair] = []
+        for number, pair in enumerate(pairs):
+            sides = () if isinstance(pair, str | dict) or not isinstance(pair, Iterable) else tuple(pair)
+            if len(sides) != 2 or not all(isinstance(side, str) and len(side) <= MAX_LINE_LENGTH for side in sides):
+                raise InputError(
+                    f"{name}[{number}] must be a source and a target: two strings of up to {MAX_LINE_LENGTH:,} "
+                    "characters. To join two lists, use zip(sources, targets)."
+                )
+            self.pairs.append((sides[0], sides[1]))
+
+    @cached_property
+    def digest(self) -> str:
+        checksum = hashlib.sha256()
+        for pair in self.pairs:
+            checksum.update(repr(pair).encode())
+        return checksum.hexdigest()
+
+    def __iter__(self) -> Iterator[Pair]:
+        return iter(self.pairs)

@@ -1,0 +1,146 @@
+"""From a training corpus to its vocabulary and memory-mapped ids. Each step streams the text, and is cached."""
+
+import itertools
+import json
+import zlib
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lightning_models.datamodules.transformer.corpora import Corpus, Pair
+from lightning_models.errors import InputError
+from lightning_models.reporting import progress_bar
+from lightning_models.storage.cache import cached_folder, digest
+from lightning_models.transformer.subwords import learn_subwords
+from lightning_models.transformer.vocabulary import UNK, Side, Vocabulary, normalize
+
+_CACHE_VERSION = 1
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 1000
+_SAMPLE_CHARACTERS = 20_000_000  # Bounds the time and memory of learning a vocabulary.
+_ENCODING_CHUNK = 5000
+_SIDES: tuple[Side, Side] = ("source", "target")
+
+
+def _source_hash(source: str) -> int:
+    return zlib.crc32(normalize(source, "source").encode())
+
+
+def _is_empty(pair: Pair) -> bool:
+    return not (pair[0].strip() and pair[1].strip())
+
+
+@dataclass(frozen=True)
+class _Survey:
+    usable: int
+    empty: int
+    first_empty_lines: list[int]
+    characters: int
+    held_out_below: int
+    """Pairs whose source hashes to less are held out, so no copy of a validation source is trained on."""
+    held_out: list[list[str]]
+
+
+class Sentences:
+    """One side's ids, end to end in a memory-mapped file."""
+
+    def __init__(self, folder: Path, side: Side, dtype: type[np.integer[Any]]) -> None:
+        self._place = folder, side, dtype
+        self.lengths: NDArray[np.int32] = np.fromfile(folder / f"{side}.lengths", dtype=np.int32)
+        self._ends = self.lengths.cumsum(dtype=np.int64)
+        self._ids = np.asarray(np.memmap(folder / f"{side}.ids", dtype=dtype, mode="r"))
+
+    def __reduce__(self) -> tuple[Any, ...]:  # A spawned worker maps the file again, and is not sent its contents.
+        return type(self), self._place
+
+    def __getitem__(self, index: int) -> NDArray[np.integer[Any]]:
+        end = self._ends[index]
+        return self._ids[end - self.lengths[index] : end]
+
+
+class TrainingText:
+    """A training corpus without its empty pairs and, if `hold_out` is set, without its validation pairs."""
+
+    def __init__(self, corpus: Corpus, cache_dir: Path, hold_out: bool) -> None:
+        self.corpus, self._cache_dir, self._hold_out = corpus, cache_dir, hold_out
+
+    def _folder(self, step: str, *inputs: object) -> Path:
+        return self._cache_dir / f"{step}-{digest(_CACHE_VERSION, self.corpus.digest, self._hold_out, *inputs)}"
+
+    def _read(self, description: str, total: int | None = None) -> Iterator[Pair]:
+        yield from progress_bar(description, total, "pairs", iterable=iter(self.corpus))
+
+    @cached_property
+    def survey(self) -> _Survey:
+        """Reading it checks every line."""
+        folder = cached_folder(self._folder("survey"), self._write_survey)
+        return _Survey(**json.loads((folder / "survey.json").read_bytes()))
+
+    def _write_survey(self, folder: Path) -> None:
+        hashes, empty_lines, characters = array("I"), array("q"), 0
+        for line, pair in enumerate(self._read("Checking"), 1):
+            if _is_empty(pair):
+                empty_lines.append(line)
+            else:
+                hashes.append(_source_hash(pair[0]))
+                characters += len(pair[0]) + len(pair[1])
+        if not hashes:
+            raise InputError(f"There is no pair with text on both sides in {self.corpus.name}. Give a parallel corpus.")
+        below = 0
+        held_out: dict[int, list[str]] = {}
+        if self._hold_out:
+            distinct = np.unique(hashes)
+            if len(distinct) < 2:
+                raise InputError(
+                    f"{self.corpus.name}: at least 2 different pairs are needed, one being for validation."
+                )
+            below = int(distinct[min(max(round(len(distinct) * _HELD_OUT_SHARE), 1), _MOST_HELD_OUT)])
+            for pair in self._read("Holding out", len(hashes) + len(empty_lines)):
+                if not _is_empty(pair) and _source_hash(pair[0]) < below:
+                    held_out.setdefault(_source_hash(pair[0]), list(pair))
+        survey = _Survey(len(hashes), len(empty_lines), list(empty_lines[:5]), characters, below, [*held_out.values()])
+        (folder / "survey.json").write_text(json.dumps(vars(survey)))
+
+    def _pairs(self, description: str) -> Iterator[Pair]:
+        below = self.survey.held_out_below
+        for pair in self._read(description, self.survey.usable + self.survey.empty):
+            if not _is_empty(pair) and not (below and _source_hash(pair[0]) < below):
+                yield pair
+
+    def learn_vocabulary(self, size: int) -> Vocabulary:
+        """One vocabulary for both languages, from an even sample of the pairs."""
+
+        def build(folder: Path) -> None:
+            stride = self.survey.characters // _SAMPLE_CHARACTERS + 1
+            sample = itertools.islice(self._pairs("Sampling for the vocabulary"), 0, None, stride)
+            sentences = [normalize(text, side) for pair in sample for text, side in zip(pair, _SIDES, strict=True)]
+            (folder / "sentencepiece.model").write_bytes(learn_subwords(sentences, size))
+
+        folder = cached_folder(self._folder("vocabulary", size), build)
+        return Vocabulary.from_sentencepiece((folder / "sentencepiece.model").read_bytes())
+
+    def encode(self, vocabulary: Vocabulary) -> tuple[Sentences, Sentences, int]:
+        """The sources, the targets, and how many of their tokens are unknown to `vocabulary`."""
+        largest = max(len(vocabulary.source_symbols), len(vocabulary.target_symbols))
+        dtype = np.uint16 if largest <= 1 << 16 else np.uint32
+
+        def build(folder: Path) -> None:
+            pairs, unknown = self._pairs("Encoding"), 0
+            while chunk := list(itertools.islice(pairs, _ENCODING_CHUNK)):
+                for side, texts in zip(_SIDES, zip(*chunk, strict=True), strict=True):
+                    sentences = vocabulary.encode(texts, side)
+                    ids = np.fromiter(itertools.chain.from_iterable(sentences), dtype=dtype)
+                    unknown += int((ids == UNK).sum())
+                    for ending, values in (("ids", ids), ("lengths", np.array([*map(len, sentences)], dtype=np.int32))):
+                        with (folder / f"{side}.{ending}").open("ab") as stream:
+                            stream.write(values.tobytes())
+            (folder / "unknown").write_text(str(unknown))
+
+        folder = cached_folder(self._folder("ids", vocabulary.digest), build)
+        unknown = int((folder / "unknown").read_text())
+        return Sentences(folder, "source", dtype), Sentences(folder, "target", dtype), unknown

@@ -1,0 +1,18 @@
+"""Classic networks on PyTorch Lightning. A model is imported when it is first used."""
+
+from typing import TYPE_CHECKING, Any
+
+from lightning_models import catalog
+from lightning_models.catalog import load_recipe
+from lightning_models.errors import InputError, LightningModelsError, TrainingDivergedError
+
+if TYPE_CHECKING:
+    from lightning_models.transformer import Transformer
+
+__all__ = ["InputError", "LightningModelsError", "TrainingDivergedError", "Transformer", "load_recipe"]
+
+
+def __getattr__(name: str) -> Any:
+    if name != name.lower() and name.lower() in catalog.model_names():
+        return catalog.model_class(name.lower())
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,84 @@
+"""The shipped models and recipes, found by listing.
+
+A folder `configs/<name>` stands for a model: the package `lightning_models.<name>` exports the class whose
+lower-cased name is `<name>`, and `lightning_models.datamodules.<name>` holds its datamodule.
+"""
+
+import importlib
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import yaml
+
+from lightning_models.errors import InputError
+from lightning_models.settings import suggest
+
+if TYPE_CHECKING:
+    from lightning_models.training.module import BaseModule
+
+_RECIPES = Path(__file__).parent / "configs"
+_MAX_CONFIG_BYTES = 1 << 20
+
+
+def recipe_names() -> list[str]:
+    return sorted(f"{path.parent.name}/{path.stem}" for path in _RECIPES.glob("*/[!.]*.yaml"))
+
+
+def model_names() -> list[str]:
+    return sorted({name.split("/")[0] for name in recipe_names()})
+
+
+def _find_class(module_name: str, lower_name: str) -> Any:
+    members = vars(importlib.import_module(module_name))
+    return next(value for name, value in members.items() if name.lower() == lower_name and isinstance(value, type))
+
+
+def model_class(name: str) -> "type[BaseModule[Any]]":
+    if name not in model_names():
+        raise InputError(f"There is no model {name!r}. {suggest(name, model_names())}")
+    found: type[BaseModule[Any]] = _find_class(f"lightning_models.{name}", name)
+    return found
+
+
+def datamodule_class(name: str) -> Any:
+    return _find_class(f"lightning_models.datamodules.{name}", f"{name}datamodule")
+
+
+def recipe_path(name: str | os.PathLike[str]) -> Path:
+    """The file of a shipped recipe, or `name` itself if it is a file."""
+    if Path(name).is_file():
+        return Path(name)
+    short = os.fspath(name).removesuffix(".yaml")
+    if short not in recipe_names():
+        raise InputError(f"{name} is neither a file nor a shipped recipe. {suggest(short, recipe_names())}")
+    return _RECIPES / f"{short}.yaml"
+
+
+def load_recipe(name: str | os.PathLike[str]) -> dict[str, Any]:
+    """The settings of a shipped recipe or a YAML file, by section.
+
+    `model` and `data` are each flattened to keyword arguments; their classes are under `classes`.
+    """
+    path = recipe_path(name)
+    if path.stat().st_size > _MAX_CONFIG_BYTES:
+        raise InputError(f"{path} is larger than 1 MiB, so it is no config. Give a YAML file or a recipe's name.")
+    try:
+        with path.open("rb") as stream:
+            recipe = yaml.safe_load(stream) or {}
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not valid YAML. Correct this, and save it as UTF-8:\n{error}") from None
+    if not isinstance(recipe, dict):
+        raise InputError(f"{path} must hold sections such as 'model:' and 'trainer:'. See `lightning-models configs`.")
+    recipe = {section: settings for section, settings in recipe.items() if settings is not None}
+    classes = {}
+    for section in ("model", "data", "trainer"):
+        settings = recipe.setdefault(section, {})
+        if isinstance(settings, str) and section != "trainer":
+            settings = recipe[section] = {"class_path": settings}
+        if not isinstance(settings, dict) or not isinstance(settings.get("init_args") or {}, dict):
+            raise InputError(f"In {path}, '{section}:' must be followed by indented 'name: value' lines.")
+        settings |= settings.pop("init_args", None) or {}
+        if "class_path" in settings:
+            classes[section] = str(settings.pop("class_path"))
+    return recipe | {"classes": classes}

@@ -1,0 +1,85 @@
+"""Dispatching commands, and turning errors into plain messages. Torch is imported only once a command needs it."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from lightning_models import catalog
+from lightning_models.errors import LightningModelsError
+
+_COMMANDS = {
+    "fit": "train a model, or continue the run in its folder",
+    "validate": "score a checkpoint on the validation data",
+    "test": "score a checkpoint on the test data",
+    "predict": "run a checkpoint on new input",
+    "import": "convert an original's checkpoint",
+    "configs": "list the shipped recipes, or print one",
+}
+_EXAMPLE = "Try: lightning-models fit --config transformer/demo. Add --help to a command for its options."
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    """Run one command. `args` is what follows `lightning-models`; an error ends in `SystemExit`."""
+    args = list(sys.argv[1:] if args is None else args)
+    parser = argparse.ArgumentParser("lightning-models", description="Train and use classic networks.", epilog=_EXAMPLE)
+    parser.add_argument("--version", action="version", version=version("lightning-models"))
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in _COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    command = parser.parse_args(args[:1]).command
+    try:
+        _run(command, args[1:])
+    except BrokenPipeError:  # The reader of our output has had enough, as `head` does.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise SystemExit(141) from None
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+    except Exception as error:
+        if os.environ.get("LIGHTNING_MODELS_DEBUG") or (message := _plain_message(error)) is None:
+            raise
+        print(f"Error: {message}", file=sys.stderr)
+        raise SystemExit(1) from None
+
+
+def _run(command: str, args: list[str]) -> None:
+    if command == "configs":
+        parser = argparse.ArgumentParser("lightning-models configs", description=_COMMANDS[command])
+        parser.add_argument("name", nargs="?", help="the recipe to print")
+        _show_recipes(parser.parse_args(args).name)
+        return
+    from lightning_models.cli import importing, running
+    from lightning_models.cli.quiet import without_chatter
+
+    with without_chatter():
+        if command == "import":
+            importing.run(args)
+        else:
+            running.run(command, args)
+
+
+def _show_recipes(name: str | None) -> None:
+    if name is not None:
+        print(catalog.recipe_path(name).read_text(encoding="utf-8"), end="")
+        return
+    names = catalog.recipe_names()
+    for recipe in names:
+        title = catalog.recipe_path(recipe).read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
+        print(f"{recipe:<{max(map(len, names))}}  {title}")
+
+
+def _plain_message(error: Exception) -> str | None:
+    """What to tell the user, or None for an error that is a fault of ours and deserves its traceback."""
+    kind, text = type(error).__name__, str(error)
+    if isinstance(error, LightningModelsError) or kind == "MisconfigurationException":
+        return text
+    if isinstance(error, OSError) and error.strerror:
+        place = f"{error.filename}: " if error.filename else ""
+        return f"{place}{error.strerror}. Files written earlier are whole. Mend this, and run the command again."
+    if isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text:
+        return (
+            "Out of memory. Checkpoints written earlier are whole. Make the batch smaller, "
+            "and raise --trainer.accumulate_grad_batches to keep the total."
+        )
+    return None

@@ -1,0 +1,49 @@
+"""The `import` command."""
+
+import argparse
+import json
+import shlex
+from pathlib import Path
+from typing import Any
+
+from lightning_models import catalog
+from lightning_models.errors import InputError
+from lightning_models.reporting import say
+from lightning_models.storage.checkpoint import write_checkpoint
+
+
+def run(args: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        "lightning-models import",
+        description="Convert an original's checkpoint. No code in it is run.",
+        epilog="Give settings that the files leave open as --NAME VALUE; the model's page in the docs lists them.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("model", choices=catalog.model_names())
+    parser.add_argument("original", type=Path, help="the original's file or folder")
+    parser.add_argument("output", type=Path, help="the checkpoint to write")
+    known, rest = parser.parse_known_args(args)
+    if known.output.exists():
+        raise InputError(f"{known.output} exists already. Give another name, or move it away.")
+    _, checkpoint = catalog.model_class(known.model).import_original(known.original, **_settings(rest))
+    write_checkpoint(checkpoint, known.output)
+    has_state = any(optimizer["state"] for optimizer in checkpoint["optimizer_states"])
+    state = "with its optimiser's state" if has_state else "without optimiser state: the file has none that we can use"
+    say(f"Wrote {known.output} at step {checkpoint['global_step']}, {state}. To use it:")
+    say(f"  lightning-models predict --ckpt_path {shlex.quote(str(known.output))} --input IN --output OUT")
+
+
+def _settings(args: list[str]) -> dict[str, Any]:
+    words = [word for arg in args for word in (arg.split("=", 1) if arg.startswith("--") else [arg])]
+    names, values = words[::2], words[1::2]
+    if len(names) != len(values) or not all(name.startswith("--") for name in names):
+        raise InputError(f"Cannot read {shlex.join(args)}. After the two files, give settings as --NAME VALUE.")
+    return {name[2:].removeprefix("model."): _value(value) for name, value in zip(names, values, strict=True)}
+
+
+def _value(text: str) -> Any:
+    """JSON, or else the text itself. YAML would read the language code `no` as false."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text

@@ -1,0 +1,109 @@
+"""The options of `fit`, `validate`, `test` and `predict`, derived from the classes' signatures."""
+
+import re
+from typing import Any, NoReturn
+
+import yaml
+from jsonargparse import Namespace
+from pytorch_lightning import Trainer
+from pytorch_lightning.cli import LightningArgumentParser
+
+from lightning_models.callbacks import AveragingSettings, CheckpointSettings, StoppingSettings
+from lightning_models.cli.sources import Sources
+from lightning_models.errors import InputError
+from lightning_models.settings import flatten, suggest
+
+DEFAULT_SEED = 1
+_FIT_SECTIONS = {"checkpoint": CheckpointSettings, "averaging": AveragingSettings, "stopping": StoppingSettings}
+_FIT_ONLY = (*_FIT_SECTIONS, "save_predictions")
+
+
+class _Parser(LightningArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        raise InputError(_condensed(message))
+
+
+def _condensed(message: str) -> str:
+    """jsonargparse explains each type of a union in turn. Keep the option, the value and the types."""
+    option = re.search(r'(?:Parser key "|argument --)([\w.]+)', message)
+    value = re.search(r"(?:Given value|Got value): (.*)", message)
+    types = re.search(r"Subtypes: \[(.*)\]|Expected an? (.*?)\. Got", message)
+    if not (option and value and types):
+        return message
+    expected = re.sub(r"<class '([\w.]+)'>", r"\1", types[1] or types[2]).replace("typing.", "")
+    return f"--{option[1]} cannot be {value[1]}. It takes: {expected.replace('NoneType', 'null')}."
+
+
+def build_parser(command: str, sources: Sources) -> LightningArgumentParser:
+    parser = _Parser(
+        prog=f"lightning-models {command}",
+        description="Flags beat configs, which beat the checkpoint. With a recipe or checkpoint, its options show too.",
+        allow_abbrev=False,
+    )
+    # These were read already, and stand here for --help.
+    parser.add_argument("-c", "--config", help="A shipped recipe's name or a YAML file. May be repeated.")
+    parser.add_argument("--ckpt_path", help="The checkpoint to use, or for `fit` to continue from.")
+    parser.add_argument("--print_config", action="store_true", help="Print the complete settings, and stop.")
+    parser.add_argument("--seed_everything", type=int, default=DEFAULT_SEED, help="The seed of all randomness.")
+    if command == "predict":
+        parser.add_argument("--input", help="What to run the model on; - is standard input.")
+        parser.add_argument("--output", help="Where the results go; - is standard output.")
+    else:
+        parser.add_argument(
+            "--save_predictions",
+            type=bool,
+            default=False,
+            help="Keep every evaluation's predictions in the run folder.",
+        )
+    if sources.model_class is not None and sources.data_class is not None:
+        parser.add_class_arguments(sources.model_class, "model", fail_untyped=False)
+        parser.add_class_arguments(sources.data_class, "data", fail_untyped=False, skip={*sources.data_class.in_memory})
+    if command == "fit":
+        for name, settings in _FIT_SECTIONS.items():
+            parser.add_class_arguments(settings, name)
+    parser.add_class_arguments(Trainer, "trainer", fail_untyped=False, instantiate=False)
+    return parser
+
+
+def parse(parser: LightningArgumentParser, command: str, sources: Sources) -> Namespace:
+    known = {name for name in parser.get_defaults().keys()} | {"help"}  # noqa: C416, SIM118
+    # A run's config serves the other commands too, which pass over what only training uses.
+    settings = {name: value for name, value in sources.settings.items() if name in known or name not in _FIT_ONLY}
+    if command == "fit":
+        settings = sources.settings
+    names = [flag[2:].partition("=")[0] for flag in sources.flags if flag.startswith("--")]
+    for name in [*flatten(settings), *names]:
+        parts = name.rstrip("+").split(".")
+        is_section = any(option.startswith(f"{name}.") for option in known)
+        if not is_section and not any(".".join(parts[:end]) in known for end in range(1, len(parts) + 1)):
+            raise InputError(f"`{command}` has no option {name}. {_advice(name, known)}")
+    config: Namespace = parser.parse_args(sources.flags, parser.parse_object(settings))
+    return config
+
+
+def _advice(name: str, known: set[str]) -> str:
+    section, _, last = name.rpartition(".")
+    if namesakes := sorted(option for option in known if option.rpartition(".")[2] == last):
+        return f"Did you mean {' or '.join(namesakes)}?"
+    advice = suggest(name, [option for option in known if option.rpartition(".")[0] == section] or known)
+    return advice if advice.startswith("Did") else "Add --help to see the options."
+
+
+def as_plain(parser: LightningArgumentParser, config: Namespace) -> dict[str, Any]:
+    """The settings as they would be written in a config."""
+    settings: dict[str, Any] = yaml.safe_load(parser.dump(config, skip_none=False))
+    return {name: value for name, value in settings.items() if name not in ("config", "ckpt_path", "print_config")}
+
+
+def as_yaml(settings: dict[str, Any], sources: Sources) -> str:
+    """A config in LightningCLI's form, which names the classes."""
+    sections = dict(settings)
+    for section, kind in (("model", sources.model_class), ("data", sources.data_class)):
+        assert kind is not None
+        package = kind.__module__.split(".")
+        is_shipped = package[0] == "lightning_models"
+        module = (
+            ("lightning_models" if section == "model" else ".".join(package[:2])) if is_shipped else kind.__module__
+        )
+        sections[section] = {"class_path": f"{module}.{kind.__name__}", "init_args": settings[section]}
+    return yaml.safe_dump(sections, sort_keys=False, allow_unicode=True)

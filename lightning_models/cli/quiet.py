@@ -1,0 +1,35 @@
+"""Hiding Lightning's advertisements and its advice on choices that we made deliberately."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from lightning_fabric.utilities.warnings import PossibleUserWarning
+
+from lightning_models.reporting import LOGGER
+
+_HARMLESS = (
+    ".*LeafSpec",
+    "Be aware that when using `ckpt_path`, callbacks",
+    "Total length of `.*` across ranks is zero",
+    "`.*` returned 0 length",
+)
+
+
+@contextmanager
+def without_chatter() -> Iterator[None]:
+    names = ("pytorch_lightning", "lightning_fabric", "lightning_utilities")
+    levels = {LOGGER: logging.INFO} | {logging.getLogger(name): logging.WARNING for name in names}
+    before = {logger: logger.level for logger in levels}
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", PossibleUserWarning)
+            for message in _HARMLESS:
+                warnings.filterwarnings("ignore", message)
+            for logger, level in levels.items():
+                logger.setLevel(level)
+            yield
+    finally:
+        for logger, level in before.items():
+            logger.setLevel(level)

@@ -1,0 +1,118 @@
+"""The commands that run a stock Trainer: `fit`, `validate`, `test` and `predict`."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from jsonargparse import Namespace
+from pytorch_lightning import Callback, Trainer, seed_everything
+from pytorch_lightning.callbacks import Checkpoint
+
+from lightning_models.callbacks import PredictionWriter, trainer_arguments
+from lightning_models.callbacks.arguments import as_list, progress_bar_unless, with_atomic_io
+from lightning_models.callbacks.report import as_table, flat_results
+from lightning_models.callbacks.samples import SampleWriter
+from lightning_models.cli.parser import as_plain, as_yaml, build_parser, parse
+from lightning_models.cli.resuming import RunConfig, check_changes, drop_fine_tuning_start
+from lightning_models.cli.sources import Sources, gather
+from lightning_models.errors import InputError
+from lightning_models.storage.atomic import write_text
+
+
+def run(command: str, args: list[str]) -> None:
+    sources = gather(command, args)
+    parser = build_parser(command, sources)
+    if "--help" in args or "-h" in args:
+        parser.print_help()
+        return
+    if command != "fit" and sources.ckpt_path is None and (sources.model_class is None or "--print_config" not in args):
+        raise InputError(f"`{command}` needs a trained model. Give --ckpt_path RUN/checkpoints/best.ckpt.")
+    if sources.model_class is None:
+        raise InputError("Say what to train: give --config with a recipe from `lightning-models configs`.")
+    config = parse(parser, command, sources)
+    if config.print_config:
+        print(as_yaml(as_plain(parser, config), sources), end="")
+        return
+    text = as_yaml(as_plain(parser, config), sources)
+    drop_fine_tuning_start(config, sources)
+    settings = as_plain(parser, config)
+    seed_everything(config.seed_everything, verbose=False)
+    built = _instantiate(parser, config)
+    if sources.ckpt_path is not None:
+        # With its network in place, the model's tokenizer and languages guide how the data is read.
+        built.model.restore_network(sources.record, sources.ckpt_path)
+    if command == "fit":
+        _fit(built, sources, RunConfig(text, settings, check_changes(settings, sources), sources))
+    elif command == "predict":
+        _predict(built, sources)
+    else:
+        _evaluate(command, built, sources)
+
+
+def _instantiate(parser: Any, config: Namespace) -> Namespace:
+    try:
+        built: Namespace = parser.instantiate_classes(config)
+    except (ValueError, TypeError) as error:
+        cause: BaseException | None = error  # jsonargparse wraps a constructor's error.
+        while cause is not None and not isinstance(cause, InputError):
+            cause = cause.__cause__
+        raise cause or InputError(str(error)) from None
+    return built
+
+
+def _trainer(arguments: dict[str, Any]) -> Trainer:
+    try:
+        return Trainer(**arguments)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"The --trainer options do not work here: {error}") from None
+
+
+def _fit(built: Namespace, sources: Sources, run_config: RunConfig) -> None:
+    options = vars(built.trainer) | {"default_root_dir": sources.run_dir}
+    options["callbacks"] = [*as_list(options["callbacks"]), run_config]
+    sections = {name: built[name] for name in ("checkpoint", "averaging", "stopping", "save_predictions")}
+    trainer = _trainer(trainer_arguments(built.model, **sections, **options))
+    trainer.fit(built.model, datamodule=built.data, ckpt_path=sources.ckpt_path)
+
+
+def _inference_trainer(built: Namespace, callbacks: list[Callback]) -> Trainer:
+    """A Trainer that logs and saves nothing of its own accord."""
+    options = vars(built.trainer)
+    own = as_list(options["callbacks"])
+    return _trainer(
+        options
+        | {
+            "callbacks": [*own, *callbacks, *progress_bar_unless(own, options)],
+            "logger": as_list(options["logger"]) or False,
+            "plugins": with_atomic_io(options["plugins"]),
+            "enable_checkpointing": any(isinstance(callback, Checkpoint) for callback in own),
+        }
+    )
+
+
+def _evaluate(command: str, built: Namespace, sources: Sources) -> None:
+    folder = sources.run_dir
+    if built.save_predictions and folder is None:
+        raise InputError("--save_predictions needs a folder to write to. Give --trainer.default_root_dir.")
+    trainer = _inference_trainer(built, [] if folder is None else [SampleWriter(folder, built.save_predictions)])
+    getattr(trainer, command)(built.model, datamodule=built.data, ckpt_path=sources.ckpt_path, verbose=False)
+    if trainer.is_global_zero:
+        results = flat_results(built.model.evaluations)
+        print(as_table(results))
+        if folder is not None:
+            write_text(folder / f"{command}.json", json.dumps(results, indent=2) + "\n")
+
+
+def _predict(built: Namespace, sources: Sources) -> None:
+    if built.input is None or built.output is None:
+        raise InputError("`predict` needs --input and --output. Each may be - for standard input or output.")
+    if built.output != "-":
+        output = Path(built.output)
+        for kept in (built.input, str(sources.ckpt_path)):
+            if output.is_file() and Path(kept).exists() and output.samefile(kept):
+                raise InputError(f"--output {output} would overwrite {kept}. Give another path.")
+    built.data.predict_input = built.input
+    trainer = _inference_trainer(built, [PredictionWriter(built.output)])
+    if built.input == "-" and trainer.world_size > 1:
+        raise InputError("Standard input cannot feed several devices. Give a file, or --trainer.devices 1.")
+    trainer.predict(built.model, datamodule=built.data, ckpt_path=sources.ckpt_path, return_predictions=False)

@@ -1,0 +1,17 @@
+"""Errors whose message is all that a user needs; the command line prints them without a traceback."""
+
+
+class LightningModelsError(Exception):
+    """Base of every error that this package raises on purpose."""
+
+
+class InputError(LightningModelsError, ValueError):
+    """A file or a setting cannot be used. The message names it and gives the cure."""
+
+
+class TrainingDivergedError(LightningModelsError, RuntimeError):
+    """Training stopped because its numbers are no longer finite."""
+
+
+class RunInterrupted(SystemExit):
+    """A signal stopped training, after `last.ckpt` was saved. The exit status is 128 plus the signal's number."""

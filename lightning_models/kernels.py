@@ -1,0 +1,126 @@
+"""Every choice of kernel or precision that depends on the device. Models never test for a device themselves."""
+
+import functools
+import math
+import sys
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+_ONEDNN_MIN_MULTIPLIES = 1 << 23  # Below this, oneDNN's set-up costs more than it saves.
+
+
+@functools.cache
+def _onednn_beats_blas() -> bool:
+    """MKL leaves AVX-512 unused on AMD processors and oneDNN does not. Elsewhere MKL is as fast or faster."""
+    return (
+        torch.backends.mkldnn.is_available()
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and bool(torch.cpu.get_capabilities().get("sse4a"))  # Only AMD has SSE4a.
+    )
+
+
+def _use_onednn(rows: Tensor, weight: Tensor) -> bool:
+    return (
+        rows.is_cpu
+        and not torch.compiler.is_compiling()
+        and _onednn_beats_blas()
+        and rows.dtype == weight.dtype == torch.float32
+        and rows.numel() * len(weight) >= _ONEDNN_MIN_MULTIPLIES
+        and not torch.is_autocast_enabled("cpu")
+        and not torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    )
+
+
+class _OneDnnLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(rows, weight)
+        product: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+        return product
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        rows, weight = ctx.saved_tensors
+        need_rows, need_weight, need_bias = ctx.needs_input_grad
+        flat_grad = grad.flatten(0, -2)
+        return (
+            linear(grad, weight.T) if need_rows else None,
+            linear(flat_grad.T, rows.flatten(0, -2).T) if need_weight else None,
+            flat_grad.sum(0) if need_bias else None,
+        )
+
+
+def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` through the fastest matrix library for this processor."""
+    if rows.dim() > 1 and _use_onednn(rows, weight):
+        product: Tensor = _OneDnnLinear.apply(rows, weight, bias)  # type: ignore[no-untyped-call]
+        return product
+    return F.linear(rows, weight, bias)
+
+
+def add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total += left @ right`, without a temporary where the library allows it."""
+    if left.dtype == total.dtype and not _use_onednn(left, right.T):
+        total.addmm_(left, right)
+    else:
+        total += linear(left, right.T)
+
+
+class Linear(nn.Linear):
+    """`nn.Linear` on the kernel that `linear` picks."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)
+
+
+def dropout(values: Tensor, probability: float, training: bool) -> Tensor:
+    """`F.dropout`. The CPU's generator is serial, so there each draw decides four values, to one part in 65,536."""
+    if not training or probability == 0:
+        return values
+    if not values.is_cpu or torch.compiler.is_compiling():
+        return F.dropout(values, probability)
+    words = torch.empty(math.ceil(values.numel() / 4), dtype=torch.int64).random_(-(2**63), None)
+    draws = words.view(torch.int16)[: values.numel()].view(values.shape)
+    threshold = math.floor(probability * 2**16) - 2**15
+    # Comparing in place keeps the mask a float; conversions from bool are not vectorised.
+    return values * draws.float().ge_(threshold).div_(1 - probability).to(values.dtype)
+
+
+def scratch_elements(device: torch.device) -> int:
+    """How large a temporary should be when work is done in chunks: cache-sized on a CPU, launch-bound elsewhere."""
+    return 1 << (21 if device.type == "cpu" else 27)
+
+
+def compute_dtype(values: Tensor) -> torch.dtype:
+    """The type in which autocast would multiply `values`."""
+    kind = values.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else values.dtype
+
+
+def orthogonalisation_dtype(device: torch.device) -> torch.dtype:
+    """Muon's iteration tolerates bfloat16, but processors that emulate it are eight times slower in it."""
+    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if native else torch.float32
+
+
+def has_fused_optimizers(device: torch.device) -> bool:
+    return device.type in ("cpu", "cuda")
+
+
+def can_pin_memory(device: torch.device) -> bool:
+    return device.type not in ("cpu", "mps")
+
+
+def peak_memory_bytes(device: torch.device) -> int | None:
+    """The most memory that tensors have held on an accelerator, or that the process has held on the CPU."""
+    if device.type != "cpu":
+        measure = getattr(torch.get_device_module(device), "max_memory_allocated", None)
+        return measure(device) if measure else None
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,0 +1,84 @@
+"""Learning rates as a function of the step, so that a resumed or imported run needs only its position."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal
+
+from lightning_models.errors import InputError
+from lightning_models.settings import check_choices, check_range
+
+
+@dataclass(frozen=True)
+class ScheduleSettings:
+    """How the learning rate moves. Steps are optimiser updates, and epochs count from 0.
+
+    Args:
+        name: What follows the warm-up. `linear` and `cosine` reach zero at the run's last step.
+        warmup_steps: The length of the linear rise to the peak rate.
+        warmup_init_lr: The rate of the first update of the warm-up.
+        decay_fraction: For `linear` and `cosine`, the last part of the run over which the rate falls.
+        epoch_lrs: For `fixed`, a rate for each epoch, the last one repeating. Empty means the peak rate.
+        anneal_from_epoch: For `fixed`, the epoch from which each epoch multiplies the rate by `shrink`.
+        shrink: The factor of `plateau`, and of annealing.
+        patience: For `plateau`, how many validations in a row may fail to lower the loss before the rate shrinks.
+    """
+
+    name: Literal["fixed", "inverse_sqrt", "plateau", "linear", "cosine"] = "fixed"
+    warmup_steps: int = 0
+    warmup_init_lr: float = 0.0
+    decay_fraction: float = 1.0
+    epoch_lrs: list[float] = field(default_factory=list)
+    anneal_from_epoch: int | None = None
+    shrink: float = 0.1
+    patience: int = 0
+
+    def __post_init__(self) -> None:
+        check_choices(self)
+        check_range(self, "warmup_steps", "warmup_init_lr", "anneal_from_epoch", "patience", low=0)
+        for name in ("decay_fraction", "shrink"):
+            if not 0 < getattr(self, name) <= 1:
+                raise InputError(f"schedule.{name} must be above 0 and at most 1, but it is {getattr(self, name)}.")
+        if self.name != "fixed" and (self.epoch_lrs or self.anneal_from_epoch is not None):
+            raise InputError(f"epoch_lrs and anneal_from_epoch need schedule.name 'fixed', but it is {self.name!r}.")
+
+
+@dataclass
+class Plateau:
+    """The only part of a schedule that depends on the past."""
+
+    factor: float = 1.0
+    best_loss: float = math.inf
+    misses: int = 0
+
+    def observe(self, loss: float, settings: ScheduleSettings) -> None:
+        # An improvement must pass one part in 10,000, as in torch's ReduceLROnPlateau, which the originals use.
+        if loss + abs(loss) * 1e-4 < self.best_loss:
+            self.best_loss, self.misses = loss, 0
+        elif self.misses < settings.patience:
+            self.misses += 1
+        else:
+            self.factor, self.misses = self.factor * settings.shrink, 0
+
+
+def learning_rate(
+    settings: ScheduleSettings, peak: float, *, step: int, epoch: int, total_steps: float, plateau: Plateau
+) -> float:
+    """The rate of the update that follows `step` finished ones."""
+    rate = peak
+    if settings.name == "fixed":
+        rates = settings.epoch_lrs or [peak]
+        rate = rates[min(epoch, len(rates) - 1)]
+        if settings.anneal_from_epoch is not None and epoch >= settings.anneal_from_epoch:
+            rate = rates[-1] * settings.shrink ** (epoch + 1 - settings.anneal_from_epoch)
+    elif settings.name == "inverse_sqrt":
+        rate *= math.sqrt(max(settings.warmup_steps, 1) / max(step, settings.warmup_steps, 1))
+    elif settings.name == "plateau":
+        rate *= plateau.factor
+    elif not 0 < total_steps < math.inf:
+        raise InputError(f"The {settings.name} schedule needs to know the run's length. Set --trainer.max_steps.")
+    else:
+        remaining = min(max((1 - step / total_steps) / settings.decay_fraction, 0), 1)
+        rate *= remaining if settings.name == "linear" else (1 - math.cos(math.pi * remaining)) / 2
+    if step < settings.warmup_steps:
+        return settings.warmup_init_lr + (rate - settings.warmup_init_lr) * step / settings.warmup_steps
+    return rate

@@ -1,0 +1,53 @@
+"""Messages and progress bars. They go to standard error, and from the first rank only."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+from pytorch_lightning.utilities import rank_zero_only
+from tqdm import auto, tqdm
+
+# Under Lightning's logger, messages show wherever Lightning's do, and importing us configures nothing.
+LOGGER = logging.getLogger("pytorch_lightning.lightning_models")
+_LOG_FILE_INTERVAL = 30.0
+
+
+def _is_watched() -> bool:
+    return sys.stderr.isatty() or "ipykernel" in sys.modules
+
+
+@rank_zero_only
+def say(message: str, level: int = logging.INFO) -> None:
+    with tqdm.external_write_mode(file=sys.stderr) if _is_watched() else nullcontext():
+        LOGGER.log(level, message)
+
+
+def warn(message: str) -> None:
+    say(f"Warning: {message}", logging.WARNING)
+
+
+def first_few(items: Sequence[object], limit: int = 10) -> str:
+    more = f" and {len(items) - limit:,} more" if len(items) > limit else ""
+    return ", ".join(map(str, items[:limit])) + more
+
+
+class _LoggedBar(tqdm):  # type: ignore[type-arg]
+    """In a log file each state is a line of its own, and nothing is redrawn."""
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        if msg is None:
+            print(self, file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        self.disable = True
+
+
+def progress_bar(description: str, total: float | None, unit: str, **options: Any) -> "tqdm[Any]":
+    """A bar that appears once the work proves long."""
+    options = {"desc": description, "total": total, "unit": f" {unit}", "leave": False} | options
+    options["disable"] = options.get("disable") or getattr(rank_zero_only, "rank", 0) != 0
+    if _is_watched():
+        return auto.tqdm(delay=1, dynamic_ncols=True, **options)
+    return _LoggedBar(delay=_LOG_FILE_INTERVAL, mininterval=_LOG_FILE_INTERVAL, miniters=1, ascii=True, **options)

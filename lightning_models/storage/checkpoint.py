@@ -1,0 +1,112 @@
+"""Reading and writing checkpoints. No file that is read here can run code."""
+
+import argparse
+import os
+import pickle
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from pytorch_lightning.plugins import CheckpointIO
+
+from lightning_models.errors import InputError
+from lightning_models.storage.atomic import atomic_write
+
+FORMAT_VERSION = 1
+RECORD = "lightning_models"  # The key of all that we add to Lightning's checkpoint.
+
+
+def _load(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        hint = " Name a file in it, such as checkpoints/best.ckpt." if path.is_dir() else " Check the path."
+        raise InputError(f"There is no checkpoint file at {path}.{hint}")
+    try:
+        if path.suffix.lower() == ".safetensors":
+            return safetensors.torch.load_file(path)
+        with torch.serialization.safe_globals([argparse.Namespace]):
+            contents = torch.load(path, map_location="cpu", weights_only=True)
+    except (PermissionError, MemoryError):
+        raise
+    except Exception as error:  # A damaged file fails in any of a dozen ways.
+        if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
+            raise InputError(
+                f"{path} holds Python objects, and opening them could run code. Give a checkpoint of plain tensors."
+            ) from error
+        raise InputError(f"{path} is damaged, cut short or not a checkpoint. Copy it again, or use another.") from error
+    if not isinstance(contents, dict):
+        raise InputError(f"{path} holds a {type(contents).__name__} and not a checkpoint. Give another file.")
+    return contents
+
+
+def read_tensors(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Read a torch or safetensors file of any origin onto the CPU."""
+    path = Path(path)
+    contents = _load(path)
+    if zipfile.is_zipfile(path):  # Torch stores checksums but never checks them, so a flipped byte would load.
+        with zipfile.ZipFile(path) as archive:
+            if any(member.CRC for member in archive.infolist()) and archive.testzip() is not None:
+                raise InputError(f"{path} is damaged: its checksum is wrong. Copy it again, or use another.")
+    return contents
+
+
+def check_record(checkpoint: dict[str, Any], origin: object, model: str | None = None) -> None:
+    """Refuse a checkpoint that is not ours, is of a later format or, if `model` is given, is another model's."""
+    record = checkpoint.get(RECORD)
+    if not isinstance(record, dict) or not isinstance(record.get("format_version"), int):
+        raise InputError(
+            f"{origin} was not written by lightning-models. "
+            "If it is an original's checkpoint, convert it: lightning-models import MODEL OLD_FILE NEW.ckpt"
+        )
+    if record["format_version"] > FORMAT_VERSION:
+        raise InputError(
+            f"{origin} has format version {record['format_version']}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade lightning-models."
+        )
+    missing = {"state_dict", "hyper_parameters"} - checkpoint.keys()
+    missing |= {"model", "architecture", "assets"} - record.keys()
+    if missing:
+        raise InputError(f"{origin} is incomplete: it has no {min(missing)}. Use another checkpoint.")
+    if model is not None and record["model"] != model:
+        raise InputError(f"{origin} holds a {record['model']} model, not a {model}. Give a {model} checkpoint.")
+
+
+def read_checkpoint(path: str | os.PathLike[str], model: str | None = None) -> dict[str, Any]:
+    """Read one of our checkpoints onto the CPU."""
+    checkpoint = read_tensors(path)
+    check_record(checkpoint, path, model)
+    return checkpoint
+
+
+def write_checkpoint(checkpoint: dict[str, Any], path: str | os.PathLike[str]) -> None:
+    """Write atomically, with every tensor on the CPU so that the file opens on any machine."""
+    copies: dict[tuple[object, ...], torch.Tensor] = {}
+
+    def on_cpu(tensor: torch.Tensor) -> torch.Tensor:  # Tied weights stay one tensor.
+        key = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        if key not in copies:
+            copies[key] = tensor.detach().cpu()
+        return copies[key]
+
+    with atomic_write(Path(path)) as stream:
+        try:
+            torch.save(apply_to_collection(checkpoint, torch.Tensor, on_cpu), stream)
+        except RuntimeError as error:  # Torch buries a full disk under its own failure to close the archive.
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+
+
+class AtomicCheckpointIO(CheckpointIO):
+    """Lightning's own IO stages in the system's temporary folder, which is not atomic across file systems."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
+        write_checkpoint(checkpoint, path)
+
+    def load_checkpoint(
+        self, path: str | Path, map_location: Any = None, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        return read_checkpoint(path)
+
+    def remove_checkpoint(self, path: str | Path) -> None:
+        Path(path).unlink(missing_ok=True)

@@ -1,0 +1,34 @@
+"""Downloads that are checked before they are kept."""
+
+import hashlib
+import http.client
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+from lightning_models.errors import InputError
+from lightning_models.reporting import progress_bar
+from lightning_models.storage.atomic import atomic_write
+from lightning_models.storage.cache import file_digest
+
+_TIMEOUT_SECONDS = 60
+
+
+def download(url: str, path: Path, sha256: str) -> None:
+    """Fetch `url` to `path`, unless it is there already. Another file under that name is never replaced."""
+    if path.exists():
+        if file_digest(path) != sha256:
+            raise InputError(f"{path} exists but is not the file at {url}. Move it away, or use another folder.")
+        return
+    checksum = hashlib.sha256()
+    try:
+        with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response, atomic_write(path) as stream:
+            with progress_bar(path.name, response.length, "B", unit_scale=True) as bar:
+                while block := response.read(1 << 20):
+                    stream.write(block)
+                    checksum.update(block)
+                    bar.update(len(block))
+            if checksum.hexdigest() != sha256:
+                raise InputError(f"{url} arrived incomplete or altered: its checksum is wrong. Try again.")
+    except (urllib.error.URLError, http.client.HTTPException, ConnectionError, TimeoutError) as error:
+        raise InputError(f"Could not download {url} ({error}). Try again, or save it as {path} yourself.") from None

@@ -1,0 +1,1 @@
+"""What every model's LightningModule shares: randomness, resuming, evaluation, fine-tuning and checkpoint contents."""

@@ -1,0 +1,224 @@
+"""The base of every model's LightningModule. What it does works with any Trainer."""
+
+import math
+import os
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any, ClassVar, Literal, Self, TypeVar
+
+import torch
+from torch import Tensor
+
+from lightning_models import kernels
+from lightning_models.errors import InputError, TrainingDivergedError
+from lightning_models.optim.optimizers import OptimizerSettings, build_optimizer
+from lightning_models.optim.schedules import Plateau, ScheduleSettings, learning_rate
+from lightning_models.settings import plain, suggest
+from lightning_models.storage.checkpoint import RECORD
+from lightning_models.training import position as loop
+from lightning_models.training.accumulation import CountWeighting
+from lightning_models.training.evaluation import Evaluation, from_all_ranks, merge_in_order
+from lightning_models.training.persistent import FINE_TUNE_HINT, PersistentModule
+from lightning_models.training.position import Position
+from lightning_models.training.randomness import derive_seed, seed_generators
+
+_Architecture = TypeVar("_Architecture", bound=Any)
+TRAINING_WEIGHTS = "training_state_dict"
+"""Where a checkpoint keeps the weights being trained, when `state_dict` holds their average."""
+AVERAGED_WEIGHTS = "averaged_state_dict"
+"""Where that average is while a run is being resumed."""
+
+
+class BaseModule(PersistentModule[_Architecture]):
+    """Seeds each batch, follows the schedule, resumes exactly, and scores each evaluated item once.
+
+    A model adds `training_step`, `evaluate_batch`, `score` and `predict_step`.
+    """
+
+    score_modes: ClassVar[dict[str, Literal["min", "max"]]]
+    """Each score that `score` gives, and which way is better."""
+    tables: ClassVar[tuple[str, ...]] = ()
+    """Parts of the names of embeddings and output layers, which Muon leaves to AdamW."""
+    loss_unit: ClassVar[float] = 1.0
+    """What the training loss is divided by when it is logged."""
+
+    def __init__(
+        self,
+        architecture: _Architecture,
+        *,
+        optimizer: OptimizerSettings,
+        schedule: ScheduleSettings,
+        monitor: str,
+        init_from: str | os.PathLike[str] | None,
+        keep_assets: bool,
+        freeze: Sequence[str],
+    ) -> None:
+        super().__init__(architecture, init_from=init_from, keep_assets=keep_assets, freeze=freeze)
+        if monitor not in (scores := [f"val/{name}" for name in self.score_modes]):
+            raise InputError(f"monitor must be a validation score, not {monitor!r}. {suggest(monitor, scores)}")
+        self.hparams.update(optimizer=plain(optimizer), schedule=plain(schedule))
+        self.optimizer_settings, self.schedule_settings = optimizer, schedule
+        self.monitor, self.monitor_mode = monitor, self.score_modes[monitor.removeprefix("val/")]
+        self.position = Position()
+        self.evaluations: dict[str, Evaluation] = {}
+        """The latest validation or test, by the prefix of its scores."""
+        self._plateau = Plateau()
+        self._resuming = False
+        self._total_steps = math.inf
+        self._weighting = CountWeighting()
+        self._records: defaultdict[int, dict[int, Any]] = defaultdict(dict)
+
+    @classmethod
+    def from_original(cls, path: str | os.PathLike[str], **settings: Any) -> Self:
+        """Read the original's files, running no code from them. `settings` give what the files leave open."""
+        return cls.import_original(path, **settings)[0]
+
+    @classmethod
+    def import_original(cls, path: str | os.PathLike[str], **settings: Any) -> tuple[Self, dict[str, Any]]:
+        """Like `from_original`; also gives a checkpoint from which `fit` continues the original's run."""
+        raise InputError(f"{cls.__name__} has no original to import from.")
+
+    def evaluate_batch(self, batch: Any) -> Mapping[int, Any]:
+        """A picklable record for each item in the batch, under the item's number in its set."""
+        raise NotImplementedError
+
+    def score(self, records: list[Any]) -> Evaluation:
+        """Score a whole set from its items' records, which come once each and in order."""
+        raise NotImplementedError
+
+    def batch_counts(self, batch: Any) -> dict[str, int]:
+        """How much a training batch holds, by unit: `items`, and perhaps others."""
+        raise NotImplementedError
+
+    def weigh_by_count(self, summed_loss: Tensor, count: Tensor) -> Tensor:
+        """Return this from `training_step` to train on the mean over the whole update, and to log it."""
+        return self._weighting.add(summed_loss, count)
+
+    def current_learning_rate(self) -> float:
+        """The rate of the next update."""
+        return learning_rate(
+            self.schedule_settings,
+            self.optimizer_settings.lr,
+            step=self.position.step,
+            epoch=self.position.epoch,
+            total_steps=self._total_steps,
+            plateau=self._plateau,
+        )
+
+    def setup(self, stage: str) -> None:
+        self.seed = self.trainer.strategy.broadcast(self.seed)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        self.require_network()
+        # A fused optimiser unscales fp16 gradients itself, after clipping would need them.
+        scaled = getattr(self.trainer.precision_plugin, "scaler", None) is not None
+        fused = kernels.has_fused_optimizers(self.device) and not scaled
+        return build_optimizer(self, self.optimizer_settings, tables=self.tables, fused=fused)
+
+    def on_train_start(self) -> None:
+        trainer = self.trainer
+        self._total_steps = trainer.estimated_stepping_batches
+        if self._resuming:
+            loop.move_to(trainer, self.position)
+        else:
+            self.position = Position(trainer.global_step, trainer.current_epoch)
+            self._plateau = self._plateau if trainer.global_step else Plateau()
+        self._resuming = False
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        trainer = self.trainer
+        seed_generators(derive_seed(self.seed, trainer.global_rank, trainer.current_epoch, batch_idx), self.device)
+        if loop.starts_update(trainer, batch_idx):
+            loop.align_logged_step(trainer)
+            self._weighting.reset()
+        if loop.ends_update(trainer, batch_idx):
+            self._apply_schedule()
+            self.position = Position.after_update(trainer, batch_idx)
+
+    def _apply_schedule(self) -> None:
+        rate, peak = self.current_learning_rate(), self.optimizer_settings.lr
+        for optimizer in self.trainer.optimizers:
+            for group in optimizer.param_groups:
+                if "peak_lr" in group:  # A subclass's own optimiser keeps its own rates.
+                    group["lr"] = rate if group["peak_lr"] == peak or not peak else rate * group["peak_lr"] / peak
+
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if (loss := self._weighting.finish(self.trainer, optimizer)) is not None:
+            self.log("train/loss", loss / self.loss_unit, prog_bar=True, batch_size=1)
+        self.log("train/lr", optimizer.param_groups[0]["lr"], batch_size=1)
+
+    def on_validation_epoch_start(self) -> None:
+        self._records.clear()
+
+    def on_test_epoch_start(self) -> None:
+        self._records.clear()
+
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.require_network()
+        self._records[dataloader_idx].update(self.evaluate_batch(batch))
+
+    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.validation_step(batch, batch_idx, dataloader_idx)
+
+    def on_validation_epoch_end(self) -> None:
+        self._score_sets("val", self.trainer.val_dataloaders)
+        if not self._is_fitting or self.trainer.sanity_checking:
+            return
+        loss = self.evaluations["val"].scores["loss"]
+        if not math.isfinite(loss):
+            raise TrainingDivergedError(
+                f"The validation loss is {loss} at step {self.global_step}. Lower --model.optimizer.lr."
+            )
+        if self.schedule_settings.name == "plateau":
+            self._plateau.observe(loss, self.schedule_settings)
+
+    def on_test_epoch_end(self) -> None:
+        self._score_sets("test", self.trainer.test_dataloaders)
+
+    def _score_sets(self, stage: str, loaders: Any) -> None:
+        """Log the first set's scores as `<stage>/<score>`, and the others' as `<stage>/<set>/<score>`."""
+        names = list(loaders) if isinstance(loaders, Mapping) else None
+        shares = from_all_ranks(dict(self._records))
+        self._records.clear()
+        self.evaluations = {}
+        for index in sorted({index for share in shares for index in share}):
+            prefix = f"{stage}/{names[index] if names else index}" if index else stage
+            evaluation = self.evaluations[prefix] = self.score(merge_in_order([s.get(index, {}) for s in shares]))
+            # Every rank holds the same value, and the maximum of equal numbers is exact where their mean is not.
+            scores = {f"{prefix}/{name}": value for name, value in evaluation.scores.items()}
+            self.log_dict(scores, sync_dist=True, reduce_fx="max")
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint[RECORD].update(position=asdict(self.position), plateau=asdict(self._plateau))
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        if not self._is_fitting:
+            return
+        if "optimizer_states" not in checkpoint:
+            raise InputError(f"{self.trainer.ckpt_path} holds weights only, so it cannot be resumed. {FINE_TUNE_HINT}")
+        before, now = checkpoint["hyper_parameters"]["optimizer"], plain(self.optimizer_settings)
+        for name in ("name", "amsgrad"):  # These decide what the optimiser's state is.
+            if (before[name] or None) != (now[name] or None):
+                raise InputError(
+                    f"The run in {self.trainer.ckpt_path} has model.optimizer.{name} {before[name]}, "
+                    f"which cannot become {now[name]}. Leave that as it was. {FINE_TUNE_HINT}"
+                )
+        self.position = Position(**checkpoint[RECORD]["position"])
+        self._plateau = Plateau(**checkpoint[RECORD]["plateau"])
+        self._resuming = True
+        loop.rebuild_loop_state(checkpoint, self.trainer, self.position)
+        if TRAINING_WEIGHTS in checkpoint:
+            checkpoint[AVERAGED_WEIGHTS] = checkpoint["state_dict"]
+            checkpoint["state_dict"] = checkpoint[TRAINING_WEIGHTS]
+
+    def continuation_checkpoint(self, position: Position, states: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
+        """A checkpoint that resumes at `position`, with the optimiser's `states` by parameter name."""
+        checkpoint = self.to_checkpoint()
+        checkpoint[RECORD]["position"] = asdict(position)
+        group = {"params": list(range(len(states))), "param_names": list(states)}
+        optimizer = {"state": dict(enumerate(states.values())), "param_groups": [group]}
+        progress = {"global_step": position.step, "epoch": position.epoch}
+        return checkpoint | progress | {"optimizer_states": [optimizer], "lr_schedulers": []}

@@ -1,0 +1,204 @@
+"""How a model comes to have its network, and what its checkpoint holds."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from importlib.metadata import version
+from typing import Any, ClassVar, Generic, Self, TypeVar
+
+import torch
+from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning.trainer.states import TrainerFn
+
+from lightning_models.errors import InputError, TrainingDivergedError
+from lightning_models.optim.parameters import select_parameters
+from lightning_models.reporting import say
+from lightning_models.settings import accepted_by, plain
+from lightning_models.storage.checkpoint import FORMAT_VERSION, RECORD, check_record, read_checkpoint
+from lightning_models.training.randomness import derive_seed, seeded_cpu
+from lightning_models.training.weights import RowNames, all_finite, check_fit, load_matching_rows
+
+_Architecture = TypeVar("_Architecture", bound=Any)
+Assets = dict[str, Any]
+"""What a model takes from its data, as plain values: a vocabulary, say, or class names."""
+
+FINE_TUNE_HINT = (
+    "To start a new run from these weights: "
+    "lightning-models fit --config RECIPE --model.init_from CKPT --trainer.default_root_dir NEW_FOLDER"
+)
+
+
+class PersistentModule(LightningModule, Generic[_Architecture]):
+    """A network made from an architecture, which is a dataclass of constructor arguments, and from assets.
+
+    The assets come from a checkpoint if there is one, and otherwise from the datamodule.
+    """
+
+    name: ClassVar[str]
+    """The model's folder, and its name in checkpoints."""
+    adjustable: ClassVar[tuple[str, ...]] = ()
+    """The architecture's fields that may change without making trained weights meaningless."""
+
+    def __init__(
+        self,
+        architecture: _Architecture,
+        *,
+        init_from: str | os.PathLike[str] | None,
+        keep_assets: bool,
+        freeze: Sequence[str],
+    ) -> None:
+        super().__init__()
+        self.save_hyperparameters(logger=False)
+        given = {name: value for name, value in self.hparams.items() if name not in ("architecture", "keep_assets")}
+        # A checkpoint must never need the file that it was fine-tuned from.
+        self.hparams.clear()
+        self.hparams.update(plain(given) | {"init_from": None})
+        self.architecture = architecture
+        self.seed = int(torch.randint(2**31, ()))
+        self.assets: Assets | None = None
+        self._frozen_parts = [freeze] if isinstance(freeze, str) else list(freeze)
+        self._start: tuple[str, dict[str, Any]] | None = None
+        if init_from is not None:
+            self._prepare_fine_tuning(os.fspath(init_from), keep_assets)
+
+    def _build(self, assets: Assets) -> None:
+        """Create the network."""
+        raise NotImplementedError
+
+    def _assets_from_data(self, datamodule: Any) -> Assets | None:
+        """Ask the datamodule for the assets; None if it cannot give them."""
+        raise NotImplementedError
+
+    def _row_names(self, assets: Assets) -> RowNames:
+        return {}
+
+    @property
+    def _attached_trainer(self) -> Trainer | None:
+        try:
+            return self.trainer
+        except RuntimeError:
+            return None
+
+    @property
+    def _is_fitting(self) -> bool:
+        return self._attached_trainer is not None and self.trainer.state.fn == TrainerFn.FITTING
+
+    def _adopt(self, assets: Assets) -> None:
+        with seeded_cpu(derive_seed(self.seed, "weights")), torch.inference_mode(False):
+            self._build(assets)
+        self.assets = assets
+        for parameter in select_parameters(self, self._frozen_parts, "freeze"):
+            parameter.requires_grad_(False)
+        if self._start is not None:
+            (path, checkpoint), self._start = self._start, None
+            old_rows = self._row_names(checkpoint[RECORD]["assets"])
+            load_matching_rows(self, checkpoint["state_dict"], old_rows, self._row_names(assets), path)
+
+    def _differences(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """The stored architecture's settings that the weights depend on and that differ from ours."""
+        ours = plain(self.architecture)
+        return {name: value for name, value in stored.items() if name not in self.adjustable and ours[name] != value}
+
+    def _prepare_fine_tuning(self, path: str, keep_assets: bool) -> None:
+        checkpoint = read_checkpoint(path, self.name)
+        taken = self._differences(checkpoint[RECORD]["architecture"])
+        self.architecture = replace(self.architecture, **taken)
+        self.hparams.update(taken)
+        listed = ", ".join(f"{name}={value}" for name, value in taken.items())
+        say(f"Starting from the weights of {path}." + (f" They set {listed}." if taken else ""))
+        self._start = path, {key: checkpoint[key] for key in (RECORD, "state_dict")}
+        if keep_assets:
+            self._adopt(checkpoint[RECORD]["assets"])
+
+    def configure_model(self) -> None:
+        if self.assets is None and self._attached_trainer is not None:
+            assets = self._assets_from_data(getattr(self.trainer, "datamodule", None))
+            if assets is not None:  # If not, a checkpoint may yet bring them.
+                self._adopt(assets)
+
+    def require_network(self) -> None:
+        if self.assets is None:
+            kind = type(self).__name__
+            raise InputError(
+                f"This {kind} has no network yet, because its sizes come from the data. "
+                f"Fit it with its datamodule, or use {kind}.load_from_checkpoint(path)."
+            )
+
+    @contextmanager
+    def inference(self) -> Iterator[None]:
+        """Run in eval mode without gradients, and then put every submodule's mode back."""
+        self.require_network()
+        modes = {module: module.training for module in self.modules()}
+        self.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            for module, training in modes.items():
+                module.training = training
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if not all_finite(checkpoint["state_dict"]):
+            raise TrainingDivergedError(
+                f"The weights are not finite at step {checkpoint['global_step']}, so they were not saved. "
+                "Lower --model.optimizer.lr or set --trainer.gradient_clip_val, and run the command again."
+            )
+        checkpoint["hyper_parameters"] = plain(self.hparams)
+        checkpoint.setdefault(RECORD, {}).update(
+            format_version=FORMAT_VERSION,
+            model=self.name,
+            architecture=plain(self.architecture),
+            assets=self.assets,
+            seed=self.seed,
+        )
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        origin = (self._attached_trainer and self.trainer.ckpt_path) or "The checkpoint"
+        check_record(checkpoint, origin, self.name)
+        self.restore_network(checkpoint[RECORD], origin)
+        if self._attached_trainer is not None and self.strict_loading:
+            check_fit(self, checkpoint["state_dict"], origin)
+
+    def restore_network(self, record: Mapping[str, Any], origin: object) -> None:
+        """Build the network that a checkpoint's record describes, ready for its weights."""
+        if differences := self._differences(record["architecture"]):
+            ours = plain(self.architecture)
+            listed = ", ".join(
+                f"model.{name} is {value} there, not {ours[name]}" for name, value in differences.items()
+            )
+            raise InputError(f"{origin} has another architecture: {listed}. Leave that as it was. {FINE_TUNE_HINT}")
+        self.seed = record["seed"]
+        if self.assets != record["assets"]:
+            self._start = None
+            self._adopt(record["assets"])
+
+    def to_checkpoint(self) -> dict[str, Any]:
+        """A checkpoint of the model as it stands, made without a Trainer."""
+        self.require_network()
+        checkpoint = {
+            "epoch": 0,
+            "global_step": 0,
+            "pytorch-lightning_version": version("pytorch-lightning"),
+            "state_dict": self.state_dict(),
+        }
+        self.on_save_checkpoint(checkpoint)
+        return checkpoint
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls, checkpoint_path: str | os.PathLike[str], map_location: Any = None, strict: bool = True, **settings: Any
+    ) -> Self:
+        """Load a model from its checkpoint alone, onto the CPU or the device `map_location`.
+
+        `settings` override the stored constructor arguments. The file is always read with `weights_only=True`.
+        """
+        settings.pop("weights_only", None)
+        checkpoint = read_checkpoint(checkpoint_path, cls.name)
+        with seeded_cpu(0):
+            model = cls(**accepted_by(cls, checkpoint["hyper_parameters"]) | settings)
+        model.on_load_checkpoint(checkpoint)
+        if strict:
+            check_fit(model, checkpoint["state_dict"], checkpoint_path)
+        model.load_state_dict(checkpoint["state_dict"], strict=strict)
+        return model if map_location is None else model.to(map_location)

@@ -1,0 +1,66 @@
+"""The sizes and variants of the network, and the originals' named presets."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from lightning_models.errors import InputError
+from lightning_models.settings import check_choices, check_range
+
+Norm = Literal["post", "pre"]
+Tying = Literal["none", "decoder", "all"]
+Positions = Literal["sinusoidal", "learned"]
+Preset = Literal[
+    "transformer",
+    "transformer_wmt_en_de",
+    "transformer_iwslt_de_en",
+    "transformer_vaswani_wmt_en_de_big",
+    "transformer_vaswani_wmt_en_fr_big",
+    "transformer_wmt_en_de_big",
+    "transformer_wmt_en_de_big_t2t",
+]
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """Everything about the network but its vocabulary. The defaults are the paper's base model."""
+
+    dim: int = 512
+    ffn_dim: int = 2048
+    heads: int = 8
+    encoder_layers: int = 6
+    decoder_layers: int = 6
+    dropout: float = 0.1
+    attention_dropout: float = 0.0
+    activation_dropout: float = 0.0
+    norm: Norm = "post"
+    tie_embeddings: Tying = "none"
+    positions: Positions = "sinusoidal"
+    max_positions: int = 1024
+    attention_bias: bool = True
+
+    def __post_init__(self) -> None:
+        check_choices(self)
+        check_range(self, "dim", "ffn_dim", "heads", "encoder_layers", "decoder_layers", low=1)
+        check_range(self, "max_positions", low=2)
+        check_range(self, "dropout", "attention_dropout", "activation_dropout", low=0, below=1)
+        if self.dim % self.heads:
+            raise InputError(f"dim ({self.dim}) must be a multiple of heads ({self.heads}). Change one of them.")
+
+    @classmethod
+    def from_preset(cls, preset: Preset, **changes: Any) -> "Architecture":
+        """A preset, with each change that is not None applied."""
+        if preset not in PRESETS:
+            raise InputError(f"There is no preset {preset!r}. Choose from: {', '.join(PRESETS)}.")
+        return replace(PRESETS[preset], **{name: value for name, value in changes.items() if value is not None})
+
+
+_BIG = Architecture(dim=1024, ffn_dim=4096, heads=16, dropout=0.3)
+PRESETS: dict[Preset, Architecture] = {
+    "transformer": Architecture(),
+    "transformer_wmt_en_de": Architecture(),
+    "transformer_iwslt_de_en": Architecture(ffn_dim=1024, heads=4),
+    "transformer_vaswani_wmt_en_de_big": _BIG,
+    "transformer_vaswani_wmt_en_fr_big": replace(_BIG, dropout=0.1),
+    "transformer_wmt_en_de_big": replace(_BIG, attention_dropout=0.1),
+    "transformer_wmt_en_de_big_t2t": replace(_BIG, attention_dropout=0.1, activation_dropout=0.1, norm="pre"),
+}

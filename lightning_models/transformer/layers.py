@@ -1,0 +1,177 @@
+"""Attention, the encoder and decoder layers, and the input embedding."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lightning_models import kernels
+from lightning_models.transformer.architecture import Architecture
+from lightning_models.transformer.vocabulary import PAD
+
+_FIRST_POSITION = PAD + 1  # The originals count positions from the row after the padding's.
+
+
+def token_embedding(size: int, dim: int) -> nn.Embedding:
+    embedding = nn.Embedding(size, dim, padding_idx=PAD)
+    nn.init.normal_(embedding.weight, std=dim**-0.5)
+    nn.init.zeros_(embedding.weight[PAD])
+    return embedding
+
+
+def _sinusoids(rows: int, dim: int) -> Tensor:
+    """[rows, dim]: all the sines, then all the cosines, then a zero if `dim` is odd."""
+    half = dim // 2
+    frequencies = torch.exp(torch.arange(half) * -(math.log(10000) / max(half - 1, 1)))
+    angles = torch.arange(rows)[:, None] * frequencies
+    table = F.pad(torch.cat([angles.sin(), angles.cos()], dim=1), (0, dim % 2))
+    table[PAD] = 0
+    return table
+
+
+class InputEmbedding(nn.Module):
+    """Scaled token vectors plus position vectors."""
+
+    positions: Tensor
+
+    def __init__(self, tokens: nn.Embedding, architecture: Architecture) -> None:
+        super().__init__()
+        self.tokens = tokens
+        self.dropout = architecture.dropout
+        self.max_positions = architecture.max_positions
+        rows = architecture.max_positions + _FIRST_POSITION
+        if architecture.positions == "learned":
+            self.positions = token_embedding(rows, architecture.dim).weight
+        else:
+            self.register_buffer("positions", _sinusoids(rows, architecture.dim), persistent=False)
+
+    def forward(self, ids: Tensor, start: int = 0) -> Tensor:
+        """[batch, length], padded on either side, to [batch, length, dim]. `start` tokens came before."""
+        if start + ids.shape[1] > self.max_positions:
+            raise ValueError(f"{start + ids.shape[1]} tokens exceed max_positions ({self.max_positions}).")
+        real = ids != PAD
+        places = (real.cumsum(1) + start) * real + PAD
+        vectors = F.embedding(places, self.positions, PAD).add(self.tokens(ids), alpha=self.positions.shape[1] ** 0.5)
+        return kernels.dropout(vectors, self.dropout, self.training)
+
+
+class _Attention(nn.Module):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.architecture = architecture
+        self.out = kernels.Linear(architecture.dim, architecture.dim, bias=architecture.attention_bias)
+        nn.init.xavier_uniform_(self.out.weight)
+        if architecture.attention_bias:
+            nn.init.zeros_(self.out.bias)
+
+    def _projection(self, parts: int) -> kernels.Linear:
+        """`parts` square projections stacked by rows, each initialised as if it stood alone."""
+        dim = self.architecture.dim
+        projection = kernels.Linear(dim, parts * dim, bias=self.architecture.attention_bias)
+        for part in projection.weight.detach().chunk(parts):
+            nn.init.xavier_uniform_(part, gain=2**-0.5)
+        return projection
+
+    def _heads(self, projected: Tensor) -> list[Tensor]:
+        """[batch, length, parts * dim] to `parts` tensors of [batch, heads, length, head_dim]."""
+        heads = self.architecture.heads
+        parts = projected.unflatten(2, (-1, heads, self.architecture.dim // heads)).unbind(2)
+        return [part.transpose(1, 2) for part in parts]
+
+    def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
+        dropout = self.architecture.attention_dropout if self.training else 0.0
+        mixed = F.scaled_dot_product_attention(queries, keys, values, mask, dropout, causal)
+        return self.out.forward(mixed.transpose(1, 2).flatten(2))
+
+
+@dataclass
+class LayerCache:
+    """What a decoder layer keeps between steps; all are [rows, heads, length, head_dim].
+
+    The source's tensors have a row per sentence, and the target's a row per hypothesis.
+    """
+
+    source_keys: Tensor
+    source_values: Tensor
+    keys: Tensor | None = None
+    values: Tensor | None = None
+
+
+class SelfAttention(_Attention):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__(architecture)
+        self.query_key_value = self._projection(3)
+
+    def forward(self, states: Tensor, mask: Tensor | None = None, cache: LayerCache | None = None) -> Tensor:
+        """Attend to the keys that `mask` allows or, given a decoder's `cache`, to the past."""
+        queries, keys, values = self._heads(self.query_key_value(states))
+        causal = cache is not None and cache.keys is None
+        if cache is not None:
+            if cache.keys is not None and cache.values is not None:
+                keys, values = torch.cat([cache.keys, keys], dim=2), torch.cat([cache.values, values], dim=2)
+            cache.keys, cache.values = keys, values
+        return self._attend(queries, keys, values, mask, causal)
+
+
+class CrossAttention(_Attention):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__(architecture)
+        self.query = self._projection(1)
+        self.key_value = self._projection(2)
+
+    def read(self, memory: Tensor) -> LayerCache:
+        return LayerCache(*self._heads(self.key_value(memory)))
+
+    def forward(self, states: Tensor, mask: Tensor, cache: LayerCache) -> Tensor:
+        # A sentence's hypotheses become one sequence of queries, so its keys are never copied per beam.
+        (queries,) = self._heads(self.query(states.reshape(len(mask), -1, states.shape[2])))
+        return self._attend(queries, cache.source_keys, cache.source_values, mask, causal=False).view_as(states)
+
+
+class FeedForward(nn.Module):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.expand = kernels.Linear(architecture.dim, architecture.ffn_dim)
+        self.contract = kernels.Linear(architecture.ffn_dim, architecture.dim)
+        self.dropout = architecture.activation_dropout
+
+    def forward(self, states: Tensor) -> Tensor:
+        hidden = self.expand(states.flatten(0, 1)).relu_()  # Flat, since changing a view in place costs a copy.
+        return self.contract.forward(kernels.dropout(hidden, self.dropout, self.training)).view_as(states)
+
+
+class _Layer(nn.Module):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.pre_norm = architecture.norm == "pre"
+        self.dropout = architecture.dropout
+        self.self_attention = SelfAttention(architecture)
+        self.self_attention_norm = nn.LayerNorm(architecture.dim)
+        self.feed_forward = FeedForward(architecture)
+        self.feed_forward_norm = nn.LayerNorm(architecture.dim)
+
+    def _residual(self, states: Tensor, norm: nn.LayerNorm, block: Callable[..., Tensor], *context: object) -> Tensor:
+        change = block(norm(states) if self.pre_norm else states, *context)
+        states = states + kernels.dropout(change, self.dropout, self.training)
+        return states if self.pre_norm else norm.forward(states)
+
+
+class EncoderLayer(_Layer):
+    def forward(self, states: Tensor, mask: Tensor) -> Tensor:
+        states = self._residual(states, self.self_attention_norm, self.self_attention, mask)
+        return self._residual(states, self.feed_forward_norm, self.feed_forward)
+
+
+class DecoderLayer(_Layer):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__(architecture)
+        self.cross_attention = CrossAttention(architecture)
+        self.cross_attention_norm = nn.LayerNorm(architecture.dim)
+
+    def forward(self, states: Tensor, source_mask: Tensor, cache: LayerCache) -> Tensor:
+        states = self._residual(states, self.self_attention_norm, self.self_attention, None, cache)
+        states = self._residual(states, self.cross_attention_norm, self.cross_attention, source_mask, cache)
+        return self._residual(states, self.feed_forward_norm, self.feed_forward)

@@ -1,0 +1,102 @@
+"""The encoder-decoder as a plain `nn.Module`."""
+
+from dataclasses import dataclass
+from typing import cast
+
+from torch import Tensor, nn
+
+from lightning_models import kernels
+from lightning_models.errors import InputError
+from lightning_models.transformer.architecture import Architecture
+from lightning_models.transformer.layers import DecoderLayer, EncoderLayer, InputEmbedding, LayerCache, token_embedding
+from lightning_models.transformer.vocabulary import PAD
+
+
+@dataclass
+class DecoderState:
+    """The encoded sources, and the keys and values of the target tokens decoded so far."""
+
+    source_mask: Tensor  # [sentences, 1, 1, source length]
+    layers: list[LayerCache]
+    length: int = 0
+
+    def select(self, hypotheses: Tensor, sentences: Tensor | None = None) -> None:
+        """Go on with these rows of hypotheses and, if some sentences are finished, only these sentences."""
+        for cache in self.layers:
+            assert cache.keys is not None and cache.values is not None
+            cache.keys, cache.values = cache.keys.index_select(0, hypotheses), cache.values.index_select(0, hypotheses)
+            if sentences is not None:
+                cache.source_keys, cache.source_values = cache.source_keys[sentences], cache.source_values[sentences]
+        if sentences is not None:
+            self.source_mask = self.source_mask[sentences]
+
+
+def _key_mask(ids: Tensor) -> Tensor:
+    return (ids != PAD)[:, None, None, :]
+
+
+class _Stack(nn.Module):
+    def __init__(self, tokens: nn.Embedding, layers: list[nn.Module], architecture: Architecture) -> None:
+        super().__init__()
+        self.embedding = InputEmbedding(tokens, architecture)
+        self.layers = nn.ModuleList(layers)
+        self.norm = nn.LayerNorm(architecture.dim) if architecture.norm == "pre" else nn.Identity()
+
+
+class Encoder(_Stack):
+    def forward(self, source: Tensor) -> Tensor:
+        """[batch, source length] ids, padded on either side, to [batch, source length, dim]."""
+        states, mask = self.embedding(source), _key_mask(source)
+        for layer in self.layers:
+            states = layer(states, mask)
+        return self.norm.forward(states)
+
+
+class Decoder(_Stack):
+    def forward(self, previous: Tensor, state: DecoderState) -> Tensor:
+        """[rows, length] ids to [rows, length, dim]. After the first call on a `state`, the length is 1."""
+        states = self.embedding(previous, state.length)
+        for layer, cache in zip(self.layers, state.layers, strict=True):
+            states = layer(states, state.source_mask, cache)
+        state.length += previous.shape[1]
+        return self.norm.forward(states)
+
+
+class TransformerNetwork(nn.Module):
+    """The Transformer of Vaswani et al. (2017), as fairseq computes it."""
+
+    def __init__(self, architecture: Architecture, source_size: int, target_size: int) -> None:
+        super().__init__()
+        self.architecture = architecture
+        dim, tying = architecture.dim, architecture.tie_embeddings
+        if tying == "all" and source_size != target_size:
+            raise InputError(
+                f"tie_embeddings 'all' needs one vocabulary, but the source has {source_size} ids "
+                f"and the target {target_size}. Use 'decoder' or 'none'."
+            )
+        source_tokens = token_embedding(source_size, dim)
+        target_tokens = source_tokens if tying == "all" else token_embedding(target_size, dim)
+        encoder_layers: list[nn.Module] = [EncoderLayer(architecture) for _ in range(architecture.encoder_layers)]
+        decoder_layers: list[nn.Module] = [DecoderLayer(architecture) for _ in range(architecture.decoder_layers)]
+        self.encoder = Encoder(source_tokens, encoder_layers, architecture)
+        self.decoder = Decoder(target_tokens, decoder_layers, architecture)
+        self.output = kernels.Linear(dim, target_size, bias=False)
+        if tying == "none":
+            nn.init.normal_(self.output.weight, std=dim**-0.5)
+        else:
+            self.output.weight = cast(nn.Parameter, target_tokens.weight)
+
+    def start(self, source: Tensor) -> DecoderState:
+        """Encode [batch, source length] ids for the decoder."""
+        memory = self.encoder(source)
+        caches = [cast(DecoderLayer, layer).cross_attention.read(memory) for layer in self.decoder.layers]
+        return DecoderState(_key_mask(source), caches)
+
+    def features(self, source: Tensor, previous: Tensor) -> Tensor:
+        """The decoder's states before the output projection: [batch, target length, dim]."""
+        states: Tensor = self.decoder(previous, self.start(source))
+        return states
+
+    def forward(self, source: Tensor, previous: Tensor) -> Tensor:
+        """Logits [batch, target length, target ids]. `previous` is `</s>` and then the target, padded on the right."""
+        return self.output.forward(self.features(source, previous))
