@@ -46,10 +46,10 @@ def trainer_arguments(
         callbacks.append(WeightAverage(averaging))
     stopper = Stopping(with_changes(StoppingSettings(), stopping or {}))
     callbacks += [Throughput(), *progress_bar_unless(own, trainer), SampleWriter(folder, save_predictions)]
-    callbacks += [RunReport(folder, stopper), stopper]
     if trainer.get("enable_checkpointing") is not False:
         callbacks.append(BestCheckpoint(folder / "checkpoints", model.monitor, model.monitor_mode))
         callbacks.append(LastCheckpoint(folder / "checkpoints", with_changes(CheckpointSettings(), checkpoint or {})))
+    callbacks += [RunReport(folder, stopper), stopper]
     loggers = trainer.pop("logger", None)
     return {
         "enable_model_summary": False,

@@ -11,7 +11,7 @@ from typing import Any, Literal, cast
 
 import torch
 from pytorch_lightning import LightningModule, Trainer
-from pytorch_lightning.callbacks import Checkpoint, ModelCheckpoint
+from pytorch_lightning.callbacks import Callback, ModelCheckpoint
 
 from lightning_models.callbacks.divergence import MAX_SKIPPED_UPDATES, DivergenceWatch
 from lightning_models.errors import RunInterrupted, TrainingDivergedError
@@ -78,7 +78,7 @@ class BestCheckpoint(ModelCheckpoint):
             self.best_k_models = {str(self.path): score}
 
 
-class LastCheckpoint(Checkpoint):
+class LastCheckpoint(Callback):
     """Writes `last.ckpt`, only between updates and after any validation due there, and only while training is sound.
 
     SIGTERM and Ctrl-C become a flag. The ranks agree on it before the next update, save, and exit.

@@ -32,20 +32,17 @@ def check_range(settings: object, *names: str, low: float, below: float = float(
     """Refuse named attributes that are set and lie outside [low, below)."""
     for name in names:
         value = getattr(settings, name)
-        if value is not None and not low <= value < below:
+        if value is not None and (isinstance(value, str) or not low <= value < below):
             upper = "" if below == float("inf") else f" and below {below}"
-            raise InputError(f"{name} must be at least {low}{upper}, but it is {value}.")
+            raise InputError(f"{name} must be at least {low}{upper}, but it is {value!r}.")
 
 
 def with_changes(default: _Settings, changes: _Settings | Mapping[str, Any]) -> _Settings:
     """Take a settings dataclass as it is, or a mapping as changes to `default`."""
     if not isinstance(changes, Mapping):
         return changes
-    known = vars(default)
-    for name in changes:
-        if name not in known:
-            raise InputError(f"{type(default).__name__} has no setting {name!r}. {suggest(name, known)}")
-    return type(default)(**{**known, **changes})
+    check_names(type(default), changes)
+    return type(default)(**{**vars(default), **changes})
 
 
 def plain(value: Any) -> Any:
@@ -71,8 +68,8 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def accepted_by(kind: type, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The stored settings that `kind` takes, which a class and its subclasses need not agree on."""
+def _parameter_names(kind: type) -> set[str]:
+    """The constructor's arguments, following `**kwargs` up to the base classes."""
     names: set[str] = set()
     for ancestor in kind.__mro__:
         if "__init__" in vars(ancestor):
@@ -80,4 +77,18 @@ def accepted_by(kind: type, settings: Mapping[str, Any]) -> dict[str, Any]:
             names |= parameters.keys()
             if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters.values()):
                 break
-    return {name: value for name, value in settings.items() if name in names}
+    return names - {"self"}
+
+
+def accepted_by(kind: type, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The stored settings that `kind` takes, which a class and its subclasses need not agree on."""
+    known = _parameter_names(kind)
+    return {name: value for name, value in settings.items() if name in known}
+
+
+def check_names(kind: type, settings: Iterable[str]) -> None:
+    """Refuse settings that `kind` does not take."""
+    known = _parameter_names(kind)
+    for name in settings:
+        if name not in known:
+            raise InputError(f"{kind.__name__} has no setting {name!r}. {suggest(name, known)}")

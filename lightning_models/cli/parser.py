@@ -91,7 +91,7 @@ def _advice(name: str, known: set[str]) -> str:
 
 def as_plain(parser: LightningArgumentParser, config: Namespace) -> dict[str, Any]:
     """The settings as they would be written in a config."""
-    settings: dict[str, Any] = yaml.safe_load(parser.dump(config, skip_none=False))
+    settings: dict[str, Any] = yaml.safe_load(parser.dump(config, skip_unset=False))
     return {name: value for name, value in settings.items() if name not in ("config", "ckpt_path", "print_config")}
 
 

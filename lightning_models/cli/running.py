@@ -30,7 +30,7 @@ def run(command: str, args: list[str]) -> None:
     if sources.model_class is None:
         raise InputError("Say what to train: give --config with a recipe from `lightning-models configs`.")
     config = parse(parser, command, sources)
-    if config.print_config:
+    if "--print_config" in args:
         print(as_yaml(as_plain(parser, config), sources), end="")
         return
     text = as_yaml(as_plain(parser, config), sources)
@@ -51,7 +51,7 @@ def run(command: str, args: list[str]) -> None:
 
 def _instantiate(parser: Any, config: Namespace) -> Namespace:
     try:
-        built: Namespace = parser.instantiate_classes(config)
+        built: Namespace = parser.instantiate(config)
     except (ValueError, TypeError) as error:
         cause: BaseException | None = error  # jsonargparse wraps a constructor's error.
         while cause is not None and not isinstance(cause, InputError):

@@ -64,6 +64,7 @@ def gather(command: str, args: list[str]) -> Sources:
     early.add_argument("-c", "--config", action="append", default=[])
     for option in ("ckpt_path", "model", "data", "trainer.default_root_dir", "data.data_dir"):
         early.add_argument(f"--{option}")
+    early.add_argument("--print_config", action="store_true")
     flags = [re.sub(r"^--(model|data)\.(class_path|init_args\.)", _without_nesting, arg) for arg in args]
     try:
         known, flags = early.parse_known_args(flags)

@@ -14,7 +14,7 @@ from pytorch_lightning.trainer.states import TrainerFn
 from lightning_models.errors import InputError, TrainingDivergedError
 from lightning_models.optim.parameters import select_parameters
 from lightning_models.reporting import say
-from lightning_models.settings import accepted_by, plain
+from lightning_models.settings import accepted_by, check_names, plain
 from lightning_models.storage.checkpoint import FORMAT_VERSION, RECORD, check_record, read_checkpoint
 from lightning_models.training.randomness import derive_seed, seeded_cpu
 from lightning_models.training.weights import RowNames, all_finite, check_fit, load_matching_rows
@@ -194,6 +194,7 @@ class PersistentModule(LightningModule, Generic[_Architecture]):
         `settings` override the stored constructor arguments. The file is always read with `weights_only=True`.
         """
         settings.pop("weights_only", None)
+        check_names(cls, settings)
         checkpoint = read_checkpoint(checkpoint_path, cls.name)
         with seeded_cpu(0):
             model = cls(**accepted_by(cls, checkpoint["hyper_parameters"]) | settings)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lightning_models.errors import InputError
 from lightning_models.optim import OptimizerSettings, ScheduleSettings
-from lightning_models.settings import check_range, with_changes
+from lightning_models.settings import check_names, check_range, with_changes
 from lightning_models.training.evaluation import Evaluation
 from lightning_models.training.module import BaseModule
 from lightning_models.training.persistent import Assets
@@ -159,6 +159,7 @@ class Transformer(BaseModule[Architecture]):
     @classmethod
     def import_original(cls, path: str | os.PathLike[str], **settings: Any) -> tuple[Self, dict[str, Any]]:
         original = fairseq.read(Path(path), settings)
+        check_names(cls, original.settings)
         model = cls(**original.settings)
         model._adopt({"vocabulary": original.vocabulary.to_plain(), "languages": original.languages})
         check_fit(model, original.weights, path)

@@ -34,6 +34,8 @@ def learn_subwords(sentences: list[str], size: int) -> bytes:
             f"The text has {len(counts):,} different characters, which do not fit in {size} pieces. "
             f"Set --data.vocab_size to at least {min(size - room + len(counts), _BYTE_FALLBACK_FROM)}."
         )
+    # The trainer would cut the likes of "<unk>" out of the text, and never see their characters.
+    sentences = [sentence.replace("<", "< ") for sentence in sentences]
     model = io.BytesIO()
     SentencePieceTrainer.train(
         sentence_iterator=(text[i : i + _CHUNK] for text in sentences for i in range(0, len(text), _CHUNK)),

@@ -1,0 +1,102 @@
+"""Running the command line in processes of its own. They fork from a server that has imported torch already."""
+
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).parents[1]
+_TIMEOUT_SECONDS = 300
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(
+    ["lightning_models.cli.running", "lightning_models.transformer", "torch.utils.tensorboard", "torch._dynamo"]
+)
+
+
+@dataclass
+class Result:
+    codes: list[int]
+    out: str
+    err: str
+
+    def succeeded(self):
+        assert not any(self.codes), self.err
+        return self
+
+    def refused(self, *words):
+        """The command failed with one plain message, which has all of `words`."""
+        assert all(self.codes), self.err
+        assert "Traceback" not in self.err, self.err
+        message = self.err[self.err.index("Error: ") :]
+        assert all(str(word) in message for word in words), message
+        return self
+
+
+def _rank(args, environment, folder, stdin, rank):
+    os.setpgrp()
+    os.chdir(environment.pop("PWD"))
+    os.environ.clear()
+    os.environ.update(environment)
+    multiprocessing.set_start_method("fork", force=True)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number, name in ((1, "out"), (2, "err")):
+        os.dup2(os.open(f"{folder}/{name}", os.O_WRONLY | os.O_APPEND), number)
+    sys.stdin = Path(stdin).open()  # noqa: SIM115
+    from pytorch_lightning.utilities import rank_zero_only
+
+    from lightning_models.cli import main
+
+    rank_zero_only.rank = rank  # Lightning reads this from the environment on import, which the server has done.
+    main(args)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def run(*args, ranks=1, stdin=b"", env=None):
+    """Run `lightning-models ARGS` on `ranks` processes, started as a cluster's launcher would start them."""
+    args = [str(arg) for arg in args]
+    environment = {**os.environ, "PWD": str(Path.cwd()), **(env or {})}
+    if args[0] in ("fit", "validate", "test", "predict"):
+        args[1:1] = ["--trainer.accelerator", "cpu", "--trainer.devices", str(ranks)]
+    if ranks > 1:
+        environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
+    with tempfile.TemporaryDirectory() as folder:
+        for name, contents in (("in", stdin), ("out", b""), ("err", b"")):
+            Path(folder, name).write_bytes(contents)
+        processes = []
+        for rank in range(ranks):
+            own = environment | ({"LOCAL_RANK": str(rank)} if ranks > 1 else {})
+            processes.append(_CONTEXT.Process(target=_rank, args=(args, own, folder, f"{folder}/in", rank)))
+            processes[-1].start()
+        for process in processes:
+            process.join(_TIMEOUT_SECONDS)
+        hung = [process for process in processes if process.is_alive()]
+        for process in hung:
+            os.killpg(process.pid, signal.SIGKILL)
+        out, err = (Path(folder, name).read_bytes().decode() for name in ("out", "err"))
+        assert not hung, err
+        return Result([process.exitcode for process in processes], out, err)
+
+
+def load(run_dir, name="last"):
+    return torch.load(Path(run_dir, "checkpoints", f"{name}.ckpt"), weights_only=True)
+
+
+def assert_same_weights(one, other):
+    assert one["global_step"] == other["global_step"]
+    torch.testing.assert_close(one["state_dict"], other["state_dict"], rtol=0, atol=0)
+
+
+def snapshot(folder):
+    """Every visible file under `folder`, with its contents."""
+    return {path: path.read_bytes() for path in Path(folder).rglob("[!.]*") if path.is_file()}

@@ -1,0 +1,20 @@
+import torch
+from pytorch_lightning import Trainer
+
+from lightning_models import kernels
+
+
+def test_outputs_losses_and_gradients_are_the_originals(kit, reference):
+    kit.check_against_original(reference)
+
+
+def test_the_other_matrix_library_gives_the_same_training(kit, data, monkeypatch):
+    weights = []
+    monkeypatch.setattr(kernels, "_ONEDNN_MIN_MULTIPLIES", 0)
+    for onednn in (False, torch.backends.mkldnn.is_available()):
+        monkeypatch.setattr(kernels, "_onednn_beats_blas", lambda onednn=onednn: onednn)
+        torch.manual_seed(0)
+        model, datamodule = kit.build(data, optimizer={"name": "sgd", "lr": 1.0})
+        Trainer(accelerator="cpu", max_steps=4, limit_val_batches=0, logger=False).fit(model, datamodule)
+        weights.append(model.state_dict())
+    torch.testing.assert_close(*weights)

@@ -1,0 +1,94 @@
+import os
+import shutil
+
+import pytest
+import torch
+from pytorch_lightning import Trainer
+
+from lightning_models import InputError, catalog
+from tests.commands import load, run
+
+
+class _RunsCode:
+    def __reduce__(self):
+        return os.mkdir, ("code-ran",)
+
+
+def test_a_checkpoint_has_a_format_version_and_needs_no_other_file(kit, fit, data, tmp_path):
+    own_data = shutil.copytree(data, tmp_path / "data")
+    fit(tmp_path / "run", "--data.cache_dir", "cache", data_dir=own_data).succeeded()
+    assert load(tmp_path / "run")["lightning_models"]["format_version"] == 1
+    shutil.move(tmp_path / "run/checkpoints/best.ckpt", tmp_path / "alone.ckpt")
+    kit.remove_training_split(own_data)
+    for folder in ("run", "cache"):
+        shutil.rmtree(folder)
+    assert "test/" in run("test", "--ckpt_path", "alone.ckpt").succeeded().out
+    shutil.rmtree(own_data)
+    kit.write_inputs(tmp_path / "in", [1])
+    run("predict", "--ckpt_path", "alone.ckpt", "--input", "in", "--output", "out").succeeded()
+    assert "test/" in run("test", "--ckpt_path", "alone.ckpt", "--data.data_dir", data).succeeded().out
+
+
+def test_python_and_the_command_line_read_each_others_checkpoints(kit, data, best, tmp_path):
+    _, datamodule = kit.build(data)
+    model = catalog.model_class(kit.name).load_from_checkpoint(best)
+    trainer = Trainer(accelerator="cpu", max_steps=2, limit_val_batches=0, logger=False, enable_checkpointing=False)
+    trainer.fit(model, datamodule)
+    trainer.save_checkpoint(tmp_path / "python.ckpt")
+    torch.load(tmp_path / "python.ckpt", weights_only=True)
+    assert kit.infer(type(model).load_from_checkpoint("python.ckpt"), [1, 2]) == kit.infer(model, [1, 2])
+    run("test", "--ckpt_path", "python.ckpt").succeeded()
+    result = run("fit", "--ckpt_path", "python.ckpt", "--trainer.max_steps", 3, "--trainer.limit_val_batches", 1)
+    assert "Resuming at step 2" in result.succeeded().err
+
+
+def test_inference_leaves_the_mode_and_the_random_state_alone(kit, best):
+    state = torch.get_rng_state()
+    model = catalog.model_class(kit.name).load_from_checkpoint(best).train()
+    assert kit.infer(model, [4]) == kit.infer(model, [4])
+    assert all(module.training for module in model.modules())
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda good, path: path.write_bytes(good.read_bytes()[:-200]), "damaged"),
+        (lambda good, path: path.write_bytes(b""), "damaged"),
+        (lambda good, path: path.write_text("Not a checkpoint."), "damaged"),
+        (lambda good, path: torch.save({"state_dict": {}}, path), "not written by lightning-models"),
+        (lambda good, path: torch.save(torch.load(good) | {"extra": _RunsCode()}, path), "could run code"),
+        (lambda good, path: torch.save({"lightning_models": {"format_version": 2}}, path), "Upgrade"),
+        (lambda good, path: None, "no checkpoint file"),
+    ],
+)
+def test_a_bad_checkpoint_is_refused_by_name(kit, best, tmp_path, damage, words):
+    damage(best, tmp_path / "bad.ckpt")
+    with pytest.raises(InputError, match=f"bad.ckpt.*{words}|{words}.*bad.ckpt"):
+        catalog.model_class(kit.name).load_from_checkpoint(tmp_path / "bad.ckpt")
+    run("test", "--ckpt_path", "bad.ckpt").refused("bad.ckpt", words)
+    assert not (tmp_path / "code-ran").exists()
+
+
+def test_a_flipped_byte_in_the_weights_is_noticed(kit, best, tmp_path):
+    contents = bytearray(best.read_bytes())
+    weights = max(torch.load(best)["state_dict"].values(), key=torch.numel).numpy().tobytes()
+    contents[contents.index(weights) + len(weights) // 2] ^= 1
+    (tmp_path / "bad.ckpt").write_bytes(contents)
+    with pytest.raises(InputError, match="checksum"):
+        catalog.model_class(kit.name).load_from_checkpoint(tmp_path / "bad.ckpt")
+
+
+def test_class_paths_in_a_checkpoint_are_never_followed(best, tmp_path):
+    checkpoint = torch.load(best)
+    checkpoint["lightning_models"]["settings"]["trainer"]["callbacks"] = [{"class_path": "no.such.Callback"}]
+    torch.save(checkpoint, "edited.ckpt")
+    assert "no.such" not in run("fit", "--ckpt_path", "edited.ckpt", "--print_config").succeeded().out
+
+
+def test_an_output_never_replaces_an_input(kit, best, tmp_path):
+    checkpoint = shutil.copy(best, tmp_path / "model.ckpt")
+    kit.write_inputs(tmp_path / "in", [1])
+    (tmp_path / "link").symlink_to("in")
+    for output in ("in", "link", checkpoint):
+        run("predict", "--ckpt_path", checkpoint, "--input", "in", "--output", output).refused("would overwrite")

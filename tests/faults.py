@@ -1,0 +1,53 @@
+"""Faults that strike a run at a chosen batch."""
+
+import os
+import resource
+import signal
+import subprocess
+
+import torch
+from pytorch_lightning import Callback
+
+
+def fault(kind, batch, rank=0):
+    """Keyword arguments for `commands.run`, whose command must include `FAULT_FLAGS`. Batches count from 1."""
+    return {"env": {"FAULT": f"{kind} {batch} {rank}"}}
+
+
+FAULT_FLAGS = ["--trainer.callbacks+=tests.faults.Fault"]
+
+
+def _signal_group(name):
+    """From outside and to the loader workers too, as a terminal or a scheduler does it."""
+    subprocess.run(f"kill -s {name.removeprefix('SIG')} -- -{os.getpgrp()}", shell=True, start_new_session=True)
+
+
+class Fault(Callback):
+    def _strikes(self, trainer):
+        kind, batch, rank = os.environ.get("FAULT", "none 0 0").split()
+        is_now = trainer.fit_loop.total_batch_idx + 1 == int(batch) and trainer.global_rank == int(rank)
+        return kind if is_now else None
+
+    def on_before_backward(self, trainer, pl_module, loss):
+        match self._strikes(trainer):
+            case "SIGTERM" | "SIGINT" | "SIGKILL" as name:
+                _signal_group(name)
+            case "disk":
+                signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+                resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+            case "memory":
+                torch.empty(1 << 60, dtype=torch.uint8)
+            case "kill-saving":
+                os.fsync = lambda _: os.killpg(0, signal.SIGKILL)
+
+    def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
+        if self._strikes(trainer) == "nan-loss":
+            step = pl_module.training_step
+            pl_module.training_step = lambda batch, batch_idx: step(batch, batch_idx) * torch.nan
+        if self._strikes(trainer) == "nan-gradients":
+            for parameter in pl_module.parameters():
+                parameter.register_hook(lambda gradient: gradient * torch.nan)
+
+    def on_validation_batch_end(self, trainer, *_, **__):
+        if self._strikes(trainer) == "SIGTERM-validating":
+            _signal_group("SIGTERM")

@@ -1,0 +1,143 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from lightning_models import Transformer, catalog, load_recipe
+from lightning_models.cli import main
+from lightning_models.cli.parser import build_parser, parse
+from lightning_models.cli.sources import gather
+from tests.commands import assert_same_weights, load, run, snapshot
+from tests.kits import kit_for
+
+KIT = kit_for("transformer")
+
+
+class HostModel(Transformer):
+    def __init__(self, greeting: str = "hello", **settings):
+        super().__init__(**settings)
+
+
+@pytest.fixture
+def fit(tmp_path):
+    KIT.write_data(tmp_path / "data", items=40)
+    base = ["fit", *KIT.flags("data"), "--trainer.default_root_dir", "run", "--trainer.max_steps", 2]
+    return lambda *flags: run(*base, *flags)
+
+
+def printed_config(capsys, *args):
+    main([*map(str, args), "--print_config"])
+    return yaml.safe_load(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("name", catalog.recipe_names())
+def test_every_recipe_parses_builds_and_takes_a_step(name, tmp_path):
+    kit_for(name.split("/")[0]).write_data(tmp_path / "data", items=24)
+    sources = gather("fit", ["--config", name])
+    assert parse(build_parser("fit", sources), "fit", sources).trainer.max_steps >= 60
+    run("fit", "--config", name, "--data.data_dir", "data", "--trainer.max_steps", 1).succeeded()
+    assert load(tmp_path / "runs" / name)["global_step"] == 1
+
+
+def test_configs_lists_and_prints(capsys, tmp_path):
+    main(["configs"])
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == catalog.recipe_names()
+    main(["configs", "transformer/demo"])
+    (tmp_path / "mine.yaml").write_bytes(capsys.readouterr().out.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert load_recipe("mine.yaml") == load_recipe("transformer/demo")
+
+
+def test_help_shows_a_recipes_options(capsys):
+    main(["fit", "--config", "transformer/demo", "--help"])
+    text = capsys.readouterr().out
+    assert all(f"--{name}" in text for name in ("model.optimizer.lr", "data.max_tokens", "stopping.target"))
+
+
+def test_flags_beat_configs_which_beat_the_checkpoint(fit, capsys, tmp_path):
+    fit("--model.beam", 2, "--model.lenpen", 0.5, "--model.unkpen", 3).succeeded()
+    (tmp_path / "mine.yaml").write_text("model: {beam: 7, lenpen: 7e-1}")
+    flags = ["--model.init_args.beam=9", "--config", "mine.yaml", "--ckpt_path", "run/checkpoints/best.ckpt"]
+    settings = printed_config(capsys, "test", *flags)["model"]["init_args"]
+    assert (settings["beam"], settings["lenpen"], settings["unkpen"]) == (9, 0.7, 3)
+
+
+def test_a_runs_config_repeats_it_and_serves_the_other_commands(fit, tmp_path):
+    fit("--seed_everything", 5, "--averaging.mode", "ema").succeeded()
+    run("fit", "--config", "run/config.yaml", "--trainer.default_root_dir", "again").succeeded()
+    assert_same_weights(load("run"), load("again"))
+    run("validate", "--config", "run/config.yaml", "--ckpt_path", "run/checkpoints/best.ckpt").succeeded()
+    for start, steps in ((["--config", "run/config.yaml"], 3), (["--ckpt_path", "run/checkpoints/last.ckpt"], 4)):
+        run("fit", *start, "--trainer.max_steps", steps).succeeded()
+        assert load("run")["global_step"] == steps
+    assert "training_state_dict" in load("run")
+
+
+def test_changed_settings_are_applied_and_listed_or_refused_by_name(fit, tmp_path):
+    fit("--model.schedule.name", "fixed", "--model.schedule.warmup_steps", 0).succeeded()
+    before = snapshot("run")
+    for name, value in (
+        ("model.heads", 4),
+        ("model.optimizer.name", "sgd"),
+        ("data.vocab_size", 99),
+        ("seed_everything", 2),
+    ):
+        fit(f"--{name}", value).refused(name, "--model.init_from")
+    fit("--model.init_from", "run/checkpoints/best.ckpt").refused("new --trainer.default_root_dir")
+    fit("--ckpt_path", "run/checkpoints/best.ckpt").refused("would overwrite")
+    assert snapshot("run") == before
+
+    changes = ["--model.optimizer.lr", 0.25, "--data.max_tokens", 40, "--model.dropout", 0.2, "--trainer.max_steps", 3]
+    said = fit("--model.schedule.name", "fixed", "--model.schedule.warmup_steps", 0, *changes).succeeded().err
+    assert "model.optimizer.lr: 0.005 -> 0.25" in said and "data.max_tokens: 128 -> 40" in said
+    assert load("run")["optimizer_states"][0]["param_groups"][0]["lr"] == 0.25
+    assert (tmp_path / "run/config.1.yaml").read_bytes() == next(
+        v for p, v in before.items() if p.name == "config.yaml"
+    )
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        ("fit", "give --config"),
+        ("test", "Give --ckpt_path"),
+        ("fit --config transformer/dmeo", "Did you mean transformer/demo?"),
+        ("fit --config transformer/demo --trainer.max_step 3", "Did you mean trainer.max_steps?"),
+        ("fit --config transformer/demo --model.lr 3", "Did you mean model.optimizer.lr?"),
+        ("fit --config transformer/demo --model.dim wide", "--model.dim cannot be wide"),
+        ("fit --config transformer/demo --model.norm mid", "--model.norm cannot be mid"),
+        ("fit --config transformer/demo --model.dim 30", "multiple of heads"),
+        ("fit --config transformer/demo --model.schedule.shrink 3", "shrink must be"),
+        ("fit --config transformer/demo --checkpoint.every_n_steps 0", "every_n_steps must be"),
+        ("fit --config transformer/demo --trainer.accelerator abacus", "abacus"),
+        ("fit --config transformer/demo --model os.system", "not a subclass"),
+        ("fit --config transformer/multi30k", "--data.data_dir"),
+        ("fit --config typo.yaml", "Did you mean model.heads?"),
+        ("fit --config tabs.yaml", "line 2"),
+    ],
+)
+def test_mistakes_get_one_plain_message(args, words, capsys, tmp_path):
+    (tmp_path / "typo.yaml").write_text("model:\n  class_path: Transformer\n  haeds: 2\n")
+    (tmp_path / "tabs.yaml").write_text("model:\n\tdim: 2\n")
+    with pytest.raises(SystemExit, match="1"):
+        main(args.split())
+    message = capsys.readouterr().err
+    assert words in message and len(message) < 400
+    assert not (tmp_path / "runs").exists()
+
+
+def test_a_host_projects_subclass_trains_and_its_checkpoint_opens_either_way(fit):
+    fit("--model", f"{__name__}.HostModel", "--model.greeting", "hi").succeeded()
+    assert HostModel.load_from_checkpoint("run/checkpoints/last.ckpt").hparams.greeting == "hi"
+    assert Transformer.load_from_checkpoint("run/checkpoints/last.ckpt").architecture.dim == 16
+
+
+def test_lightnings_own_launcher_starts_two_ranks(tmp_path):
+    KIT.write_data(tmp_path / "data", items=40)
+    flags = [*KIT.flags("data"), "--trainer.accelerator=cpu", "--trainer.devices=2", "--trainer.max_steps=2"]
+    command = [sys.executable, "-m", "lightning_models", "fit", *flags]
+    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count("on 2 x cpu") == 1
+    assert load("runs/transformer/demo")["global_step"] == 2

@@ -1,0 +1,62 @@
+import itertools
+import random
+
+import pytest
+
+from lightning_models.datamodules.loader import ResumableLoader
+
+
+class _Noisy:
+    def __init__(self, count):
+        self.count = count
+
+    def __len__(self):
+        return self.count
+
+    def plan(self, random):
+        return random.permutation(self.count).tolist()
+
+    def load(self, entry, random):
+        return entry, random.random()
+
+
+def _endless(loader):
+    while True:
+        yield from loader
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_ranks_share_each_epoch_evenly_and_resume_anywhere(seed):
+    draw = random.Random(seed)
+    count, world = draw.randint(1, 20), draw.randint(1, 4)
+
+    def loader(rank):
+        return ResumableLoader(_Noisy(count), training=True, seed=seed, rank=rank, world_size=world)
+
+    shares = [list(loader(rank)) for rank in range(world)]
+    assert {len(share) for share in shares} == {len(loader(0))}
+    assert sorted(entry for entry, _ in set(itertools.chain(*shares))) == list(range(count))
+
+    length = 3 * len(shares[0])
+    expected = list(itertools.islice(_endless(loader(0)), length))
+    assert len(set(expected)) == length
+    for stop in range(length):
+        first, second = loader(0), loader(0)
+        before = list(itertools.islice(_endless(first), stop))
+        second.load_state_dict(first.state_dict())
+        assert before + list(itertools.islice(_endless(second), length - stop)) == expected
+
+
+def test_workers_change_nothing_and_their_head_start_is_not_counted():
+    plain, parallel = (ResumableLoader(_Noisy(9), training=True, num_workers=workers) for workers in (0, 2))
+    assert next(iter(parallel)) == next(iter(plain))
+    assert parallel.state_dict() == {"epoch": 0, "position": 1}
+    assert list(parallel) == list(plain)
+
+
+def test_evaluation_repeats_itself_even_after_an_unfinished_pass():
+    loader = ResumableLoader(_Noisy(5), training=False)
+    whole = list(loader)
+    next(iter(loader))
+    loader.sampler.set_epoch(3)
+    assert list(loader) == whole

@@ -1,0 +1,62 @@
+import subprocess
+import sys
+import zipfile
+
+import grimp
+
+from lightning_models import catalog
+from tests.commands import ROOT
+
+LINKED = ("accelerators", "callbacks", "configs", "datamodules")
+
+
+def _python(code, **options):
+    return subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True, **options).stdout
+
+
+def test_the_wheel_built_from_the_sdist_is_complete_and_spares_a_hosts_own_folders(tmp_path):
+    subprocess.run(
+        [sys.executable, "-m", "build", "--no-isolation", "-o", tmp_path, ROOT], check=True, capture_output=True
+    )
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        shipped = {name for name in wheel.namelist() if ".dist-info/" not in name}
+        wheel.extractall(tmp_path / "site")
+    files = [path for folder in ("lightning_models", *LINKED) for path in (ROOT / folder).rglob("*")]
+    names = {path.resolve().relative_to(ROOT) for path in files if path.suffix in (".py", ".yaml", ".typed")}
+    assert shipped == {str(name) if name.parts[0] not in LINKED else f"lightning_models/{name}" for name in names}
+
+    (tmp_path / "datamodules.py").write_text("MINE = True")
+    code = "import sys; sys.path.insert(1, 'site'); import datamodules, lightning_models.datamodules as ours"
+    printed = _python(f"{code}; print(datamodules.MINE, ours.__file__, ours.catalog.recipe_names())")
+    assert printed.startswith("True") and "site/lightning_models" in printed and str(catalog.recipe_names()) in printed
+
+
+def test_the_import_linter_sees_the_linked_folders():
+    modules = grimp.build_graph("lightning_models", cache_dir=None).modules
+    assert {
+        f"lightning_models.{name}" for name in ("accelerators", "callbacks.logger", "datamodules.loader")
+    } <= modules
+
+
+def test_importing_and_listing_recipes_need_no_torch():
+    code = "import sys, lightning_models.cli, lightning_models.datamodules; lightning_models.cli.main(['configs'])"
+    assert _python(f"{code}; print('torch' in sys.modules)").endswith("False\n")
+
+
+def test_importing_everything_changes_no_global_state():
+    code = """
+import logging, os, signal, torch, pytorch_lightning
+def state():
+    return (
+        dict(os.environ), torch.get_rng_state().tolist(), torch.get_num_threads(), torch.cuda.is_initialized(),
+        torch.get_float32_matmul_precision(), set(map(str, torch.serialization.get_safe_globals())),
+        signal.getsignal(signal.SIGTERM), list(logging.root.handlers),
+    )
+before = state()
+import lightning_models.callbacks
+from lightning_models import catalog
+for name in catalog.model_names():
+    catalog.model_class(name), catalog.datamodule_class(name)
+print(state() == before)
+"""
+    assert _python(code) == "True\n"

@@ -1,0 +1,120 @@
+import hashlib
+import http.server
+import io
+import os
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from lightning_models import InputError
+from lightning_models.datamodules import TransformerDataModule
+from lightning_models.datamodules.transformer import builtin
+from lightning_models.storage.atomic import atomic_write, write_text
+from lightning_models.storage.cache import cached_folder
+from lightning_models.storage.download import download
+from lightning_models.storage.text import MAX_LINE_LENGTH, decode_lines
+
+BODY = b"a\tb\nc\td\n"
+SHA256 = hashlib.sha256(BODY).hexdigest()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_only_a_line_feed_ends_a_line(seed):
+    draw = random.Random(seed)
+    inner = "aü字 \t\x0b\x0c\x1c\x85\u2028\u2029\r"
+    lines = ["".join(draw.choices(inner, k=draw.randint(0, 6))).rstrip("\r") for _ in range(draw.randint(1, 6))] + ["z"]
+    ending = draw.choice(["\n", "\r\n"])
+    saved = (ending.join(lines) + draw.choice(["", ending])).encode(draw.choice(["utf-8", "utf-8-sig"]))
+    assert list(decode_lines(io.BytesIO(saved), "file")) == lines
+
+
+@pytest.mark.parametrize(
+    ("saved", "words"),
+    [
+        ("a\nfünf\n".encode("cp1252"), "line 2: this is not UTF-8"),
+        ("a\r\nb\r\n".encode("utf-16"), "line 1: this is not UTF-8"),
+        ("a\nb\n".encode("utf-16-le"), "line 1: this is not UTF-8"),
+        (b"a\rb\r", "line 1: lines end in carriage returns"),
+        (b"a\n" + b"x" * (MAX_LINE_LENGTH + 1), "line 2: over 100,000"),
+        ("字".encode() * 3 * MAX_LINE_LENGTH, "line 1: over 100,000"),
+    ],
+    ids=range(6),
+)
+def test_other_text_is_refused_with_its_line(saved, words):
+    with pytest.raises(InputError, match=f"file, {words}"):
+        list(decode_lines(io.BytesIO(saved), "file"))
+
+
+def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
+    write_text(tmp_path / "file", "old")
+    with pytest.raises(ZeroDivisionError), atomic_write(tmp_path / "file") as stream:
+        stream.write(b"new" * (1 // 0))
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"file": "old"}
+
+
+def test_links_and_pipes_are_written_through(tmp_path):
+    (tmp_path / "link").symlink_to("file")
+    write_text(tmp_path / "link", "text")
+    assert (tmp_path / "link").is_symlink() and (tmp_path / "file").read_text() == "text"
+    os.mkfifo(tmp_path / "pipe")
+    with ThreadPoolExecutor() as pool:
+        received = pool.submit((tmp_path / "pipe").read_text)
+        write_text(tmp_path / "pipe", "text")
+    assert received.result() == "text"
+
+
+def test_a_cache_is_built_once_and_never_half(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        cached_folder(tmp_path / "entry", lambda folder: (folder / "half").write_text("x") // 0)
+    builds, together = [], threading.Barrier(4)
+
+    def ask(_):
+        together.wait()
+        return cached_folder(tmp_path / "entry", lambda folder: builds.append((folder / "whole").write_text("x")))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert [os.listdir(folder) for folder in pool.map(ask, range(4))] == [["whole"]] * 4  # noqa: PTH208
+    assert len(builds) == 1
+
+
+@pytest.fixture
+def server(monkeypatch):
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(404 if self.path == "/missing" else 200)
+            self.send_header("Content-Length", str(len(BODY)))
+            self.end_headers()
+            self.wfile.write({"/cut": BODY[:3], "/altered": BODY.upper()}.get(self.path, BODY))
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as instance:
+        threading.Thread(target=instance.serve_forever, args=(0.01,)).start()
+        yield f"http://127.0.0.1:{instance.server_port}"
+        instance.shutdown()
+
+
+@pytest.mark.parametrize(("path", "words"), [("cut", "checksum"), ("altered", "checksum"), ("missing", "404")])
+def test_a_bad_download_leaves_nothing(server, tmp_path, path, words):
+    with pytest.raises(InputError, match=words):
+        download(f"{server}/{path}", tmp_path / "file", SHA256)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_download_happens_once_and_spares_the_users_file(server, tmp_path):
+    download(f"{server}/good", tmp_path / "file", SHA256)
+    download(f"{server}/missing", tmp_path / "file", SHA256)
+    assert (tmp_path / "file").read_bytes() == BODY
+    (tmp_path / "file").write_text("mine")
+    with pytest.raises(InputError, match="Move it away"):
+        download(f"{server}/good", tmp_path / "file", SHA256)
+
+
+def test_a_data_set_downloads_only_on_request(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(builtin, "_MULTI30K_URL", server)
+    monkeypatch.setattr(builtin, "_MULTI30K_FILES", {"train.tsv": ("good", SHA256)})
+    with pytest.raises(InputError, match=r"--data\.download true"):
+        TransformerDataModule(dataset="multi30k").setup("fit")
+    TransformerDataModule(tmp_path / "data", dataset="multi30k", download=True).setup("fit")
+    assert (tmp_path / "data" / "train.tsv").read_bytes() == BODY

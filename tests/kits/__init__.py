@@ -1,0 +1,66 @@
+"""What the contract suite needs to know of a model: how to shrink it, and what its data looks like.
+
+`tests/kits/<model>.py` holds a subclass of `Kit` named `ModelKit`.
+"""
+
+import importlib
+from abc import ABC, abstractmethod
+
+from lightning_models import catalog, load_recipe
+from lightning_models.cli.sources import merged
+
+
+class Kit(ABC):
+    name: str
+    tiny: dict
+    """Changes to the demo recipe, by section, that make a step take milliseconds and an epoch 5 to 12 batches."""
+    deterministic: tuple
+    """Flags that turn off dropout and whatever else differs between ranks."""
+    many_items: int
+    """Enough training items to show memory growing with them, if it does."""
+    learning_steps: int
+    learning_margin: float
+    """How much the demo's monitored score improves in `learning_steps`."""
+
+    @abstractmethod
+    def write_data(self, folder, *, flavour=0, items=None, messy=False):
+        """Write all splits, with an odd number of items to evaluate. `messy` saves the same data as people would."""
+
+    @abstractmethod
+    def break_data(self, folder):
+        """Damage the training data, and return words that the error must contain."""
+
+    @abstractmethod
+    def remove_training_split(self, folder): ...
+
+    @abstractmethod
+    def write_inputs(self, path, numbers):
+        """Write the prediction inputs with these numbers, in this order."""
+
+    @abstractmethod
+    def read_outputs(self, path):
+        """The predictions, in order, as values that compare with ==."""
+
+    @abstractmethod
+    def infer(self, model, numbers):
+        """The same predictions from Python."""
+
+    @abstractmethod
+    def check_against_original(self, reference):
+        """Assert that outputs, losses and gradients are the recorded ones."""
+
+    def flags(self, data_dir):
+        changes = [
+            f"--{section}.{name}={value}" for section, items in self.tiny.items() for name, value in items.items()
+        ]
+        return ["--config", f"{self.name}/demo", "--data.data_dir", data_dir, *changes]
+
+    def build(self, data_dir, **model_changes):
+        """The tiny model and its datamodule, as a notebook would make them."""
+        recipe = merged(load_recipe(f"{self.name}/demo"), self.tiny)
+        model = catalog.model_class(self.name)(**merged(recipe["model"], model_changes))
+        return model, catalog.datamodule_class(self.name)(**recipe["data"] | {"data_dir": data_dir})
+
+
+def kit_for(name):
+    return importlib.import_module(f"tests.kits.{name}").ModelKit()

@@ -1,0 +1,140 @@
+import argparse
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from lightning_models import InputError, Transformer
+from tests.commands import load, run
+
+SOURCE = [[7, 155, 43, 139, 2]]
+
+
+def _read(path):
+    with torch.serialization.safe_globals([argparse.Namespace]):
+        return torch.load(path)
+
+
+@pytest.fixture
+def copy(fairseq_folder, tmp_path):
+    (tmp_path / "original").mkdir()
+    for name in ("checkpoint.pt", "dict.en.txt", "dict.de.txt", "sentencepiece.model"):
+        shutil.copyfile(fairseq_folder / name, tmp_path / "original" / name)
+    return tmp_path / "original"
+
+
+@pytest.fixture
+def text(fairseq_folder, tmp_path):
+    (tmp_path / "text").mkdir()
+    for language in ("en", "de"):
+        shutil.copyfile(fairseq_folder / "text" / f"valid.raw.{language}", tmp_path / "text" / f"train.{language}")
+    return tmp_path / "text"
+
+
+def test_text_gets_the_dictionarys_ids(fairseq_folder, fairseq_model):
+    vocabulary = fairseq_model.vocabulary
+    raw, split = ((fairseq_folder / "text" / f"valid.{kind}.de").read_text().splitlines() for kind in ("raw", "sub"))
+    known = vocabulary.target_symbols
+    expected = [[*(known.index(piece) if piece in known else 3 for piece in line.split()), 2] for line in split]
+    assert vocabulary.encode(raw, "target") == expected
+
+
+@pytest.mark.parametrize("missing", ["sentencepiece.model", "dict.*"])
+def test_without_a_tokenizer_generate_still_works(copy, fairseq_model, missing):
+    for path in copy.glob(missing):
+        path.unlink()
+    model = Transformer.from_original(copy / "checkpoint.pt")
+    assert model.generate(SOURCE) == fairseq_model.generate(SOURCE)
+    with pytest.raises(InputError, match="no tokenizer"):
+        model.translate(["A dog."])
+
+
+def test_an_unusable_tokenizer_is_passed_over_unless_it_was_asked_for(copy, messages):
+    (copy / "sentencepiece.model").write_text("version https://git-lfs")
+    assert Transformer.from_original(copy / "checkpoint.pt").generate(SOURCE)
+    assert "not a sentencepiece model" in messages[-1]
+    with pytest.raises(InputError, match="not a sentencepiece model"):
+        Transformer.from_original(copy / "checkpoint.pt", tokenizer=copy / "sentencepiece.model")
+
+
+def test_a_dictionary_saved_on_windows_reads_the_same(copy, fairseq_model):
+    path = copy / "dict.de.txt"
+    path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n") + b"\r\n")
+    assert Transformer.from_original(copy / "checkpoint.pt").vocabulary == fairseq_model.vocabulary
+
+
+@pytest.mark.parametrize(("extra", "words"), [("more 1\n", ["705", "704"]), ("no count\n", ["line 701"])])
+def test_a_dictionary_that_does_not_fit_is_refused(copy, tmp_path, extra, words):
+    with (copy / "dict.de.txt").open("a") as stream:
+        stream.write(extra)
+    run("import", "transformer", copy / "checkpoint.pt", "new.ckpt").refused("dict.de.txt", *words)
+    assert not (tmp_path / "new.ckpt").exists()
+
+
+def test_safetensors_take_the_settings_that_they_lack_by_name(copy, fairseq_model, messages):
+    save_file(
+        {name: value.clone() for name, value in _read(copy / "checkpoint.pt")["model"].items()}, copy / "w.safetensors"
+    )
+    Transformer.from_original(copy / "w.safetensors")
+    assert "heads=8" in messages[-1]
+    model = Transformer.from_original(copy / "w.safetensors", heads=4, source_lang="en", target_lang="de")
+    assert model.translate(["A dog runs."]) == fairseq_model.translate(["A dog runs."])
+
+
+def test_untied_pre_norm_weights_with_learned_positions_are_recognised(copy):
+    checkpoint = _read(copy / "checkpoint.pt")
+    weights = checkpoint["model"]
+    for stack in ("encoder", "decoder"):
+        weights[f"{stack}.embed_positions.weight"] = torch.randn(52, 48)
+        weights |= {f"{stack}.layer_norm.{part}": torch.randn(48) for part in ("weight", "bias")}
+    weights["decoder.output_projection.weight"] = torch.randn(704, 48)
+    torch.save(checkpoint, copy / "checkpoint.pt")
+    model = Transformer.from_original(copy / "checkpoint.pt")
+    found = model.architecture
+    assert (found.norm, found.tie_embeddings, found.positions, found.max_positions) == ("pre", "none", "learned", 50)
+    assert torch.equal(model.network.decoder.embedding.positions, weights["decoder.embed_positions.weight"])
+
+
+def test_what_we_would_compute_wrongly_is_refused(copy):
+    with pytest.raises(InputError, match="has heads 4, not 8"):
+        Transformer.from_original(copy / "checkpoint.pt", heads=8)
+    run("import", "transformer", copy / "checkpoint.pt", "new.ckpt", "--haeds", 4).refused("Did you mean heads")
+    checkpoint = _read(copy / "checkpoint.pt")
+    checkpoint["model"]["encoder.layernorm_embedding.weight"] = torch.ones(48)
+    torch.save(checkpoint, copy / "extra.pt")
+    with pytest.raises(InputError, match="layernorm_embedding"):
+        Transformer.from_original(copy / "extra.pt")
+    checkpoint["cfg"]["model"].activation_fn = "gelu"
+    torch.save(checkpoint, copy / "gelu.pt")
+    with pytest.raises(InputError, match="activation_fn=gelu"):
+        Transformer.from_original(copy / "gelu.pt")
+
+
+def test_an_imported_run_predicts_and_goes_on_with_its_rate_and_moments(copy, text, fairseq_model, tmp_path):
+    run("test", "--ckpt_path", copy / "checkpoint.pt").refused("lightning-models import")
+    assert "step 1300, with its optimiser" in run("import", "transformer", copy / "checkpoint.pt", "new.ckpt").err
+    run("import", "transformer", copy / "checkpoint.pt", "new.ckpt").refused("exists already")
+    result = run("predict", "--ckpt_path", "new.ckpt", "--input", "-", "--output", "-", stdin=b"A dog runs.\n")
+    assert result.succeeded().out == fairseq_model.translate(["A dog runs."])[0] + "\n"
+
+    for steps in (1301, 1302):  # The same command goes on from the folder, and does not start over.
+        flags = ["--data.data_dir", text, "--trainer.max_steps", steps, "--trainer.default_root_dir", "run"]
+        assert f"Resuming at step {steps - 1}" in run("fit", "--ckpt_path", "new.ckpt", *flags).succeeded().err
+    theirs, ours = _read(copy / "checkpoint.pt")["last_optimizer_state"], load(tmp_path / "run")["optimizer_states"][0]
+    (group,) = ours["param_groups"]
+    assert group["lr"] == pytest.approx(theirs["param_groups"][0]["lr"] * (1300 / 1301) ** 0.5)
+    state = ours["state"][group["param_names"].index("network.encoder.layers.0.self_attention.query_key_value.weight")]
+    before = torch.cat([theirs["state"][index]["exp_avg_sq"] for index in (5, 1, 3)])  # fairseq's order is k, v, q.
+    assert state["step"] == 1302
+    assert (state["exp_avg_sq"] >= before * 0.98**2 * 0.9999).all()
+
+
+def test_fine_tuning_an_imported_model_takes_its_architecture_and_tokenizer(copy, text, fairseq_model, tmp_path):
+    run("import", "transformer", copy / "checkpoint.pt", "new.ckpt").succeeded()
+    for steps in (1, 2):
+        flags = ["--data.data_dir", text, "--trainer.max_steps", steps, "--trainer.default_root_dir", "run"]
+        run("fit", "--config", "transformer/multi30k", "--model.init_from", "new.ckpt", *flags).succeeded()
+    tuned = Transformer.load_from_checkpoint(tmp_path / "run/checkpoints/last.ckpt")
+    assert (tuned.architecture.dim, tuned.architecture.norm) == (48, "post")
+    assert tuned.vocabulary == fairseq_model.vocabulary
