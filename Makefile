@@ -3,13 +3,16 @@ MODEL ?= transformer
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-devices lint bench
 
 demo: $(INSTALLED)
 	$(BIN)/lightning-models fit --config $(MODEL)/demo
 
 test: $(INSTALLED)
 	$(BIN)/pytest -n 2 $(ARGS)
+
+test-devices: $(INSTALLED)
+	$(BIN)/pytest -m hardware $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -2,10 +2,10 @@
 
 import argparse
 
-from benchmarks import scale, transformer
+from benchmarks import overhead, scale, transformer
 from benchmarks.measure import compare, describe_machine
 
-_SUITES = {"steps": lambda: compare(transformer.WORKLOADS), "scale": scale.run}
+_SUITES = {"steps": lambda: compare(transformer.WORKLOADS), "overhead": overhead.run, "scale": scale.run}
 
 
 def main() -> None:

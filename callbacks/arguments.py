@@ -1,7 +1,7 @@
 """The Trainer arguments that make a run folder."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ from pytorch_lightning import Callback
 from pytorch_lightning.callbacks import ProgressBar
 from pytorch_lightning.plugins import CheckpointIO
 
+from lightning_models.accelerators import with_npu
 from lightning_models.callbacks.averaging import AveragingSettings, WeightAverage
 from lightning_models.callbacks.checkpoints import BestCheckpoint, CheckpointSettings, LastCheckpoint
 from lightning_models.callbacks.folder import RunFolder
@@ -18,7 +19,7 @@ from lightning_models.callbacks.report import RunReport
 from lightning_models.callbacks.samples import SampleWriter
 from lightning_models.callbacks.stopping import Stopping, StoppingSettings
 from lightning_models.callbacks.throughput import Throughput
-from lightning_models.settings import with_changes
+from lightning_models.settings import as_list, with_changes
 from lightning_models.storage.checkpoint import AtomicCheckpointIO
 from lightning_models.training.module import BaseModule
 
@@ -31,13 +32,17 @@ def trainer_arguments(
     averaging: AveragingSettings | Mapping[str, Any] | None = None,
     stopping: StoppingSettings | Mapping[str, Any] | None = None,
     save_predictions: bool = False,
+    loss_scale: float | None = None,
+    original_batch: int | None = None,
     **trainer: Any,
 ) -> dict[str, Any]:
     """Keyword arguments for a stock `Trainer` that keeps `model`'s run in the folder `default_root_dir`.
 
     `trainer` holds further Trainer arguments. Its callbacks, loggers and plugins are added to ours.
-    Pass `ckpt_path="last"` to `fit`, and the same call starts the run or continues it.
+    An NPU is found and set up by `with_npu`, which takes `loss_scale`. A run whose total batch is not `original_batch`
+    gets a warning. Pass `ckpt_path="last"` to `fit`, and the same call starts the run or continues it.
     """
+    trainer = with_npu(loss_scale, **trainer)
     folder = Path(default_root_dir).expanduser().absolute()
     averaging = with_changes(AveragingSettings(), averaging or {})
     own = as_list(trainer.pop("callbacks", None))
@@ -49,7 +54,7 @@ def trainer_arguments(
     if trainer.get("enable_checkpointing") is not False:
         callbacks.append(BestCheckpoint(folder / "checkpoints", model.monitor, model.monitor_mode))
         callbacks.append(LastCheckpoint(folder / "checkpoints", with_changes(CheckpointSettings(), checkpoint or {})))
-    callbacks += [RunReport(folder, stopper), stopper]
+    callbacks += [RunReport(folder, stopper, original_batch), stopper]
     loggers = trainer.pop("logger", None)
     return {
         "enable_model_summary": False,
@@ -72,8 +77,3 @@ def progress_bar_unless(callbacks: list[Callback], trainer: Mapping[str, Any]) -
     """Our progress bar, unless the user turned bars off or brought one."""
     unwanted = trainer.get("enable_progress_bar") is False or any(isinstance(c, ProgressBar) for c in callbacks)
     return [] if unwanted else [StepProgressBar()]
-
-
-def as_list(value: Any) -> list[Any]:
-    """The items of a Trainer argument that takes one item, several, or a switch."""
-    return [] if value is None or isinstance(value, bool) else list(value) if isinstance(value, Iterable) else [value]

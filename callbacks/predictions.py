@@ -7,7 +7,7 @@ from typing import Any
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 
-from lightning_models.training.evaluation import from_all_ranks
+from lightning_models.distributed import from_all_ranks
 
 
 class PredictionWriter(Callback):

@@ -10,7 +10,7 @@ from typing import Any, cast
 from pytorch_lightning import Callback, LightningModule, Trainer
 
 from lightning_models.callbacks.stopping import Stopping
-from lightning_models.reporting import say
+from lightning_models.reporting import say, warn
 from lightning_models.storage.atomic import write_text
 from lightning_models.training.evaluation import Evaluation
 from lightning_models.training.module import BaseModule
@@ -33,23 +33,44 @@ def as_table(results: Mapping[str, object]) -> str:
     )
 
 
+class ScoreReport(Callback):
+    """Prints the results of `validate` or `test` and, given a folder, writes them to `<stage>.json`."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self.folder = folder
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if trainer.is_global_zero:
+            results = flat_results(cast(BaseModule[Any], pl_module).evaluations)
+            print(as_table(results), flush=True)
+            if self.folder is not None:
+                name = "test.json" if stage == "test" else "validate.json"
+                write_text(self.folder / name, json.dumps(results, indent=2) + "\n")
+
+
 class RunReport(Callback):
     """Prints the run's start, each validation and a closing summary, which also goes to `summary.json`."""
 
-    def __init__(self, folder: Path, stopping: Stopping) -> None:
-        self.folder, self._stopping = folder, stopping
+    def __init__(self, folder: Path, stopping: Stopping, original_batch: int | None) -> None:
+        self.folder, self._stopping, self._original_batch = folder, stopping, original_batch
         self._latest: dict[str, Any] = {}
         self._best: dict[str, Any] = {}
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         batches = trainer.world_size * trainer.accumulate_grad_batches
-        describe = getattr(getattr(trainer, "datamodule", None), "describe_batch", "{} batches".format)
+        size, unit = getattr(getattr(trainer, "datamodule", None), "batch_budget", (1, "batches"))
         trained = sum(parameter.numel() for parameter in pl_module.parameters() if parameter.requires_grad)
         say(
             f"{'Resuming' if trainer.global_step else 'Starting'} at step {trainer.global_step} on "
             f"{trainer.world_size} x {pl_module.device.type}, precision {trainer.precision}, total batch "
-            f"{describe(batches)}, {trained:,} trainable parameters. Run folder: {self.folder}"
+            f"{size * batches:,} {unit}, {trained:,} trainable parameters. Run folder: {self.folder}"
         )
+        if self._original_batch not in (None, size * batches):
+            warn(
+                f"This recipe was tuned for a total batch of {self._original_batch:,} {unit}, and this run has "
+                f"{size * batches:,}: {size:,} on each of {trainer.world_size} devices, accumulated "
+                f"{trainer.accumulate_grad_batches} times. Change one of them to match."
+            )
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn != "fit" or trainer.sanity_checking:

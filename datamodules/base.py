@@ -9,6 +9,8 @@ from typing import Any, ClassVar, TypeVar
 from pytorch_lightning import LightningDataModule
 
 from lightning_models.datamodules.loader import Batches, ResumableLoader
+from lightning_models.distributed import all_ranks_together, from_all_ranks
+from lightning_models.errors import InputError
 from lightning_models.kernels import can_pin_memory
 from lightning_models.reporting import warn
 from lightning_models.settings import check_range, plain
@@ -52,9 +54,28 @@ class BaseDataModule(LightningDataModule):
         self.fingerprint: str | None = None
         """Identifies the training data, once it is set up."""
 
-    def describe_batch(self, batches_per_update: int) -> str:
-        """The size of one update over all ranks, in words."""
-        return f"{(self.batch_size or 1) * batches_per_update:,} items"
+    @property
+    def batch_budget(self) -> tuple[int, str]:
+        """The size of a training batch on one device, and its unit."""
+        return self.batch_size or 1, "items"
+
+    def setup(self, stage: str) -> None:
+        with all_ranks_together():
+            self.prepare(stage)
+        if len(set(from_all_ranks(self.fingerprint))) > 1:
+            raise InputError("The ranks found different training data. All nodes must share it, or have exact copies.")
+
+    def prepare(self, stage: str) -> None:
+        """Find and check what `stage` needs, so that bad input fails before any work is done. This may take long."""
+
+    def training_batches(self) -> Batches[Any]:
+        """Called once the model has its assets, so it may encode the data with them. This may take long."""
+        raise NotImplementedError
+
+    def train_dataloader(self) -> ResumableLoader[Any]:
+        with all_ranks_together():
+            batches = self.training_batches()
+        return self.loader(batches, training=True)
 
     def prediction_writer(self, output: AnyPath) -> AbstractContextManager[Callable[[Any], object]]:
         """A function that writes one result of `predict_step`. It is called in input order, on one rank."""

@@ -6,6 +6,7 @@ lower-cased name is `<name>`, and `lightning_models.datamodules.<name>` holds it
 
 import importlib
 import os
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,13 @@ if TYPE_CHECKING:
 
 _RECIPES = Path(__file__).parent / "configs"
 _MAX_CONFIG_BYTES = 1 << 20
+
+
+class _Loader(yaml.SafeLoader):
+    """PyYAML alone reads `1e-3` as a string."""
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?[\d.]*\d\.?[eE][-+]?\d+$"), None)
 
 
 def recipe_names() -> list[str]:
@@ -65,7 +73,7 @@ def load_recipe(name: str | os.PathLike[str]) -> dict[str, Any]:
         raise InputError(f"{path} is larger than 1 MiB, so it is no config. Give a YAML file or a recipe's name.")
     try:
         with path.open("rb") as stream:
-            recipe = yaml.safe_load(stream) or {}
+            recipe = yaml.load(stream, _Loader) or {}
     except yaml.YAMLError as error:
         raise InputError(f"{path} is not valid YAML. Correct this, and save it as UTF-8:\n{error}") from None
     if not isinstance(recipe, dict):

@@ -92,3 +92,8 @@ def check_names(kind: type, settings: Iterable[str]) -> None:
     for name in settings:
         if name not in known:
             raise InputError(f"{kind.__name__} has no setting {name!r}. {suggest(name, known)}")
+
+
+def as_list(value: Any) -> list[Any]:
+    """The items of a Trainer argument that takes one item, several, or a switch."""
+    return [] if value is None or isinstance(value, bool) else list(value) if isinstance(value, Iterable) else [value]

@@ -10,13 +10,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from pytorch_lightning.utilities import rank_zero_only
+
+from lightning_models.cli import main
+from tests.npu import rig
 
 ROOT = Path(__file__).parents[1]
 _TIMEOUT_SECONDS = 300
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    ["lightning_models.cli.running", "lightning_models.transformer", "torch.utils.tensorboard", "torch._dynamo"]
-)
+_CONTEXT.set_forkserver_preload(["tests.preload"])
 
 
 @dataclass
@@ -26,7 +28,7 @@ class Result:
     err: str
 
     def succeeded(self):
-        assert not any(self.codes), self.err
+        assert not any(self.codes), self.out + self.err
         return self
 
     def refused(self, *words):
@@ -38,7 +40,7 @@ class Result:
         return self
 
 
-def _rank(args, environment, folder, stdin, rank):
+def _rank(function, args, environment, folder, stdin, rank):
     os.setpgrp()
     os.chdir(environment.pop("PWD"))
     os.environ.clear()
@@ -48,12 +50,9 @@ def _rank(args, environment, folder, stdin, rank):
     for number, name in ((1, "out"), (2, "err")):
         os.dup2(os.open(f"{folder}/{name}", os.O_WRONLY | os.O_APPEND), number)
     sys.stdin = Path(stdin).open()  # noqa: SIM115
-    from pytorch_lightning.utilities import rank_zero_only
-
-    from lightning_models.cli import main
-
+    sys.path[:0] = filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
     rank_zero_only.rank = rank  # Lightning reads this from the environment on import, which the server has done.
-    main(args)
+    function(*args)
 
 
 def free_port():
@@ -62,12 +61,23 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def run(*args, ranks=1, stdin=b"", env=None):
-    """Run `lightning-models ARGS` on `ranks` processes, started as a cluster's launcher would start them."""
+def run(*args, ranks=1, device="cpu", env=None, **options):
+    """Run `lightning-models ARGS`. `device` may be `simulated`, and `{rank}` in an argument is filled in."""
     args = [str(arg) for arg in args]
-    environment = {**os.environ, "PWD": str(Path.cwd()), **(env or {})}
+    if device == "simulated":
+        device, env = "npu", rig.simulated() | (env or {})
     if args[0] in ("fit", "validate", "test", "predict"):
-        args[1:1] = ["--trainer.accelerator", "cpu", "--trainer.devices", str(ranks)]
+        args[1:1] = ["--trainer.accelerator", device, "--trainer.devices", str(ranks)]
+    return call(_main, args, ranks=ranks, env=env, **options)
+
+
+def _main(args):
+    main([arg.replace("{rank}", str(rank_zero_only.rank)) for arg in args])
+
+
+def call(function, *args, ranks=1, stdin=b"", env=None):
+    """Call `function` in `ranks` processes, started as a cluster's launcher would start them."""
+    environment = {**os.environ, "PWD": str(Path.cwd()), **(env or {})}
     if ranks > 1:
         environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
     with tempfile.TemporaryDirectory() as folder:
@@ -76,7 +86,7 @@ def run(*args, ranks=1, stdin=b"", env=None):
         processes = []
         for rank in range(ranks):
             own = environment | ({"LOCAL_RANK": str(rank)} if ranks > 1 else {})
-            processes.append(_CONTEXT.Process(target=_rank, args=(args, own, folder, f"{folder}/in", rank)))
+            processes.append(_CONTEXT.Process(target=_rank, args=(function, args, own, folder, f"{folder}/in", rank)))
             processes[-1].start()
         for process in processes:
             process.join(_TIMEOUT_SECONDS)

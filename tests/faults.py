@@ -32,6 +32,8 @@ class Fault(Callback):
         match self._strikes(trainer):
             case "SIGTERM" | "SIGINT" | "SIGKILL" as name:
                 _signal_group(name)
+            case "die":
+                os.kill(os.getpid(), signal.SIGKILL)
             case "disk":
                 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
                 resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))

@@ -18,7 +18,7 @@ from lightning_models.settings import check_range
 from lightning_models.storage.atomic import atomic_write
 from lightning_models.storage.text import decode_lines, read_lines
 from lightning_models.transformer import Transformer, Vocabulary
-from lightning_models.transformer.batch import Lines, Pairs
+from lightning_models.transformer.batch import Lines
 
 _Split = Literal["train", "val", "test"]
 _FILE_NAMES = {"train": ["train"], "val": ["valid", "val", "validation", "dev"], "test": ["test"]}
@@ -149,8 +149,7 @@ class TransformerDataModule(BaseDataModule):
             self._text = TrainingText(corpus, self.cache_dir / "transformer", hold_out=not self._validation_corpora())
         return self._text
 
-    def setup(self, stage: str) -> None:
-        """Find and check what `stage` needs, so that bad input fails before any work is done."""
+    def prepare(self, stage: str) -> None:
         self._text = None
         if stage == "predict":
             return
@@ -193,7 +192,7 @@ class TransformerDataModule(BaseDataModule):
             say(f"The vocabulary has {size:,} subwords: the text is too small for {self.vocab_size:,}.")
         return vocabulary
 
-    def train_dataloader(self) -> ResumableLoader[Pairs]:
+    def training_batches(self) -> TokenBatches:
         """Encoded with the model's vocabulary, wherever that came from."""
         model, text = self._model, self._training_text()
         vocabulary = model.vocabulary if model else self.learn_vocabulary()
@@ -216,7 +215,7 @@ class TransformerDataModule(BaseDataModule):
                 "When fine-tuning, --model.new_vocabulary true learns one for this text."
             )
         say(f"Training on {len(batches.kept):,} pairs from {text.corpus.name}, in {len(batches):,} batches.")
-        return self.loader(batches, training=True)
+        return batches
 
     def val_dataloader(self) -> dict[str, ResumableLoader[Lines]]:
         return {name: self.loader(batches) for name, batches in self._sets["val"].items()}
@@ -248,9 +247,9 @@ class TransformerDataModule(BaseDataModule):
 
             yield write
 
-    def describe_batch(self, batches_per_update: int) -> str:
-        pairs = f" and {self.batch_size * batches_per_update:,} pairs" if self.batch_size else ""
-        return f"up to {self.max_tokens * batches_per_update:,} tokens{pairs}"
+    @property
+    def batch_budget(self) -> tuple[int, str]:
+        return self.max_tokens, "tokens"
 
 
 def _batches(corpus: Corpus) -> EvaluationBatches:

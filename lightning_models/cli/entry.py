@@ -1,6 +1,7 @@
 """Dispatching commands, and turning errors into plain messages. Torch is imported only once a command needs it."""
 
 import argparse
+import importlib.util
 import os
 import sys
 from collections.abc import Sequence
@@ -15,8 +16,10 @@ _COMMANDS = {
     "test": "score a checkpoint on the test data",
     "predict": "run a checkpoint on new input",
     "import": "convert an original's checkpoint",
+    "doctor": "print versions and devices, and check that the models run",
     "configs": "list the shipped recipes, or print one",
 }
+_LOST_RANK = ("Connection closed by peer", "Connection reset by peer")
 _EXAMPLE = "Try: lightning-models fit --config transformer/demo. Add --help to a command for its options."
 
 
@@ -49,12 +52,17 @@ def _run(command: str, args: list[str]) -> None:
         parser.add_argument("name", nargs="?", help="the recipe to print")
         _show_recipes(parser.parse_args(args).name)
         return
-    from lightning_models.cli import importing, running
+    # Without CANN, torch-npu's automatic loading would break `import torch`. We import it when an NPU is wanted.
+    if importlib.util.find_spec("torch_npu") is not None:
+        os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
+    from lightning_models.cli import doctor, importing, running
     from lightning_models.cli.quiet import without_chatter
 
     with without_chatter():
         if command == "import":
             importing.run(args)
+        elif command == "doctor":
+            doctor.run(args)
         else:
             running.run(command, args)
 
@@ -74,6 +82,10 @@ def _plain_message(error: Exception) -> str | None:
     kind, text = type(error).__name__, str(error)
     if isinstance(error, LightningModelsError) or kind == "MisconfigurationException":
         return text
+    if kind == "ProcessRaisedException" and "lightning_models.errors." in text:  # From a spawned rank.
+        return text.rpartition("lightning_models.errors.")[2].partition(": ")[2].strip()
+    if kind == "ProcessExitedException" or any(sign in text for sign in _LOST_RANK):
+        return "Another rank has stopped, so this one does too. Run the same command to go on from the last checkpoint."
     if isinstance(error, OSError) and error.strerror:
         place = f"{error.filename}: " if error.filename else ""
         return f"{place}{error.strerror}. Files written earlier are whole. Mend this, and run the command again."

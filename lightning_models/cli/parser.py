@@ -9,13 +9,12 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.cli import LightningArgumentParser
 
 from lightning_models.callbacks import AveragingSettings, CheckpointSettings, StoppingSettings
-from lightning_models.cli.sources import Sources
+from lightning_models.cli.sources import RUN_OPTIONS, Sources
 from lightning_models.errors import InputError
 from lightning_models.settings import flatten, suggest
 
 DEFAULT_SEED = 1
 _FIT_SECTIONS = {"checkpoint": CheckpointSettings, "averaging": AveragingSettings, "stopping": StoppingSettings}
-_FIT_ONLY = (*_FIT_SECTIONS, "save_predictions")
 
 
 class _Parser(LightningArgumentParser):
@@ -59,6 +58,15 @@ def build_parser(command: str, sources: Sources) -> LightningArgumentParser:
         parser.add_class_arguments(sources.model_class, "model", fail_untyped=False)
         parser.add_class_arguments(sources.data_class, "data", fail_untyped=False, skip={*sources.data_class.in_memory})
     if command == "fit":
+        parser.add_argument("--loss_scale", type=float | None, help="On an NPU, a fixed loss scale for 16-mixed.")
+        parser.add_argument("--original_batch", type=int | None, help="Warn unless the total batch is this size.")
+        parser.add_argument(
+            "--profile",
+            type=int | None,
+            nargs="?",
+            const=5,
+            help="Trace this many steps (5 if none is given) after a warm-up, and stop. Nothing else is written.",
+        )
         for name, settings in _FIT_SECTIONS.items():
             parser.add_class_arguments(settings, name)
     parser.add_class_arguments(Trainer, "trainer", fail_untyped=False, instantiate=False)
@@ -68,9 +76,7 @@ def build_parser(command: str, sources: Sources) -> LightningArgumentParser:
 def parse(parser: LightningArgumentParser, command: str, sources: Sources) -> Namespace:
     known = {name for name in parser.get_defaults().keys()} | {"help"}  # noqa: C416, SIM118
     # A run's config serves the other commands too, which pass over what only training uses.
-    settings = {name: value for name, value in sources.settings.items() if name in known or name not in _FIT_ONLY}
-    if command == "fit":
-        settings = sources.settings
+    settings = {name: value for name, value in sources.settings.items() if name in known or name not in RUN_OPTIONS}
     names = [flag[2:].partition("=")[0] for flag in sources.flags if flag.startswith("--")]
     for name in [*flatten(settings), *names]:
         parts = name.rstrip("+").split(".")
@@ -92,7 +98,11 @@ def _advice(name: str, known: set[str]) -> str:
 def as_plain(parser: LightningArgumentParser, config: Namespace) -> dict[str, Any]:
     """The settings as they would be written in a config."""
     settings: dict[str, Any] = yaml.safe_load(parser.dump(config, skip_unset=False))
-    return {name: value for name, value in settings.items() if name not in ("config", "ckpt_path", "print_config")}
+    return {
+        name: value
+        for name, value in settings.items()
+        if name not in ("config", "ckpt_path", "print_config", "profile")
+    }
 
 
 def as_yaml(settings: dict[str, Any], sources: Sources) -> str:

@@ -1,6 +1,5 @@
 """The commands that run a stock Trainer: `fit`, `validate`, `test` and `predict`."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -8,15 +7,20 @@ from jsonargparse import Namespace
 from pytorch_lightning import Callback, Trainer, seed_everything
 from pytorch_lightning.callbacks import Checkpoint
 
+from lightning_models.accelerators import NPUProfiler, TraceProfiler, with_npu
+from lightning_models.accelerators.selection import uses_npu
 from lightning_models.callbacks import PredictionWriter, trainer_arguments
-from lightning_models.callbacks.arguments import as_list, progress_bar_unless, with_atomic_io
-from lightning_models.callbacks.report import as_table, flat_results
+from lightning_models.callbacks.arguments import progress_bar_unless, with_atomic_io
+from lightning_models.callbacks.report import ScoreReport
 from lightning_models.callbacks.samples import SampleWriter
 from lightning_models.cli.parser import as_plain, as_yaml, build_parser, parse
 from lightning_models.cli.resuming import RunConfig, check_changes, drop_fine_tuning_start
-from lightning_models.cli.sources import Sources, gather
-from lightning_models.errors import InputError
-from lightning_models.storage.atomic import write_text
+from lightning_models.cli.sources import RUN_OPTIONS, Sources, gather
+from lightning_models.errors import InputError, LightningModelsError
+from lightning_models.reporting import say
+from lightning_models.settings import as_list
+
+_PROFILE_WARMUP = 3
 
 
 def run(command: str, args: list[str]) -> None:
@@ -41,7 +45,9 @@ def run(command: str, args: list[str]) -> None:
     if sources.ckpt_path is not None:
         # With its network in place, the model's tokenizer and languages guide how the data is read.
         built.model.restore_network(sources.record, sources.ckpt_path)
-    if command == "fit":
+    if command == "fit" and built.profile is not None:
+        _profile(built, sources)
+    elif command == "fit":
         _fit(built, sources, RunConfig(text, settings, check_changes(settings, sources), sources))
     elif command == "predict":
         _predict(built, sources)
@@ -63,6 +69,8 @@ def _instantiate(parser: Any, config: Namespace) -> Namespace:
 def _trainer(arguments: dict[str, Any]) -> Trainer:
     try:
         return Trainer(**arguments)
+    except LightningModelsError:
+        raise
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"The --trainer options do not work here: {error}") from None
 
@@ -70,14 +78,14 @@ def _trainer(arguments: dict[str, Any]) -> Trainer:
 def _fit(built: Namespace, sources: Sources, run_config: RunConfig) -> None:
     options = vars(built.trainer) | {"default_root_dir": sources.run_dir}
     options["callbacks"] = [*as_list(options["callbacks"]), run_config]
-    sections = {name: built[name] for name in ("checkpoint", "averaging", "stopping", "save_predictions")}
+    sections = {name: built[name] for name in RUN_OPTIONS}
     trainer = _trainer(trainer_arguments(built.model, **sections, **options))
     trainer.fit(built.model, datamodule=built.data, ckpt_path=sources.ckpt_path)
 
 
-def _inference_trainer(built: Namespace, callbacks: list[Callback]) -> Trainer:
+def _bare_trainer(built: Namespace, callbacks: list[Callback], **changes: Any) -> Trainer:
     """A Trainer that logs and saves nothing of its own accord."""
-    options = vars(built.trainer)
+    options = with_npu(built.get("loss_scale"), **vars(built.trainer) | changes)
     own = as_list(options["callbacks"])
     return _trainer(
         options
@@ -94,13 +102,21 @@ def _evaluate(command: str, built: Namespace, sources: Sources) -> None:
     folder = sources.run_dir
     if built.save_predictions and folder is None:
         raise InputError("--save_predictions needs a folder to write to. Give --trainer.default_root_dir.")
-    trainer = _inference_trainer(built, [] if folder is None else [SampleWriter(folder, built.save_predictions)])
+    samples = [] if folder is None else [SampleWriter(folder, built.save_predictions)]
+    trainer = _bare_trainer(built, [*samples, ScoreReport(folder)])
     getattr(trainer, command)(built.model, datamodule=built.data, ckpt_path=sources.ckpt_path, verbose=False)
-    if trainer.is_global_zero:
-        results = flat_results(built.model.evaluations)
-        print(as_table(results))
-        if folder is not None:
-            write_text(folder / f"{command}.json", json.dumps(results, indent=2) + "\n")
+
+
+def _profile(built: Namespace, sources: Sources) -> None:
+    if built.profile < 1:
+        raise InputError(f"--profile takes a number of steps from 1 up, not {built.profile}.")
+    assert sources.run_dir is not None
+    window = built.trainer.accumulate_grad_batches
+    kind = NPUProfiler if uses_npu(built.trainer.accelerator) else TraceProfiler
+    profiler = kind(sources.run_dir / "profile", _PROFILE_WARMUP * window, built.profile * window)
+    limits = {"max_steps": _PROFILE_WARMUP + built.profile, "max_epochs": -1, "limit_val_batches": 0}
+    _bare_trainer(built, [], profiler=profiler, enable_model_summary=False, **limits).fit(built.model, built.data)
+    say(f"Traced {built.profile} steps to {profiler.trace_path}. Open it in Perfetto or at chrome://tracing.")
 
 
 def _predict(built: Namespace, sources: Sources) -> None:
@@ -112,7 +128,7 @@ def _predict(built: Namespace, sources: Sources) -> None:
             if output.is_file() and Path(kept).exists() and output.samefile(kept):
                 raise InputError(f"--output {output} would overwrite {kept}. Give another path.")
     built.data.predict_input = built.input
-    trainer = _inference_trainer(built, [PredictionWriter(built.output)])
+    trainer = _bare_trainer(built, [PredictionWriter(built.output)])
     if built.input == "-" and trainer.world_size > 1:
         raise InputError("Standard input cannot feed several devices. Give a file, or --trainer.devices 1.")
     trainer.predict(built.model, datamodule=built.data, ckpt_path=sources.ckpt_path, return_predictions=False)

@@ -19,7 +19,8 @@ from lightning_models.training.module import BaseModule
 
 RUN_SETTINGS = "settings"
 """The key in a checkpoint's record under which `fit` stores the rest of its config."""
-_RUN_SECTIONS = ("seed_everything", "checkpoint", "averaging", "stopping", "save_predictions")
+RUN_OPTIONS = ("checkpoint", "averaging", "stopping", "save_predictions", "loss_scale", "original_batch")
+"""The options of `fit` that go to `trainer_arguments`."""
 # Only these are ever taken from a checkpoint. The others describe the machine, or name classes, which would run code.
 _TRAINER_SETTINGS = (
     *("max_steps", "min_steps", "max_epochs", "min_epochs", "max_time", "precision", "accumulate_grad_batches"),
@@ -31,7 +32,7 @@ _TRAINER_SETTINGS = (
 def run_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     """The part of a config, besides the model and the data, that travels with a run."""
     trainer = {name: value for name, value in config.get("trainer", {}).items() if name in _TRAINER_SETTINGS}
-    return {name: config[name] for name in _RUN_SECTIONS if name in config} | {"trainer": trainer}
+    return {name: config[name] for name in ("seed_everything", *RUN_OPTIONS) if name in config} | {"trainer": trainer}
 
 
 def merged(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Building an optimiser from its settings."""
 
+import importlib
 import inspect
 from collections import defaultdict
 from collections.abc import Sequence
@@ -22,6 +23,7 @@ _OPTIMIZERS: dict[str, type[torch.optim.Optimizer]] = {
     "adagrad": torch.optim.Adagrad,
     "muon": Muon,
 }
+_NPU_FUSED = {"adam": "NpuFusedAdam", "adamw": "NpuFusedAdamW", "sgd": "NpuFusedSGD"}
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class OptimizerSettings:
         momentum: The momentum of SGD or Muon.
         nesterov: Use SGD's Nesterov variant.
         adam_lr: Under `muon`, the peak rate of the parameters that AdamW trains. Null means `lr`.
+        npu_fused: On an NPU, use Huawei's fused `adam`, `adamw` or `sgd` in place of torch's.
     """
 
     name: Literal["adam", "adamw", "sgd", "adagrad", "muon"] = "adam"
@@ -51,11 +54,14 @@ class OptimizerSettings:
     momentum: float | None = None
     nesterov: bool | None = None
     adam_lr: float | None = None
+    npu_fused: bool = False
 
     def __post_init__(self) -> None:
         check_choices(self)
         check_range(self, "lr", "adam_lr", "weight_decay", "eps", low=0)
         check_range(self, "momentum", low=0, below=1)
+        if self.npu_fused and self.name not in _NPU_FUSED:
+            raise InputError(f"npu_fused needs one of {', '.join(_NPU_FUSED)}, but the optimiser is {self.name}.")
 
 
 def build_optimizer(
@@ -78,6 +84,10 @@ def build_optimizer(
         group = {"params": named, "lr": lr, "peak_lr": lr, "weight_decay": 0 if is_undecayed else settings.weight_decay}
         groups.append(group | {"matrices": is_matrix} if is_muon else group)
 
+    if settings.npu_fused and next(module.parameters()).device.type == "npu":
+        kind, fused = getattr(importlib.import_module("torch_npu.optim"), _NPU_FUSED[settings.name]), False
+    elif settings.npu_fused:
+        warn("npu_fused is for NPUs, so torch's own optimiser is used here.")
     accepted = inspect.signature(kind).parameters
     given = {name: getattr(settings, name) for name in ("betas", "eps", "amsgrad", "momentum", "nesterov", "adam_lr")}
     given = {name: value for name, value in given.items() if value is not None}

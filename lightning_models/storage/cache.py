@@ -40,7 +40,7 @@ def cached_folder(folder: Path, build: Callable[[Path], object]) -> Path:
             partial.mkdir()
             try:
                 build(partial)
-                for path in partial.iterdir():
+                for path in filter(Path.is_file, partial.iterdir()):
                     with path.open("rb+") as stream:
                         os.fsync(stream.fileno())
                 partial.rename(folder)

@@ -80,8 +80,7 @@ def read_checkpoint(path: str | os.PathLike[str], model: str | None = None) -> d
     return checkpoint
 
 
-def write_checkpoint(checkpoint: dict[str, Any], path: str | os.PathLike[str]) -> None:
-    """Write atomically, with every tensor on the CPU so that the file opens on any machine."""
+def tensors_on_cpu(checkpoint: dict[str, Any]) -> dict[str, Any]:
     copies: dict[tuple[object, ...], torch.Tensor] = {}
 
     def on_cpu(tensor: torch.Tensor) -> torch.Tensor:  # Tied weights stay one tensor.
@@ -90,9 +89,15 @@ def write_checkpoint(checkpoint: dict[str, Any], path: str | os.PathLike[str]) -
             copies[key] = tensor.detach().cpu()
         return copies[key]
 
+    moved: dict[str, Any] = apply_to_collection(checkpoint, torch.Tensor, on_cpu)
+    return moved
+
+
+def write_checkpoint(checkpoint: dict[str, Any], path: str | os.PathLike[str]) -> None:
+    """Write atomically, with every tensor on the CPU so that the file opens on any machine."""
     with atomic_write(Path(path)) as stream:
         try:
-            torch.save(apply_to_collection(checkpoint, torch.Tensor, on_cpu), stream)
+            torch.save(tensors_on_cpu(checkpoint), stream)
         except RuntimeError as error:  # Torch buries a full disk under its own failure to close the archive.
             raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
@@ -106,7 +111,8 @@ class AtomicCheckpointIO(CheckpointIO):
     def load_checkpoint(
         self, path: str | Path, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        return read_checkpoint(path)
+        # Spawned ranks hand their weights back through this, as a bare state dict under a name of Lightning's.
+        return read_tensors(path) if Path(path).name == ".temp.ckpt" else read_checkpoint(path)
 
     def remove_checkpoint(self, path: str | Path) -> None:
         Path(path).unlink(missing_ok=True)

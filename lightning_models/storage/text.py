@@ -30,15 +30,16 @@ def decode_lines(stream: IO[bytes] | gzip.GzipFile, name: str) -> Iterator[str]:
     number = 0
     while raw := stream.readline(_MAX_LINE_BYTES):
         number += 1
+        problem = "this is not UTF-8 text, as it holds a NUL byte" if b"\0" in raw else None  # As UTF-16 does.
         try:
             # A mark can also start a later line, where files were joined.
             line = raw.removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n").decode()
         except UnicodeDecodeError:
-            line = "\0"
-        if number == 1 and "\r" in line and not raw.endswith(b"\n"):
+            line, problem = "", "this is not UTF-8 text"
+        if not problem and number == 1 and "\r" in line and not raw.endswith(b"\n"):
             raise InputError(f"{name}, line 1: lines end in carriage returns alone. Save it with LF or CRLF endings.")
         if len(raw) == _MAX_LINE_BYTES or len(line) > MAX_LINE_LENGTH:
             raise InputError(f"{name}, line {number}: over {MAX_LINE_LENGTH:,} characters long. Split the line.")
-        if "\0" in line:  # UTF-16 without a mark decodes, but is full of these.
-            raise InputError(f"{name}, line {number}: this is not UTF-8 text. Save the file with the encoding UTF-8.")
+        if problem:
+            raise InputError(f"{name}, line {number}: {problem}. Save the file with the encoding UTF-8.")
         yield line

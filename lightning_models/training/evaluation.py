@@ -2,9 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
-
-import torch.distributed as dist
+from typing import TypeVar
 
 _Value = TypeVar("_Value")
 
@@ -24,15 +22,6 @@ class Evaluation:
     notes: dict[str, str] = field(default_factory=dict)
     preview: str = ""
     predictions: list[str] = field(default_factory=list)
-
-
-def from_all_ranks(value: _Value) -> list[_Value]:
-    """Every rank's `value`, in rank order."""
-    if not (dist.is_available() and dist.is_initialized()):
-        return [value]
-    values: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
 
 
 def merge_in_order(shares: list[Mapping[int, _Value]]) -> list[_Value]:

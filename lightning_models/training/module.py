@@ -11,14 +11,16 @@ import torch
 from torch import Tensor
 
 from lightning_models import kernels
+from lightning_models.distributed import from_all_ranks
 from lightning_models.errors import InputError, TrainingDivergedError
 from lightning_models.optim.optimizers import OptimizerSettings, build_optimizer
 from lightning_models.optim.schedules import Plateau, ScheduleSettings, learning_rate
+from lightning_models.reporting import say
 from lightning_models.settings import plain, suggest
 from lightning_models.storage.checkpoint import RECORD
 from lightning_models.training import position as loop
 from lightning_models.training.accumulation import CountWeighting
-from lightning_models.training.evaluation import Evaluation, from_all_ranks, merge_in_order
+from lightning_models.training.evaluation import Evaluation, merge_in_order
 from lightning_models.training.persistent import FINE_TUNE_HINT, PersistentModule
 from lightning_models.training.position import Position
 from lightning_models.training.randomness import derive_seed, seed_generators
@@ -107,7 +109,7 @@ class BaseModule(PersistentModule[_Architecture]):
         )
 
     def setup(self, stage: str) -> None:
-        self.seed = self.trainer.strategy.broadcast(self.seed)
+        self.seed = from_all_ranks(self.seed)[0]
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         self.require_network()
@@ -116,11 +118,26 @@ class BaseModule(PersistentModule[_Architecture]):
         fused = kernels.has_fused_optimizers(self.device) and not scaled
         return build_optimizer(self, self.optimizer_settings, tables=self.tables, fused=fused)
 
+    def on_fit_start(self) -> None:
+        """Nodes with disks of their own could otherwise start from different states, and hang or train wrongly."""
+        starts = from_all_ranks((self.position.step if self._resuming else None, self.seed))
+        if len(set(starts)) > 1:
+            found = ", ".join("none" if step is None else f"step {step}" for step, _ in starts)
+            raise InputError(
+                f"The ranks found different checkpoints to resume from ({found}). The run folder must be shared by all "
+                "nodes, or rank 0's checkpoints/last.ckpt be copied into each node's run folder."
+            )
+
     def on_train_start(self) -> None:
         trainer = self.trainer
         self._total_steps = trainer.estimated_stepping_batches
         if self._resuming:
             loop.move_to(trainer, self.position)
+            if self.position.ranks not in (0, trainer.world_size):
+                say(
+                    f"This run had {self.position.ranks} ranks and now has {trainer.world_size}. It goes on at the "
+                    "same point of its epoch, with another total batch and other random numbers."
+                )
         else:
             self.position = Position(trainer.global_step, trainer.current_epoch)
             self._plateau = self._plateau if trainer.global_step else Plateau()

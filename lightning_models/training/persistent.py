@@ -11,11 +11,13 @@ import torch
 from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.trainer.states import TrainerFn
 
+from lightning_models.distributed import all_ranks_together
 from lightning_models.errors import InputError, TrainingDivergedError
 from lightning_models.optim.parameters import select_parameters
 from lightning_models.reporting import say
 from lightning_models.settings import accepted_by, check_names, plain
 from lightning_models.storage.checkpoint import FORMAT_VERSION, RECORD, check_record, read_checkpoint
+from lightning_models.training.position import runs_in_child_processes
 from lightning_models.training.randomness import derive_seed, seeded_cpu
 from lightning_models.training.weights import RowNames, all_finite, check_fit, load_matching_rows
 
@@ -27,6 +29,13 @@ FINE_TUNE_HINT = (
     "To start a new run from these weights: "
     "lightning-models fit --config RECIPE --model.init_from CKPT --trainer.default_root_dir NEW_FOLDER"
 )
+
+
+_ASSETS_KEY = "_assets"
+
+
+def _attach_assets(module: "PersistentModule[Any]", state: dict[str, Any], *_: object) -> None:
+    state[_ASSETS_KEY] = module.assets
 
 
 class PersistentModule(LightningModule, Generic[_Architecture]):
@@ -85,7 +94,8 @@ class PersistentModule(LightningModule, Generic[_Architecture]):
         return self._attached_trainer is not None and self.trainer.state.fn == TrainerFn.FITTING
 
     def _adopt(self, assets: Assets) -> None:
-        with seeded_cpu(derive_seed(self.seed, "weights")), torch.inference_mode(False):
+        # Lightning would have the weights drawn on the training device, and each kind of device draws other numbers.
+        with torch.device("cpu"), seeded_cpu(derive_seed(self.seed, "weights")), torch.inference_mode(False):
             self._build(assets)
         self.assets = assets
         for parameter in select_parameters(self, self._frozen_parts, "freeze"):
@@ -112,10 +122,24 @@ class PersistentModule(LightningModule, Generic[_Architecture]):
             self._adopt(checkpoint[RECORD]["assets"])
 
     def configure_model(self) -> None:
-        if self.assets is None and self._attached_trainer is not None:
-            assets = self._assets_from_data(getattr(self.trainer, "datamodule", None))
-            if assets is not None:  # If not, a checkpoint may yet bring them.
+        if self._attached_trainer is None:
+            return
+        with all_ranks_together():
+            datamodule = getattr(self.trainer, "datamodule", None)
+            # If the data cannot give the assets, a checkpoint may yet bring them.
+            if self.assets is None and (assets := self._assets_from_data(datamodule)) is not None:
                 self._adopt(assets)
+
+    def teardown(self, stage: str) -> None:
+        if stage == "fit" and runs_in_child_processes(self.trainer):
+            # The user's process gets only a state dict back from this one, and has no network yet to load it into.
+            self.register_state_dict_post_hook(_attach_assets)  # type: ignore[no-untyped-call]
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        weights = dict(state_dict)
+        if (assets := weights.pop(_ASSETS_KEY, self.assets)) != self.assets:
+            self._adopt(assets)
+        return super().load_state_dict(weights if _ASSETS_KEY in state_dict else state_dict, strict, assign)
 
     def require_network(self) -> None:
         if self.assets is None:

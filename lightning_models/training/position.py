@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol, runtime_checkable
 
 from pytorch_lightning import Trainer
+from pytorch_lightning.strategies.launchers import _MultiProcessingLauncher
 
 
 @runtime_checkable
@@ -24,14 +25,14 @@ class Position:
     batch: int = 0
     total_batches: int = 0
     epoch_length: float = 0
+    ranks: int = 0
 
     @classmethod
     def after_update(cls, trainer: Trainer, batch_idx: int) -> "Position":
         """Where the run will stand once the current batch has made its update."""
         total = trainer.fit_loop.epoch_loop.total_batch_idx + 1
-        position = cls(
-            trainer.global_step + 1, trainer.current_epoch, batch_idx + 1, total, trainer.num_training_batches
-        )
+        sizes = trainer.num_training_batches, trainer.world_size
+        position = cls(trainer.global_step + 1, trainer.current_epoch, batch_idx + 1, total, *sizes)
         return replace(position, epoch=position.epoch + 1, batch=0) if _ends_epoch(trainer, batch_idx) else position
 
 
@@ -88,3 +89,8 @@ def align_logged_step(trainer: Trainer) -> None:
 def is_dry_run(trainer: Trainer) -> bool:
     """Whether `fast_dev_run` is on, under which nothing is written."""
     return bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
+
+
+def runs_in_child_processes(trainer: Trainer) -> bool:
+    """Whether the strategy spawns or forks, and then hands only the model's `state_dict` back to the user's process."""
+    return isinstance(trainer.strategy.launcher, _MultiProcessingLauncher)

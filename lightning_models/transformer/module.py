@@ -194,6 +194,7 @@ class Transformer(BaseModule[Architecture]):
         return datamodule.languages if isinstance(datamodule, ParallelData) else self.languages
 
     def on_fit_start(self) -> None:
+        super().on_fit_start()
         if self.assets is not None and (languages := self._data_languages()):  # Fine-tuning may change them.
             self.assets = self.assets | {"languages": list(languages)}
 

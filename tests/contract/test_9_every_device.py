@@ -1,42 +1,107 @@
+"""Runs on the CPU, on the simulated NPU, and on whatever real GPU or NPU the machine has."""
+
+import csv
+import functools
+import json
+
 import pytest
 import torch
-from pytorch_lightning import Trainer
-from pytorch_lightning.plugins import MixedPrecision
 
-from lightning_models.callbacks import trainer_arguments
-from tests.commands import load
+from lightning_models.accelerators import NPUAccelerator
+from tests.commands import assert_same_weights, load, run
 
-_ACCELERATORS = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
+_COUNTS = {
+    "cpu": 2,
+    "simulated": 2,
+    "cuda": torch.cuda.device_count(),
+    "npu": NPUAccelerator.auto_device_count() if NPUAccelerator.is_available() else 0,
+}
+STEPS = 8
+# Lightning turns `16-mixed` into bfloat16 on a CPU, unless it is given the plugin.
+HALF_ON_CPU = "--trainer.plugins+={class_path: MixedPrecision, init_args: {precision: 16-mixed, device: cpu}}"
 
 
-@pytest.mark.parametrize("accelerator", _ACCELERATORS)
+def _on(device, ranks=1):
+    absent = pytest.mark.skipif(_COUNTS[device] < ranks, reason=f"this machine has no {ranks} x {device}")
+    return pytest.param(device, ranks, marks=[absent, *([pytest.mark.hardware] if device in ("cuda", "npu") else [])])
+
+
+@pytest.fixture(scope="session")
+def train(kit, fit, tmp_path_factory):
+    """The same updates of two batches, by plain SGD and with no random numbers drawn on the device."""
+    sgd = ["--model.optimizer.name=sgd", "--model.optimizer.lr=0.3", "--model.schedule.warmup_steps=0"]
+
+    @functools.cache
+    def train(device, ranks, precision, steps=STEPS):
+        is_plugin = (device, precision) == ("cpu", "16-mixed")
+        chosen = HALF_ON_CPU if is_plugin else f"--trainer.precision={precision}"
+        limits = [f"--trainer.accumulate_grad_batches={2 // ranks}", f"--trainer.limit_train_batches={4 // ranks}"]
+        folder, flags = tmp_path_factory.mktemp(device), [*kit.deterministic, *sgd, *limits, chosen]
+        result = fit(folder, *flags, "--trainer.gradient_clip_val=1", steps=steps, device=device, ranks=ranks)
+        banner = f"{ranks} x {device.replace('simulated', 'npu')}, precision {precision}"
+        assert banner in result.succeeded().err or steps == 0
+        return folder
+
+    return train
+
+
+def _weights(folder):
+    return torch.cat([tensor.flatten().float() for tensor in load(folder)["state_dict"].values()])
+
+
+def _losses(folder):
+    with (folder / "metrics.csv").open() as stream:
+        return [float(row["train/loss"]) for row in csv.DictReader(stream) if row["train/loss"]]
+
+
+@pytest.mark.parametrize(("device", "ranks"), [_on(device, ranks) for device in _COUNTS for ranks in (1, 2)][1:])
+def test_float32_equals_one_cpu_on_the_combined_batch(train, device, ranks):
+    tolerance = 1e-5 if device in ("cpu", "simulated") else 2e-3  # Hardware may multiply in a shorter format.
+    expected = train("cpu", 1, "32-true")
+    torch.testing.assert_close(_weights(train(device, ranks, "32-true")), _weights(expected), rtol=0, atol=tolerance)
+    assert _losses(train(device, ranks, "32-true")) == pytest.approx(_losses(expected), abs=10 * tolerance)
+
+
 @pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
-def test_mixed_precision_follows_float32(kit, data, tmp_path, accelerator, precision):
-    def loss_after(steps, **options):
-        torch.manual_seed(0)
-        model, datamodule = kit.build(data)
-        limits = {"max_steps": steps, "limit_val_batches": 1, "gradient_clip_val": 1.0, "devices": 1}
-        folder = tmp_path / f"{steps} {len(options)}"
-        Trainer(**trainer_arguments(model, folder, accelerator=accelerator, **limits, **options)).fit(model, datamodule)
-        assert {tensor.device.type for tensor in load(folder)["state_dict"].values()} == {"cpu"}
-        return model.evaluations["val"].scores["loss"]
-
-    # As a plugin, since Lightning quietly turns `16-mixed` into bfloat16 on a CPU.
-    start, exact, mixed = loss_after(1), loss_after(40), loss_after(40, plugins=MixedPrecision(precision, accelerator))
-    assert mixed != exact
-    assert abs(mixed - exact) < 0.25 * (start - exact)
+@pytest.mark.parametrize(("device", "ranks"), [_on(device, ranks) for device in _COUNTS for ranks in (1, 2)])
+def test_mixed_precision_is_really_on_and_follows_float32(train, device, ranks, precision):
+    start, exact = (_weights(train("cpu", 1, "32-true", steps)) for steps in (0, STEPS))
+    folder = train(device, ranks, precision)
+    assert 1e-5 < (_weights(folder) - exact).norm() / (exact - start).norm() < 0.25
+    assert ("MixedPrecision" in load(folder)) == (precision == "16-mixed")
 
 
-def test_two_ranks_train_as_one_rank_does_on_both_batches(kit, fit, tmp_path):
-    flags = [*kit.deterministic, "--model.optimizer.name", "sgd", "--model.optimizer.lr", 1]
-    fit(tmp_path / "two", *flags, ranks=2, steps=3).succeeded()
-    fit(tmp_path / "one", *flags, "--trainer.accumulate_grad_batches", 2, steps=3).succeeded()
-    torch.testing.assert_close(
-        load(tmp_path / "two")["state_dict"], load(tmp_path / "one")["state_dict"], rtol=0, atol=1e-6
-    )
+@pytest.mark.parametrize(("device", "ranks"), [_on(device) for device in _COUNTS][1:])
+def test_a_checkpoint_scores_and_predicts_as_on_the_cpu(kit, best, tmp_path, device, ranks):
+    kit.write_inputs(tmp_path / "in", range(3))
+    for name in ("cpu", device):
+        run("test", "--ckpt_path", best, "--trainer.default_root_dir", name, device=name).succeeded()
+        run("predict", "--ckpt_path", best, "--input", "in", "--output", f"{name}/out", device=name).succeeded()
+    ours, theirs = (json.loads((tmp_path / name / "test.json").read_text()) for name in (device, "cpu"))
+    assert ours == {name: pytest.approx(x, rel=1e-3) if isinstance(x, float) else x for name, x in theirs.items()}
+    assert kit.read_outputs(tmp_path / device / "out") == kit.read_outputs(tmp_path / "cpu" / "out")
 
 
-def test_a_run_goes_on_with_another_number_of_ranks(fit, tmp_path):
-    for ranks, steps in ((2, 3), (1, 9), (2, 20)):
-        fit(tmp_path, ranks=ranks, steps=steps).succeeded()
-        assert load(tmp_path)["global_step"] == steps
+@pytest.mark.parametrize(("device", "ranks"), [_on(device) for device in _COUNTS][1:])
+def test_a_run_moves_between_devices_with_its_loss_scale(fit, tmp_path, device, ranks):
+    half = {"cpu": HALF_ON_CPU, device: "--trainer.precision=16-mixed"}
+    for steps, name in enumerate(("cpu", device, "cpu"), 1):
+        fit(tmp_path, "--trainer.precision=null", half[name], steps=steps, device=name).succeeded()
+        checkpoint = load(tmp_path)
+        assert checkpoint["global_step"] == steps
+        assert checkpoint["MixedPrecision"]["scale"] == (2**16 if steps == 1 else 4)
+        checkpoint["MixedPrecision"]["scale"] = 4.0
+        torch.save(checkpoint, tmp_path / "checkpoints/last.ckpt")
+
+
+def test_resuming_is_exact_with_random_numbers_drawn_on_the_device(fit, tmp_path):
+    for folder, steps in (("whole", 4), ("parts", 2), ("parts", 4)):
+        fit(tmp_path / folder, steps=steps, device="simulated").succeeded()
+    assert_same_weights(load(tmp_path / "parts"), load(tmp_path / "whole"))
+
+
+def test_a_run_goes_on_with_another_number_of_ranks_and_says_so(fit, tmp_path):
+    fit(tmp_path, ranks=2, steps=2).succeeded()
+    assert "had 2 ranks and now has 1" in fit(tmp_path, steps=5).succeeded().err
+    assert "had 1 ranks and now has 2" in fit(tmp_path, ranks=2, steps=9).succeeded().err
+    assert load(tmp_path)["global_step"] == 9

@@ -1,7 +1,3 @@
-import os
-import subprocess
-import sys
-
 import pytest
 import yaml
 
@@ -47,6 +43,11 @@ def test_configs_lists_and_prints(capsys, tmp_path):
     main(["configs", "transformer/demo"])
     (tmp_path / "mine.yaml").write_bytes(capsys.readouterr().out.replace("\n", "\r\n").encode("utf-8-sig"))
     assert load_recipe("mine.yaml") == load_recipe("transformer/demo")
+
+
+def test_a_rate_written_with_an_exponent_is_a_number(tmp_path):
+    (tmp_path / "mine.yaml").write_text("model: {optimizer: {lr: 1e-3, eps: 1.5E9, name: 1e}}")
+    assert load_recipe("mine.yaml")["model"]["optimizer"] == {"lr": 0.001, "eps": 1.5e9, "name": "1e"}
 
 
 def test_help_shows_a_recipes_options(capsys):
@@ -131,13 +132,3 @@ def test_a_host_projects_subclass_trains_and_its_checkpoint_opens_either_way(fit
     fit("--model", f"{__name__}.HostModel", "--model.greeting", "hi").succeeded()
     assert HostModel.load_from_checkpoint("run/checkpoints/last.ckpt").hparams.greeting == "hi"
     assert Transformer.load_from_checkpoint("run/checkpoints/last.ckpt").architecture.dim == 16
-
-
-def test_lightnings_own_launcher_starts_two_ranks(tmp_path):
-    KIT.write_data(tmp_path / "data", items=40)
-    flags = [*KIT.flags("data"), "--trainer.accelerator=cpu", "--trainer.devices=2", "--trainer.max_steps=2"]
-    command = [sys.executable, "-m", "lightning_models", "fit", *flags]
-    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
-    assert result.returncode == 0, result.stderr
-    assert result.stderr.count("on 2 x cpu") == 1
-    assert load("runs/transformer/demo")["global_step"] == 2

@@ -1,0 +1,106 @@
+"""What `doctor` tries on a device."""
+
+import tempfile
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from pytorch_lightning import Callback, LightningModule, Trainer
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from lightning_models import catalog
+from lightning_models.accelerators import runtime, with_npu
+from lightning_models.errors import LightningModelsError
+from lightning_models.training.randomness import seeded_cpu
+
+_TOLERANCE = 1e-2  # Accelerators may multiply float32 matrices in a shorter format.
+
+
+def usable_precisions(kind: str) -> list[str]:
+    module = torch.get_device_module(kind)
+    if kind == "cpu":  # Lightning turns 16-mixed into bfloat16 there.
+        is_native = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+        return ["32", "bf16-mixed" if is_native else "bf16-mixed (emulated, so slower than 32)"]
+    has_bf16 = module.is_bf16_supported(including_emulation=False) if hasattr(module, "is_bf16_supported") else False
+    return ["32", "16-mixed", *(["bf16-mixed"] if has_bf16 else [])]
+
+
+class _Fallbacks(TorchDispatchMode):
+    """Notes the operators that meet NPU tensors and have a kernel for the CPU but none for the NPU."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.names: set[str] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        has_kernel, packet = torch._C._dispatch_has_kernel_for_dispatch_key, func.overloadpacket
+        if any(isinstance(leaf, torch.Tensor) and leaf.device.type == "npu" for leaf in tree_leaves(args)):
+            forms = [getattr(packet, name).name() for name in packet.overloads()]
+            is_native = any(torch._C._dispatch_has_kernel(form) and has_kernel(form, "PrivateUse1") for form in forms)
+            if not is_native and torch._C._dispatch_has_kernel(func.name()) and has_kernel(func.name(), "CPU"):
+                self.names.add(packet.__name__)
+        return func(*args, **(kwargs or {}))
+
+
+class _FirstUpdate(Callback):
+    """Keeps the first batch's loss and gradients. Dropout is off, since each device draws its own numbers."""
+
+    def __init__(self) -> None:
+        self.values: list[torch.Tensor] = []
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        for module in pl_module.modules():
+            module.training = isinstance(module, torch.nn.RNNBase)  # cuDNN's have no backward pass in eval mode.
+
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
+        self.values.append(loss.detach().cpu())
+
+    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        gradients = [weight.grad.flatten().cpu() for weight in pl_module.parameters() if weight.grad is not None]
+        self.values.append(torch.cat(gradients))
+
+
+def _first_update(name: str, kind: str) -> list[torch.Tensor]:
+    recipe, recorder = catalog.load_recipe(f"{name}/demo"), _FirstUpdate()
+    with seeded_cpu(0):
+        model = catalog.model_class(name)(**recipe["model"])
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    options = with_npu(accelerator=kind, devices=1, max_steps=1, limit_val_batches=0, callbacks=[recorder], **quiet)
+    Trainer(**options).fit(model, datamodule=catalog.datamodule_class(name)(**recipe["data"]))
+    return recorder.values[:2]
+
+
+def compare_with_cpu(name: str, kind: str) -> str:
+    """Train the model's demo for one step on the CPU and on the device."""
+    expected = _first_update(name, "cpu")
+    with _Fallbacks() as fallbacks:
+        found = _first_update(name, kind)
+    errors = [float((ours - theirs).norm() / theirs.norm()) for ours, theirs in zip(found, expected, strict=True)]
+    report = f"the loss differs from the CPU's by {errors[0]:.1e}, and the gradients by {errors[1]:.1e}"
+    if not all(error <= _TOLERANCE for error in errors):
+        raise LightningModelsError(report)
+    return f"ok: {report}" + (
+        f"; these fall back to the CPU: {', '.join(sorted(fallbacks.names))}" if fallbacks.names else ""
+    )
+
+
+def _sum_ranks(rank: int, kind: str, store: str) -> None:
+    if kind == "npu":
+        runtime.torch_npu()
+    torch.get_device_module(kind).set_device(rank)
+    backend = "hccl" if kind == "npu" else "nccl"
+    dist.init_process_group(backend, store, timedelta(minutes=2), world_size=2, rank=rank)
+    total = torch.tensor([rank + 1.0], device=torch.device(kind, rank))
+    dist.all_reduce(total)
+    if total.item() != 3:
+        raise LightningModelsError(f"1 + 2 gave {total.item()} on rank {rank}")
+    dist.destroy_process_group()
+
+
+def try_collective(kind: str) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(_sum_ranks, (kind, Path(folder, "store").as_uri()), nprocs=2)  # type: ignore[attr-defined, no-untyped-call]
+    return "ok: an all-reduce over two devices"

@@ -1,0 +1,46 @@
+"""The rig itself: it must refuse what the hardware refuses, and compute what the CPU computes."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from tests.npu.plain import on_simulated_npu
+
+
+@on_simulated_npu()
+def test_it_refuses_what_an_ascend_refuses():
+    values = torch.ones(2, 2, 2, 2, device="npu")
+    for attempt, words in (
+        (values.double, "float64"),
+        (lambda: values.contiguous(memory_format=torch.channels_last), "channels-last"),
+        (lambda: values + torch.ones(2), "same device"),
+        (lambda: values + values.to("npu:1"), "same device"),
+        (values.numpy, "npu"),
+    ):
+        with pytest.raises((RuntimeError, TypeError), match=words):
+            attempt()
+
+
+@on_simulated_npu()
+def test_each_device_draws_its_own_random_numbers():
+    import torch_npu
+
+    host = torch.get_rng_state()
+    torch_npu.npu.manual_seed_all(3)
+    first, second, other = (torch.rand(4, device=device).tolist() for device in ("npu:0", "npu:0", "npu:1"))
+    assert first == other != second
+    assert torch.equal(torch.get_rng_state(), host)
+
+
+@on_simulated_npu()
+def test_layers_that_need_kernels_of_their_own_match_the_cpu():
+    for layer in (nn.Conv1d(4, 3, 2), nn.ConvTranspose1d(4, 3, 2), nn.BatchNorm1d(4), nn.GRU(5, 3, bidirectional=True)):
+        results, values = [], torch.randn(2, 4, 5)
+        for device in ("cpu", "npu:1"):
+            moved = copy.deepcopy(layer).to(device)
+            output = moved(values.to(device))
+            (output[0] if isinstance(output, tuple) else output).sin().sum().backward()
+            results.append([*(weight.grad for weight in moved.parameters()), *moved.buffers()])
+        torch.testing.assert_close(*results, check_device=False)

@@ -1,0 +1,17 @@
+"""What the fork server imports, so that each command starts at once."""
+
+import gc
+import importlib
+
+from lightning_models import catalog
+
+for module in (
+    "lightning_models.cli.running",
+    "lightning_models.cli.doctor",
+    "torch._dynamo",
+    "torch.utils.tensorboard",
+):
+    importlib.import_module(module)
+for model in catalog.model_names():
+    catalog.datamodule_class(model)
+gc.freeze()  # Otherwise a child's first collection copies every page.
