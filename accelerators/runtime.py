@@ -47,11 +47,11 @@ def _import_problem() -> str | None:
         )
     if mismatch := version_mismatch():
         return mismatch
-    if torch.version.cuda is not None:
-        return f"torch-npu needs the CPU build of torch, but {torch.__version__} is built for CUDA. Reinstall torch."
     try:
         importlib.import_module("torch_npu")
     except Exception as error:  # A bad CANN environment raises a bare Exception.
+        if torch.version.cuda is not None:
+            return f"torch-npu needs the CPU build of torch, but {torch.__version__} is for CUDA. Reinstall torch."
         reason = str(error).strip().partition("\n")[0]
         return (
             f"torch-npu is installed, but CANN does not load ({reason}). Install the CANN toolkit and kernels, and run "

@@ -49,9 +49,10 @@ class RunFolder(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         is_new = trainer.ckpt_path is None and trainer.global_step == 0 and not is_dry_run(trainer)
-        if trainer.strategy.broadcast(is_new and bool(saved_checkpoints(self.folder))):
+        if saved := trainer.strategy.broadcast(saved_checkpoints(self.folder) if is_new else []):
             raise InputError(
-                f'{self.folder} already holds a run. Continue it with fit(..., ckpt_path="last"), or use a new folder.'
+                f'{self.folder} already holds a run. Continue it with fit(..., ckpt_path="{saved[0]}"), '
+                "or use a new folder."
             )
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

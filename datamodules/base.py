@@ -29,6 +29,8 @@ class BaseDataModule(LightningDataModule):
 
     split_paths: ClassVar[tuple[str, ...]] = ("train_path", "val_path", "test_path")
     """The settings that place one split. Like `data_dir`, they are stored as absolute paths."""
+    data_dir_settings: ClassVar[tuple[str, ...]] = ("download",)
+    """The other settings that describe one `data_dir`, and that a checkpoint does not pass on to another."""
     build_settings: ClassVar[tuple[str, ...]] = ()
     """The settings that shape the network when it is first built, and so cannot change within a run."""
     in_memory: ClassVar[tuple[str, ...]] = ()
@@ -53,6 +55,7 @@ class BaseDataModule(LightningDataModule):
         """What `predict_dataloader` reads: a path, or `-` for standard input."""
         self.fingerprint: str | None = None
         """Identifies the training data, once it is set up."""
+        self._training_batches: Batches[Any] | None = None
 
     @property
     def batch_budget(self) -> tuple[int, str]:
@@ -60,6 +63,7 @@ class BaseDataModule(LightningDataModule):
         return self.batch_size or 1, "items"
 
     def setup(self, stage: str) -> None:
+        self._training_batches = None
         with all_ranks_together():
             self.prepare(stage)
         if len(set(from_all_ranks(self.fingerprint))) > 1:
@@ -73,9 +77,10 @@ class BaseDataModule(LightningDataModule):
         raise NotImplementedError
 
     def train_dataloader(self) -> ResumableLoader[Any]:
-        with all_ranks_together():
-            batches = self.training_batches()
-        return self.loader(batches, training=True)
+        if self._training_batches is None:
+            with all_ranks_together():
+                self._training_batches = self.training_batches()
+        return self.loader(self._training_batches, training=True)
 
     def prediction_writer(self, output: AnyPath) -> AbstractContextManager[Callable[[Any], object]]:
         """A function that writes one result of `predict_step`. It is called in input order, on one rank."""

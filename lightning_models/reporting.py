@@ -18,14 +18,22 @@ def _is_watched() -> bool:
     return sys.stderr.isatty() or "ipykernel" in sys.modules
 
 
-@rank_zero_only
-def say(message: str, level: int = logging.INFO) -> None:
+def _log(message: str, level: int) -> None:
     with tqdm.external_write_mode(file=sys.stderr) if _is_watched() else nullcontext():
         LOGGER.log(level, message)
 
 
-def warn(message: str) -> None:
-    say(f"Warning: {message}", logging.WARNING)
+@rank_zero_only
+def say(message: str) -> None:
+    _log(message, logging.INFO)
+
+
+def warn_on_this_rank(message: str) -> None:
+    """For what only this rank knows."""
+    _log(f"Warning: {message}", logging.WARNING)
+
+
+warn = rank_zero_only(warn_on_this_rank)
 
 
 def first_few(items: Sequence[object], limit: int = 10) -> str:

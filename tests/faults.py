@@ -50,6 +50,10 @@ class Fault(Callback):
             for parameter in pl_module.parameters():
                 parameter.register_hook(lambda gradient: gradient * torch.nan)
 
+    def on_predict_batch_start(self, *_, **__):
+        if os.environ.get("FAULT", "").startswith("SIGTERM"):
+            _signal_group("SIGTERM")
+
     def on_validation_batch_end(self, trainer, *_, **__):
         if self._strikes(trainer) == "SIGTERM-validating":
             _signal_group("SIGTERM")

@@ -10,17 +10,17 @@ model:
     norm: pre
     tie_embeddings: all
     attention_bias: false
-    dropout: 0.05
-    optimizer: {name: muon, lr: 0.006, adam_lr: 0.01, weight_decay: 0.08, no_decay: [bias, "*norm", embedding]}
-    schedule: {name: linear, warmup_steps: 60, decay_fraction: 0.7}
+    dropout: 0.03
+    optimizer: {name: muon, lr: 0.006, adam_lr: 0.01, momentum: 0.9, weight_decay: 0.15, no_decay: [bias, "*norm"]}
+    schedule: {name: linear, warmup_steps: 60, decay_fraction: 0.85}
     lenpen: 1.6
 data:
   class_path: lightning_models.datamodules.TransformerDataModule
   init_args:
     dataset: multi30k
-    vocab_size: 4000
+    vocab_size: 5000
     max_tokens: 1500
 trainer:
-  max_steps: 2200
-  val_check_interval: 1100
+  max_steps: 1700
+  val_check_interval: 850
   check_val_every_n_epoch: null

@@ -49,6 +49,7 @@ class TransformerDataModule(BaseDataModule):
         num_workers: Loader processes for each device.
     """
 
+    data_dir_settings = ("download", "val_subsets")
     build_settings = ("vocab_size",)
     in_memory = ("train_pairs", "val_pairs", "test_pairs")
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from lightning_models.datamodules.transformer.corpora import Corpus, Pair
 from lightning_models.errors import InputError
-from lightning_models.reporting import progress_bar
+from lightning_models.reporting import progress_bar, say
 from lightning_models.storage.cache import cached_folder, digest
 from lightning_models.transformer.subwords import learn_subwords
 from lightning_models.transformer.vocabulary import UNK, Side, Vocabulary, normalize
@@ -119,6 +119,7 @@ class TrainingText:
             stride = self.survey.characters // _SAMPLE_CHARACTERS + 1
             sample = itertools.islice(self._pairs("Sampling for the vocabulary"), 0, None, stride)
             sentences = [normalize(text, side) for pair in sample for text, side in zip(pair, _SIDES, strict=True)]
+            say(f"Learning up to {size:,} subwords from {len(sentences):,} sentences.")
             (folder / "sentencepiece.model").write_bytes(learn_subwords(sentences, size))
 
         folder = cached_folder(self._folder("vocabulary", size), build)

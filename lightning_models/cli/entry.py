@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib.metadata import version
 
@@ -82,6 +83,9 @@ def _plain_message(error: Exception) -> str | None:
     kind, text = type(error).__name__, str(error)
     if isinstance(error, LightningModelsError) or kind == "MisconfigurationException":
         return text
+    raised_in = traceback.extract_tb(error.__traceback__)[-1].filename
+    if type(error) is ValueError and "pytorch_lightning" in raised_in:  # Trainer options that do not fit together.
+        return text.strip()
     if kind == "ProcessRaisedException" and "lightning_models.errors." in text:  # From a spawned rank.
         return text.rpartition("lightning_models.errors.")[2].partition(": ")[2].strip()
     if kind == "ProcessExitedException" or any(sign in text for sign in _LOST_RANK):

@@ -1,5 +1,8 @@
 """The commands that run a stock Trainer: `fit`, `validate`, `test` and `predict`."""
 
+import signal
+import sys
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -83,6 +86,16 @@ def _fit(built: Namespace, sources: Sources, run_config: RunConfig) -> None:
     trainer.fit(built.model, datamodule=built.data, ckpt_path=sources.ckpt_path)
 
 
+class _ExitOnSigterm(Callback):
+    """Outside training, Lightning notes SIGTERM and carries on to the end."""
+
+    def _arm(self, *_: object) -> None:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+
+    on_train_start = on_validation_start = on_test_start = on_predict_start = _arm  # type: ignore[assignment]
+
+
 def _bare_trainer(built: Namespace, callbacks: list[Callback], **changes: Any) -> Trainer:
     """A Trainer that logs and saves nothing of its own accord."""
     options = with_npu(built.get("loss_scale"), **vars(built.trainer) | changes)
@@ -90,7 +103,7 @@ def _bare_trainer(built: Namespace, callbacks: list[Callback], **changes: Any) -
     return _trainer(
         options
         | {
-            "callbacks": [*own, *callbacks, *progress_bar_unless(own, options)],
+            "callbacks": [*own, *callbacks, _ExitOnSigterm(), *progress_bar_unless(own, options)],
             "logger": as_list(options["logger"]) or False,
             "plugins": with_atomic_io(options["plugins"]),
             "enable_checkpointing": any(isinstance(callback, Checkpoint) for callback in own),

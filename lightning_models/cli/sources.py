@@ -1,7 +1,6 @@
 """Where a command's settings come from: a checkpoint, then configs, then flags, each beating the one before."""
 
 import argparse
-import copy
 import pkgutil
 import re
 from collections.abc import Mapping
@@ -82,6 +81,8 @@ def gather(command: str, args: list[str]) -> Sources:
     config.pop("ckpt_path", None)
     folder = getattr(known, "trainer.default_root_dir") or config["trainer"].get("default_root_dir")
     config["trainer"].pop("default_root_dir", None)
+    if "://" in str(folder):
+        raise InputError(f"The run folder {folder} must be on a mounted file system, where renaming is atomic.")
     run_dir = None if folder is None else Path(str(folder)).expanduser().absolute()
     if command == "fit":
         run_dir = run_dir or _default_run_dir(known.config, given_path, classes.get("model"))
@@ -89,24 +90,25 @@ def gather(command: str, args: list[str]) -> Sources:
     record = checkpoint.get(RECORD, {})
 
     # A checkpoint may name a shipped model only: importing a class path that it gives would run code.
-    model_class = _find_class(classes.get("model"), BaseModule) or (
-        catalog.model_class(record["model"]) if record else None
-    )
+    model_class = _find_class(classes.get("model"), BaseModule)
+    if model_class is None and record:
+        model_class = catalog.model_class(record["model"])
     if model_class is None:
         return Sources(None, None, config, flags, run_dir, ckpt_path, {}, record)
     if record and record["model"] != model_class.name:
         raise InputError(f"{ckpt_path} holds a {record['model']} model, not a {model_class.name}. Use another path.")
     data_class = _find_class(classes.get("data") or model_class.name, BaseDataModule)
     stored = _stored_settings(command, checkpoint, model_class, data_class)
-    below = copy.deepcopy(stored)
-    if (
-        below
-        and "data_dir" in config["data"]
-        and not same_path(config["data"]["data_dir"], below["data"].get("data_dir"))
-    ):
-        for name in data_class.split_paths:  # Other data brings its own splits.
-            below["data"].pop(name, None)
-    return Sources(model_class, data_class, merged(below, config), flags, run_dir, ckpt_path, stored, record)
+    settings = merged(_without_old_data(stored, config["data"], data_class), config)
+    return Sources(model_class, data_class, settings, flags, run_dir, ckpt_path, stored, record)
+
+
+def _without_old_data(stored: dict[str, Any], data: dict[str, Any], kind: type[BaseDataModule]) -> dict[str, Any]:
+    """Another `data_dir` brings its own splits."""
+    if not stored or data.get("data_dir") is None or same_path(data["data_dir"], stored["data"].get("data_dir")):
+        return stored
+    outdated = (*kind.split_paths, *kind.data_dir_settings)
+    return stored | {"data": {name: value for name, value in stored["data"].items() if name not in outdated}}
 
 
 def _without_nesting(match: re.Match[str]) -> str:

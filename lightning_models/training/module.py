@@ -67,7 +67,6 @@ class BaseModule(PersistentModule[_Architecture]):
         """The latest validation or test, by the prefix of its scores."""
         self._plateau = Plateau()
         self._resuming = False
-        self._total_steps = math.inf
         self._weighting = CountWeighting()
         self._records: defaultdict[int, dict[int, Any]] = defaultdict(dict)
 
@@ -104,7 +103,7 @@ class BaseModule(PersistentModule[_Architecture]):
             self.optimizer_settings.lr,
             step=self.position.step,
             epoch=self.position.epoch,
-            total_steps=self._total_steps,
+            total_steps=self.trainer.estimated_stepping_batches,
             plateau=self._plateau,
         )
 
@@ -119,7 +118,7 @@ class BaseModule(PersistentModule[_Architecture]):
         return build_optimizer(self, self.optimizer_settings, tables=self.tables, fused=fused)
 
     def on_fit_start(self) -> None:
-        """Nodes with disks of their own could otherwise start from different states, and hang or train wrongly."""
+        # Nodes with disks of their own could otherwise start from different states, and hang or train wrongly.
         starts = from_all_ranks((self.position.step if self._resuming else None, self.seed))
         if len(set(starts)) > 1:
             found = ", ".join("none" if step is None else f"step {step}" for step, _ in starts)
@@ -127,10 +126,12 @@ class BaseModule(PersistentModule[_Architecture]):
                 f"The ranks found different checkpoints to resume from ({found}). The run folder must be shared by all "
                 "nodes, or rank 0's checkpoints/last.ckpt be copied into each node's run folder."
             )
+        datamodule: Any = getattr(self.trainer, "datamodule", None)
+        if hasattr(datamodule, "training_batches"):
+            datamodule.train_dataloader()  # Encode now: a moment later, Lightning makes the process deaf to SIGTERM.
 
     def on_train_start(self) -> None:
         trainer = self.trainer
-        self._total_steps = trainer.estimated_stepping_batches
         if self._resuming:
             loop.move_to(trainer, self.position)
             if self.position.ranks not in (0, trainer.world_size):

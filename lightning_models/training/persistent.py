@@ -60,9 +60,8 @@ class PersistentModule(LightningModule, Generic[_Architecture]):
         super().__init__()
         self.save_hyperparameters(logger=False)
         given = {name: value for name, value in self.hparams.items() if name not in ("architecture", "keep_assets")}
-        # A checkpoint must never need the file that it was fine-tuned from.
         self.hparams.clear()
-        self.hparams.update(plain(given) | {"init_from": None})
+        self.hparams.update(plain(given))
         self.architecture = architecture
         self.seed = int(torch.randint(2**31, ()))
         self.assets: Assets | None = None
@@ -168,7 +167,8 @@ class PersistentModule(LightningModule, Generic[_Architecture]):
                 f"The weights are not finite at step {checkpoint['global_step']}, so they were not saved. "
                 "Lower --model.optimizer.lr or set --trainer.gradient_clip_val, and run the command again."
             )
-        checkpoint["hyper_parameters"] = plain(self.hparams)
+        # A checkpoint must never need the file that it was fine-tuned from.
+        checkpoint["hyper_parameters"] = plain(self.hparams) | {"init_from": None}
         checkpoint.setdefault(RECORD, {}).update(
             format_version=FORMAT_VERSION,
             model=self.name,

@@ -6,6 +6,7 @@ from sentencepiece import SentencePieceProcessor
 
 from lightning_models.errors import InputError
 from lightning_models.reporting import warn
+from lightning_models.storage.cache import file_digest
 from lightning_models.storage.text import read_lines
 from lightning_models.transformer.vocabulary import SPECIAL_SYMBOLS, Vocabulary
 
@@ -37,6 +38,14 @@ def _symbols(path: Path | None, rows: int, option: str) -> list[str] | None:
     return symbols
 
 
+def _joint_dictionary(folder: Path) -> Path | None:
+    """Where all of a folder's dictionaries are the same, the languages need not be known."""
+    paths = sorted(folder.glob("dict.*txt"))
+    if len(paths) == 1 and paths[0].name != "dict.txt":  # One language's, and the other's is missing.
+        return None
+    return paths[0] if len({file_digest(path) for path in paths}) == 1 else None
+
+
 def find_vocabulary(
     folder: Path, languages: list[str] | None, rows: tuple[int, int], given: dict[str, Path]
 ) -> Vocabulary:
@@ -47,7 +56,7 @@ def find_vocabulary(
 
     names = [f"dict.{language}.txt" for language in languages or ("<source>", "<target>")]
     source, target = (
-        _symbols(find(option, name) or find(option, "dict.txt"), size, option)
+        _symbols(find(option, name) or _joint_dictionary(folder), size, option)
         for option, name, size in zip(("source_dict", "target_dict"), names, rows, strict=True)
     )
     if source is None or target is None:

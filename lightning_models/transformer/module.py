@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lightning_models.errors import InputError
 from lightning_models.optim import OptimizerSettings, ScheduleSettings
+from lightning_models.reporting import warn, warn_on_this_rank
 from lightning_models.settings import check_names, check_range, with_changes
 from lightning_models.training.evaluation import Evaluation
 from lightning_models.training.module import BaseModule
@@ -233,7 +234,7 @@ class Transformer(BaseModule[Architecture]):
     def score(self, records: list[_Evaluated]) -> Evaluation:
         translations = [record.translation for record in records]
         if not self.trainer.sanity_checking:
-            translator.report_limits(translations, (record.number for record in records))
+            translator.report_limits(translations, (record.number for record in records), warn)
         hypotheses = [translation.text for translation in translations]
         languages = self._data_languages()
         bleu = bleu_metric(languages[1] if languages else None, self.bleu_tokenizer, self.bleu_lowercase)
@@ -252,7 +253,7 @@ class Transformer(BaseModule[Architecture]):
     def _translate(self, sentences: list[str], numbers: Iterable[int], search: Search) -> list[str]:
         with self.inference():
             translations = translator.translate_all(self.network, self.vocabulary, sentences, search)
-        translator.report_limits(translations, numbers)
+        translator.report_limits(translations, numbers, warn_on_this_rank)
         return [translation.text for translation in translations]
 
     def translate(self, sentences: Iterable[str], **search: Any) -> list[str]:

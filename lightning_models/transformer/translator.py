@@ -1,12 +1,12 @@
 """From any number of sentences to their translations: checking, batching, and lines that are blank or too long."""
 
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from lightning_models.errors import InputError
-from lightning_models.reporting import first_few, progress_bar, warn
+from lightning_models.reporting import first_few, progress_bar
 from lightning_models.storage.text import MAX_LINE_LENGTH
 from lightning_models.transformer.batch import pad
 from lightning_models.transformer.network import TransformerNetwork
@@ -94,7 +94,7 @@ def translate_all(
     return translations
 
 
-def report_limits(translations: Sequence[Translation], numbers: Iterable[int]) -> None:
+def report_limits(translations: Sequence[Translation], numbers: Iterable[int], warn: Callable[[str], object]) -> None:
     """Name the lines, numbered from 0 in `numbers`, that met a limit."""
     lines = dict(zip((number + 1 for number in numbers), translations, strict=True))
     if truncated := [line for line, translation in lines.items() if translation.truncated]:

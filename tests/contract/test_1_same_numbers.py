@@ -1,3 +1,5 @@
+import math
+
 import torch
 from pytorch_lightning import Trainer
 
@@ -11,10 +13,10 @@ def test_outputs_losses_and_gradients_are_the_originals(kit, reference):
 def test_the_other_matrix_library_gives_the_same_training(kit, data, monkeypatch):
     weights = []
     monkeypatch.setattr(kernels, "_ONEDNN_MIN_MULTIPLIES", 0)
-    for onednn in (False, torch.backends.mkldnn.is_available()):
-        monkeypatch.setattr(kernels, "_onednn_beats_blas", lambda onednn=onednn: onednn)
+    for width in (math.inf, 0, 32) if torch.backends.mkldnn.is_available() else [math.inf]:
+        monkeypatch.setattr(kernels, "_onednn_min_width", lambda width=width: width)
         torch.manual_seed(0)
         model, datamodule = kit.build(data, optimizer={"name": "sgd", "lr": 1.0})
         Trainer(accelerator="cpu", max_steps=4, limit_val_batches=0, logger=False).fit(model, datamodule)
         weights.append(model.state_dict())
-    torch.testing.assert_close(*weights)
+        torch.testing.assert_close(weights[-1], weights[0])

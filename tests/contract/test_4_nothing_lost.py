@@ -76,3 +76,12 @@ def test_a_damaged_last_checkpoint_is_refused_and_the_way_on_works(fit, tmp_path
     assert snapshot(tmp_path) == before
     last.unlink()
     assert "Resuming at step 6" in fit(tmp_path, steps=8).succeeded().err
+
+
+def test_sigterm_ends_a_prediction_and_leaves_no_half_result(kit, best, tmp_path):
+    kit.write_inputs(tmp_path / "in", range(3))
+    result = run(
+        "predict", "--ckpt_path", best, "--input", "in", "--output", "out", *FAULT_FLAGS, **fault("SIGTERM", 1)
+    )
+    assert result.codes == [143]
+    assert [path.name for path in tmp_path.iterdir()] == ["in"]

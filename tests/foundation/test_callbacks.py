@@ -165,3 +165,8 @@ def test_a_time_limit_ends_with_a_checkpoint():
 def test_a_dry_run_writes_no_checkpoint(tmp_path):
     fit(fast_dev_run=True, ckpt_path=None)
     assert not list(tmp_path.rglob("*.ckpt"))
+
+
+def test_a_minimum_rate_works_with_a_schedule_that_follows_the_runs_length():
+    for _ in range(2):
+        assert fit(Toy(name="linear"), stopping={"min_lr": 0.48}).global_step == 11

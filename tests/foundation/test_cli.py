@@ -132,3 +132,15 @@ def test_a_host_projects_subclass_trains_and_its_checkpoint_opens_either_way(fit
     fit("--model", f"{__name__}.HostModel", "--model.greeting", "hi").succeeded()
     assert HostModel.load_from_checkpoint("run/checkpoints/last.ckpt").hparams.greeting == "hi"
     assert Transformer.load_from_checkpoint("run/checkpoints/last.ckpt").architecture.dim == 16
+
+
+def test_other_data_inherits_nothing_of_where_the_old_data_was(fit, capsys, tmp_path):
+    fit("--data.test_path", "data/train", "--data.val_subsets", "[train]").succeeded()
+    data = printed_config(capsys, "test", "--ckpt_path", "run/checkpoints/best.ckpt", "--data.data_dir", "other")[
+        "data"
+    ]
+    assert (data["init_args"]["test_path"], data["init_args"]["val_subsets"]) == (None, [])
+
+
+def test_trainer_options_that_do_not_fit_together_get_a_plain_message(fit):
+    fit("--trainer.check_val_every_n_epoch", 1).refused("val_check_interval")

@@ -4,12 +4,14 @@ import functools
 import importlib
 import os
 import re
+import shutil
 import subprocess
 import sys
 import types
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 from torch.utils import cpp_extension
 
@@ -30,6 +32,8 @@ def _run(*command):
 @functools.cache
 def simulated():
     """The environment in which `import torch_npu` gives the simulated device."""
+    if shutil.which("g++") is None and not os.environ.get("CI"):
+        pytest.skip("the simulated NPU is built with g++")
     source, libraries = SIMULATED / "device.cpp", Path(torch.__file__).parent / "lib"
 
     def build(folder):

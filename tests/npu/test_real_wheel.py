@@ -6,13 +6,16 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from tests.commands import ROOT
 from tests.npu import rig
 from tests.npu.plain import on_simulated_npu
 from tests.npu.test_plugin import check_checkpoints_move, check_fused_optimizers, check_loss_scaling
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="torch-npu has wheels for Linux only")
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux" or torch.version.cuda is not None, reason="torch-npu needs Linux and the CPU build of torch"
+)
 
 # Each name that we use, with arguments that it must accept.
 CALLS = {
@@ -53,7 +56,7 @@ def test_every_name_that_we_use_exists_and_takes_our_arguments():
     checks += [
         "assert torch_npu.profiler.ProfilerActivity.CPU != torch_npu.profiler.ProfilerActivity.NPU",
         "assert torch.distributed.Backend.default_device_backend_map['npu'] == 'hccl'",
-        "assert 'torch_npu' in torch._C._dispatch_dump('aten::_has_compatible_shallow_copy_type')",  # Keeps weights tied.
+        "assert 'torch_npu' in torch._C._dispatch_dump('aten::_has_compatible_shallow_copy_type')",  # Keeps tying.
         "assert torch.get_device_module('npu') is torch_npu.npu",
         "assert 'no device' in runtime.problem() and not torch_npu.npu.is_initialized(), runtime.problem()",
     ]

@@ -78,7 +78,7 @@ def test_safetensors_take_the_settings_that_they_lack_by_name(copy, fairseq_mode
     )
     Transformer.from_original(copy / "w.safetensors")
     assert "heads=8" in messages[-1]
-    model = Transformer.from_original(copy / "w.safetensors", heads=4, source_lang="en", target_lang="de")
+    model = Transformer.from_original(copy / "w.safetensors", heads=4)
     assert model.translate(["A dog runs."]) == fairseq_model.translate(["A dog runs."])
 
 
