@@ -21,6 +21,6 @@ data:
     vocab_size: 5000
     max_tokens: 1500
 trainer:
-  max_steps: 1700
-  val_check_interval: 850
+  max_steps: 1500
+  val_check_interval: 750
   check_val_every_n_epoch: null
