@@ -74,9 +74,10 @@ def build_parser(command: str, sources: Sources) -> LightningArgumentParser:
 
 
 def parse(parser: LightningArgumentParser, command: str, sources: Sources) -> Namespace:
-    known = {name for name in parser.get_defaults().keys()} | {"help"}  # noqa: C416, SIM118
+    known = {*parser.get_defaults().keys(), "help"}
     # A run's config serves the other commands too, which pass over what only training uses.
-    settings = {name: value for name, value in sources.settings.items() if name in known or name not in RUN_OPTIONS}
+    unused = set(RUN_OPTIONS) - {name.partition(".")[0] for name in known}
+    settings = {name: value for name, value in sources.settings.items() if name not in unused}
     names = [flag[2:].partition("=")[0] for flag in sources.flags if flag.startswith("--")]
     for name in [*flatten(settings), *names]:
         parts = name.rstrip("+").split(".")

@@ -17,6 +17,8 @@ def test_the_other_matrix_library_gives_the_same_training(kit, data, monkeypatch
         monkeypatch.setattr(kernels, "_onednn_min_width", lambda width=width: width)
         torch.manual_seed(0)
         model, datamodule = kit.build(data, optimizer={"name": "sgd", "lr": 1.0})
-        Trainer(accelerator="cpu", max_steps=4, limit_val_batches=0, logger=False).fit(model, datamodule)
+        Trainer(accelerator="cpu", max_steps=4, limit_val_batches=0, logger=False, enable_checkpointing=False).fit(
+            model, datamodule
+        )
         weights.append(model.state_dict())
         torch.testing.assert_close(weights[-1], weights[0])

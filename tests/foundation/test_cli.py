@@ -45,6 +45,14 @@ def test_configs_lists_and_prints(capsys, tmp_path):
     assert load_recipe("mine.yaml") == load_recipe("transformer/demo")
 
 
+def test_every_section_of_a_config_reaches_fit(capsys, tmp_path):
+    sections = {"checkpoint": {"keep_last": 7}, "averaging": {"mode": "mean"}, "stopping": {"patience": 2}}
+    (tmp_path / "mine.yaml").write_text(yaml.safe_dump(sections | {"original_batch": 9}))
+    printed = printed_config(capsys, "fit", "--config", "transformer/demo", "--config", "mine.yaml")
+    assert all(settings.items() <= printed[name].items() for name, settings in sections.items())
+    assert printed["original_batch"] == 9
+
+
 def test_a_rate_written_with_an_exponent_is_a_number(tmp_path):
     (tmp_path / "mine.yaml").write_text("model: {optimizer: {lr: 1e-3, eps: 1.5E9, name: 1e}}")
     assert load_recipe("mine.yaml")["model"]["optimizer"] == {"lr": 0.001, "eps": 1.5e9, "name": "1e"}
