@@ -84,5 +84,6 @@ def run() -> None:
     one, two = map(min, zip(*rounds, strict=True))
     print("| Transformer small | Seconds a step | Against | Result |\n|---|---|---|---|")
     ours, theirs = statistics.mean(turns), statistics.mean(bare)
-    print(f"| Trainer with a run folder | {ours:.3f} | a bare loop, {theirs:.3f} | {ours / theirs - 1:+.1%} |")
+    error = statistics.stdev(np.subtract(turns, bare).tolist()) / len(turns) ** 0.5 / theirs  # Standard error.
+    print(f"| Trainer, run folder | {ours:.3f} | a bare loop, {theirs:.3f} | {ours / theirs - 1:+.1%} ± {error:.1%} |")
     print(f"| Two ranks of one thread | {two:.3f} | one such rank, {one:.3f} | {2 * one / two:.2f} times the tokens |")

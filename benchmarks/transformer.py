@@ -64,6 +64,6 @@ def plain_step(architecture: Architecture) -> Step:
 
 
 WORKLOADS = [
-    Workload("Transformer small, a step", 93.1, partial(tuned_step, SMALL), partial(plain_step, SMALL), repeats=15),
-    Workload("Transformer base, a step", 592.7, partial(tuned_step, BASE), partial(plain_step, BASE), repeats=4),
+    Workload("Transformer small, a step", 93.1, partial(tuned_step, SMALL), partial(plain_step, SMALL), repeats=25),
+    Workload("Transformer base, a step", 592.7, partial(tuned_step, BASE), partial(plain_step, BASE), repeats=3),
 ]
