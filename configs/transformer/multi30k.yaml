@@ -1,4 +1,4 @@
-# English to German on Multi30k: under ten minutes on two cores.
+# English to German on Multi30k: about ten minutes on two cores.
 model:
   class_path: lightning_models.Transformer
   init_args:
@@ -21,6 +21,6 @@ data:
     vocab_size: 5000
     max_tokens: 1500
 trainer:
-  max_steps: 1500
-  val_check_interval: 750
+  max_steps: 1700
+  val_check_interval: 850
   check_val_every_n_epoch: null
