@@ -53,6 +53,8 @@ class BaseDataModule(LightningDataModule):
         check_range(self, "num_workers", low=0)
         self.predict_input: AnyPath | None = None
         """What `predict_dataloader` reads: a path, or `-` for standard input."""
+        self.predict_output: AnyPath | None = None
+        """Where the predictions will go, if that is known, so that a bad choice is refused before the work."""
         self.fingerprint: str | None = None
         """Identifies the training data, once it is set up."""
         self._training_batches: Batches[Any] | None = None

@@ -25,7 +25,7 @@ class Batches(Protocol[_Batch]):
     def __len__(self) -> int:
         """The number of batches in an epoch over all ranks, which is the same in every epoch."""
 
-    def plan(self, random: np.random.Generator) -> Sequence[Any]:
+    def plan(self, random: np.random.Generator) -> Sequence[Any] | np.ndarray:
         """One epoch: for each batch, a small description such as its items' numbers."""
 
     def load(self, entry: Any, random: np.random.Generator) -> _Batch:

@@ -7,9 +7,21 @@ from lightning_models.catalog import load_recipe
 from lightning_models.errors import InputError, LightningModelsError, TrainingDivergedError
 
 if TYPE_CHECKING:
+    from lightning_models.postnet import PostNet
+    from lightning_models.rawnet2 import RawNet2
     from lightning_models.transformer import Transformer
+    from lightning_models.waveglow import WaveGlow
 
-__all__ = ["InputError", "LightningModelsError", "TrainingDivergedError", "Transformer", "load_recipe"]
+__all__ = [
+    "InputError",
+    "LightningModelsError",
+    "PostNet",
+    "RawNet2",
+    "TrainingDivergedError",
+    "Transformer",
+    "WaveGlow",
+    "load_recipe",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 _ONEDNN_MIN_MULTIPLIES = 1 << 23  # Below this, oneDNN's set-up costs more than it saves.
+_PHASES = 16
 
 
 @functools.cache
@@ -80,11 +81,65 @@ def add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
         total += linear(left, right.T)
 
 
+def add_linear(total: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
+    """`total + linear(rows, weight)`, which may overwrite `total`."""
+    if torch.is_grad_enabled() or not total.is_contiguous() or compute_dtype(rows) != weight.dtype:
+        return linear(rows, weight).add_(total)
+    add_product_(total.flatten(0, -2), rows.flatten(0, -2), weight.T)
+    return total
+
+
+def gated_tanh(signal: Tensor, gate: Tensor) -> Tensor:
+    return signal.tanh() * gate.sigmoid()
+
+
 class Linear(nn.Linear):
     """`nn.Linear` on the kernel that `linear` picks."""
 
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.weight, self.bias)
+
+
+def _as_image(sequence: Tensor) -> Tensor:
+    """[batch, time, channels] as [batch, channels, 1, time]. That is a channels-last view, which an NPU refuses."""
+    if sequence.device.type in ("cpu", "cuda"):
+        return sequence.contiguous().unsqueeze(1).permute(0, 3, 1, 2)
+    return sequence.mT.contiguous().unsqueeze(2)
+
+
+def _as_sequence(image: Tensor) -> Tensor:
+    return image.permute(0, 2, 3, 1).squeeze(1)
+
+
+def convolve(
+    sequence: Tensor, weight: Tensor, bias: Tensor | None = None, *, padding: int = 0, dilation: int = 1
+) -> Tensor:
+    """`F.conv1d` from [batch, time, in] to [batch, time, out], with a weight of [out, in, taps]."""
+    return _as_sequence(F.conv2d(_as_image(sequence), weight.unsqueeze(2), bias, 1, (0, padding), (1, dilation)))
+
+
+def filter_bank(waveform: Tensor, filters: Tensor) -> Tensor:
+    """[batch, samples] through each of [count, 1, taps] without padding, as [batch, time, count]."""
+    if not waveform.is_cpu:
+        return F.conv1d(waveform[:, None], filters).mT
+    # With one input channel the CPU's kernels crawl. So blocks of samples become channels, and each filter is copied
+    # for every offset within a block; the outputs then fall into place.
+    taps, length = filters.shape[2], waveform.shape[1] - filters.shape[2] + 1
+    reach, steps = math.ceil((taps - 1) / _PHASES) + 1, math.ceil(length / _PHASES)
+    copies = torch.cat([F.pad(filters, (offset, reach * _PHASES - taps - offset)) for offset in range(_PHASES)])
+    blocks = F.pad(waveform, (0, (steps + reach - 1) * _PHASES - waveform.shape[1])).unflatten(1, (-1, _PHASES))
+    bands = convolve(blocks, copies.view(-1, reach, _PHASES).mT)
+    return bands.reshape(len(waveform), -1, len(filters))[:, :length]
+
+
+def max_pool(sequence: Tensor, size: int, *, stride: int, padding: int = 0) -> Tensor:
+    """`F.max_pool1d` over the time of [batch, time, channels]."""
+    return _as_sequence(F.max_pool2d(_as_image(sequence), (1, size), (1, stride), (0, padding)))
+
+
+def without_autocast(values: Tensor) -> torch.autocast:
+    """A block in which float32 stays float32 on the device of `values`."""
+    return torch.autocast(values.device.type, enabled=False)
 
 
 def dropout(values: Tensor, probability: float, training: bool) -> Tensor:

@@ -38,11 +38,14 @@ def check_range(settings: object, *names: str, low: float, below: float = float(
 
 
 def with_changes(default: _Settings, changes: _Settings | Mapping[str, Any]) -> _Settings:
-    """Take a settings dataclass as it is, or a mapping as changes to `default`."""
+    """Take a settings dataclass as it is, or a mapping as changes to `default` and to the dataclasses in it."""
     if not isinstance(changes, Mapping):
         return changes
     check_names(type(default), changes)
-    return type(default)(**{**vars(default), **changes})
+    values = dict(vars(default))
+    for name, value in changes.items():
+        values[name] = with_changes(values[name], value) if dataclasses.is_dataclass(values[name]) else value
+    return type(default)(**values)
 
 
 def plain(value: Any) -> Any:

@@ -8,6 +8,9 @@ from lightning_models import catalog
 for module in (
     "lightning_models.cli.running",
     "lightning_models.cli.doctor",
+    "lightning_models.cli.mels",
+    "matplotlib.backends.backend_agg",
+    "matplotlib.figure",
     "torch._dynamo",
     "torch.utils.tensorboard",
 ):

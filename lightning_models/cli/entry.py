@@ -16,6 +16,7 @@ _COMMANDS = {
     "validate": "score a checkpoint on the validation data",
     "test": "score a checkpoint on the test data",
     "predict": "run a checkpoint on new input",
+    "mels": "write a vocoder's mels for recordings",
     "import": "convert an original's checkpoint",
     "doctor": "print versions and devices, and check that the models run",
     "configs": "list the shipped recipes, or print one",
@@ -56,12 +57,14 @@ def _run(command: str, args: list[str]) -> None:
     # Without CANN, torch-npu's automatic loading would break `import torch`. We import it when an NPU is wanted.
     if importlib.util.find_spec("torch_npu") is not None:
         os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
-    from lightning_models.cli import doctor, importing, running
+    from lightning_models.cli import doctor, importing, mels, running
     from lightning_models.cli.quiet import without_chatter
 
     with without_chatter():
         if command == "import":
             importing.run(args)
+        elif command == "mels":
+            mels.run(args)
         elif command == "doctor":
             doctor.run(args)
         else:

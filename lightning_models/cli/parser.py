@@ -45,8 +45,8 @@ def build_parser(command: str, sources: Sources) -> LightningArgumentParser:
     parser.add_argument("--print_config", action="store_true", help="Print the complete settings, and stop.")
     parser.add_argument("--seed_everything", type=int, default=DEFAULT_SEED, help="The seed of all randomness.")
     if command == "predict":
-        parser.add_argument("--input", help="What to run the model on; - is standard input.")
-        parser.add_argument("--output", help="Where the results go; - is standard output.")
+        parser.add_argument("--input", help="What to run the model on. For text, - is standard input.")
+        parser.add_argument("--output", help="Where the results go. For text, - is standard output.")
     else:
         parser.add_argument(
             "--save_predictions",

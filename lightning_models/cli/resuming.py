@@ -31,7 +31,7 @@ def drop_fine_tuning_start(config: Namespace, sources: Sources) -> None:
             "To fine-tune, give a new --trainer.default_root_dir and no --ckpt_path."
         )
     config.model.init_from = None
-    for name, value in sources.record["architecture"].items():
+    for name, value in flatten(sources.record["architecture"]).items():
         if name not in sources.model_class.adjustable:
             config.model[name] = value
 

@@ -44,10 +44,7 @@ def run(command: str, args: list[str]) -> None:
     drop_fine_tuning_start(config, sources)
     settings = as_plain(parser, config)
     seed_everything(config.seed_everything, verbose=False)
-    built = _instantiate(parser, config)
-    if sources.ckpt_path is not None:
-        # With its network in place, the model's tokenizer and languages guide how the data is read.
-        built.model.restore_network(sources.record, sources.ckpt_path)
+    built = instantiate(parser, config, sources)
     if command == "fit" and built.profile is not None:
         _profile(built, sources)
     elif command == "fit":
@@ -58,7 +55,7 @@ def run(command: str, args: list[str]) -> None:
         _evaluate(command, built, sources)
 
 
-def _instantiate(parser: Any, config: Namespace) -> Namespace:
+def instantiate(parser: Any, config: Namespace, sources: Sources) -> Namespace:
     try:
         built: Namespace = parser.instantiate(config)
     except (ValueError, TypeError) as error:
@@ -66,6 +63,9 @@ def _instantiate(parser: Any, config: Namespace) -> Namespace:
         while cause is not None and not isinstance(cause, InputError):
             cause = cause.__cause__
         raise cause or InputError(str(error)) from None
+    if sources.ckpt_path is not None:
+        # With its network in place, the model's tokenizer and languages guide how the data is read.
+        built.model.restore_network(sources.record, sources.ckpt_path)
     return built
 
 
@@ -134,13 +134,13 @@ def _profile(built: Namespace, sources: Sources) -> None:
 
 def _predict(built: Namespace, sources: Sources) -> None:
     if built.input is None or built.output is None:
-        raise InputError("`predict` needs --input and --output. Each may be - for standard input or output.")
+        raise InputError("`predict` needs --input and --output.")
     if built.output != "-":
         output = Path(built.output)
         for kept in (built.input, str(sources.ckpt_path)):
             if output.is_file() and Path(kept).exists() and output.samefile(kept):
                 raise InputError(f"--output {output} would overwrite {kept}. Give another path.")
-    built.data.predict_input = built.input
+    built.data.predict_input, built.data.predict_output = built.input, built.output
     trainer = _bare_trainer(built, [PredictionWriter(built.output)])
     if built.input == "-" and trainer.world_size > 1:
         raise InputError("Standard input cannot feed several devices. Give a file, or --trainer.devices 1.")

@@ -17,16 +17,18 @@ class ScheduleSettings:
         warmup_steps: The length of the linear rise to the peak rate.
         warmup_init_lr: The rate of the first update of the warm-up.
         decay_fraction: For `linear` and `cosine`, the last part of the run over which the rate falls.
+        decay_rate: For `inverse_time`, the rate is divided by 1 + `decay_rate` * step.
         epoch_lrs: For `fixed`, a rate for each epoch, the last one repeating. Empty means the peak rate.
         anneal_from_epoch: For `fixed`, the epoch from which each epoch multiplies the rate by `shrink`.
         shrink: The factor of `plateau`, and of annealing.
         patience: For `plateau`, how many validations in a row may fail to lower the loss before the rate shrinks.
     """
 
-    name: Literal["fixed", "inverse_sqrt", "plateau", "linear", "cosine"] = "fixed"
+    name: Literal["fixed", "inverse_sqrt", "noam", "inverse_time", "plateau", "linear", "cosine"] = "fixed"
     warmup_steps: int = 0
     warmup_init_lr: float = 0.0
     decay_fraction: float = 1.0
+    decay_rate: float = 1e-4
     epoch_lrs: list[float] = field(default_factory=list)
     anneal_from_epoch: int | None = None
     shrink: float = 0.1
@@ -34,7 +36,7 @@ class ScheduleSettings:
 
     def __post_init__(self) -> None:
         check_choices(self)
-        check_range(self, "warmup_steps", "warmup_init_lr", "anneal_from_epoch", "patience", low=0)
+        check_range(self, "warmup_steps", "warmup_init_lr", "decay_rate", "anneal_from_epoch", "patience", low=0)
         for name in ("decay_fraction", "shrink"):
             if not 0 < getattr(self, name) <= 1:
                 raise InputError(f"schedule.{name} must be above 0 and at most 1, but it is {getattr(self, name)}.")
@@ -65,13 +67,17 @@ def learning_rate(
 ) -> float:
     """The rate of the update that follows `step` finished ones."""
     rate = peak
+    if settings.name == "noam":  # The same curve as `inverse_sqrt`, with updates counted from 1.
+        step += 1
     if settings.name == "fixed":
         rates = settings.epoch_lrs or [peak]
         rate = rates[min(epoch, len(rates) - 1)]
         if settings.anneal_from_epoch is not None and epoch >= settings.anneal_from_epoch:
             rate = rates[-1] * settings.shrink ** (epoch + 1 - settings.anneal_from_epoch)
-    elif settings.name == "inverse_sqrt":
+    elif settings.name in ("inverse_sqrt", "noam"):
         rate *= math.sqrt(max(settings.warmup_steps, 1) / max(step, settings.warmup_steps, 1))
+    elif settings.name == "inverse_time":
+        rate /= 1 + settings.decay_rate * step
     elif settings.name == "plateau":
         rate *= plateau.factor
     elif not 0 < total_steps < math.inf:

@@ -2,14 +2,16 @@
 
 import hashlib
 import http.client
+import shutil
+import tarfile
 import urllib.error
 import urllib.request
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from lightning_models.errors import InputError
 from lightning_models.reporting import progress_bar
 from lightning_models.storage.atomic import atomic_write
-from lightning_models.storage.cache import file_digest
+from lightning_models.storage.cache import cached_folder, file_digest
 
 _TIMEOUT_SECONDS = 60
 
@@ -32,3 +34,23 @@ def download(url: str, path: Path, sha256: str) -> None:
                 raise InputError(f"{url} arrived incomplete or altered: its checksum is wrong. Try again.")
     except (urllib.error.URLError, http.client.HTTPException, ConnectionError, TimeoutError) as error:
         raise InputError(f"Could not download {url} ({error}). Try again, or save it as {path} yourself.") from None
+
+
+def download_and_unpack(url: str, sha256: str, folder: Path) -> Path:
+    """Fetch a tar archive beside `folder`, and unpack what it holds under that folder's name, unless that exists."""
+
+    def build(partial: Path) -> None:
+        archive = folder.with_name(url.rpartition("/")[2])
+        download(url, archive, sha256)
+        with tarfile.open(archive, "r|*") as members, progress_bar(f"Unpacking {archive.name}", None, "files") as bar:
+            for member in members:
+                parts = PurePosixPath(member.name).parts
+                if parts[:1] != (folder.name,) or ".." in parts or not (member.isfile() or member.isdir()):
+                    raise InputError(f"{archive} holds {member.name}, which is no plain file in {folder.name}/.")
+                if (contents := members.extractfile(member)) is not None:
+                    (target := partial.joinpath(*parts[1:])).parent.mkdir(parents=True, exist_ok=True)
+                    with target.open("wb") as stream:
+                        shutil.copyfileobj(contents, stream)
+                    bar.update()
+
+    return cached_folder(folder, build)

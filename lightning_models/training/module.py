@@ -16,14 +16,15 @@ from lightning_models.errors import InputError, TrainingDivergedError
 from lightning_models.optim.optimizers import OptimizerSettings, build_optimizer
 from lightning_models.optim.schedules import Plateau, ScheduleSettings, learning_rate
 from lightning_models.reporting import say
-from lightning_models.settings import plain, suggest
+from lightning_models.settings import check_names, plain, suggest
 from lightning_models.storage.checkpoint import RECORD
 from lightning_models.training import position as loop
 from lightning_models.training.accumulation import CountWeighting
 from lightning_models.training.evaluation import Evaluation, merge_in_order
-from lightning_models.training.persistent import FINE_TUNE_HINT, PersistentModule
+from lightning_models.training.persistent import FINE_TUNE_HINT, Assets, PersistentModule
 from lightning_models.training.position import Position
-from lightning_models.training.randomness import derive_seed, seed_generators
+from lightning_models.training.randomness import derive_seed, seed_generators, seeded_cpu
+from lightning_models.training.weights import check_fit
 
 _Architecture = TypeVar("_Architecture", bound=Any)
 TRAINING_WEIGHTS = "training_state_dict"
@@ -44,6 +45,8 @@ class BaseModule(PersistentModule[_Architecture]):
     """Parts of the names of embeddings and output layers, which Muon leaves to AdamW."""
     loss_unit: ClassVar[float] = 1.0
     """What the training loss is divided by when it is logged."""
+    nominal_count: ClassVar[float] = 4096
+    """Stands in for an update's count until that is known. A usual batch's keeps fp16 gradients in their range."""
 
     def __init__(
         self,
@@ -71,6 +74,20 @@ class BaseModule(PersistentModule[_Architecture]):
         self._records: defaultdict[int, dict[int, Any]] = defaultdict(dict)
 
     @classmethod
+    def with_weights(
+        cls, settings: Mapping[str, Any], assets: Assets, weights: Mapping[str, Tensor], origin: object
+    ) -> Self:
+        """For `import_original`: a model that has exactly these `weights`, which came from the file `origin`."""
+        check_names(cls, settings)
+        with seeded_cpu(0):
+            model = cls(**settings)
+        if model.assets != assets:
+            model._adopt(assets)
+        check_fit(model, weights, origin)
+        model.load_state_dict(weights)
+        return model
+
+    @classmethod
     def from_original(cls, path: str | os.PathLike[str], **settings: Any) -> Self:
         """Read the original's files, running no code from them. `settings` give what the files leave open."""
         return cls.import_original(path, **settings)[0]
@@ -92,9 +109,9 @@ class BaseModule(PersistentModule[_Architecture]):
         """How much a training batch holds, by unit: `items`, and perhaps others."""
         raise NotImplementedError
 
-    def weigh_by_count(self, summed_loss: Tensor, count: Tensor) -> Tensor:
+    def weigh_by_count(self, summed_loss: Tensor, count: Tensor | int) -> Tensor:
         """Return this from `training_step` to train on the mean over the whole update, and to log it."""
-        return self._weighting.add(summed_loss, count)
+        return self._weighting.add(self.trainer, summed_loss, count, self.nominal_count)
 
     def current_learning_rate(self) -> float:
         """The rate of the next update."""
@@ -132,6 +149,7 @@ class BaseModule(PersistentModule[_Architecture]):
 
     def on_train_start(self) -> None:
         trainer = self.trainer
+        self.hold_frozen_statistics()
         if self._resuming:
             loop.move_to(trainer, self.position)
             if self.position.ranks not in (0, trainer.world_size):

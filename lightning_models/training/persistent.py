@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from importlib.metadata import version
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
@@ -15,8 +14,8 @@ from lightning_models.distributed import all_ranks_together
 from lightning_models.errors import InputError, TrainingDivergedError
 from lightning_models.optim.parameters import select_parameters
 from lightning_models.reporting import say
-from lightning_models.settings import accepted_by, check_names, plain
-from lightning_models.storage.checkpoint import FORMAT_VERSION, RECORD, check_record, read_checkpoint
+from lightning_models.settings import accepted_by, check_names, flatten, plain, with_changes
+from lightning_models.storage.checkpoint import FORMAT_VERSION, RECORD, check_record, read_checkpoint, write_checkpoint
 from lightning_models.training.position import runs_in_child_processes
 from lightning_models.training.randomness import derive_seed, seeded_cpu
 from lightning_models.training.weights import RowNames, all_finite, check_fit, load_matching_rows
@@ -31,11 +30,11 @@ FINE_TUNE_HINT = (
 )
 
 
-_ASSETS_KEY = "_assets"
+_ASSETS_KEY, _CALIBRATION_KEY = "_assets", "_calibration"
 
 
 def _attach_assets(module: "PersistentModule[Any]", state: dict[str, Any], *_: object) -> None:
-    state[_ASSETS_KEY] = module.assets
+    state[_ASSETS_KEY], state[_CALIBRATION_KEY] = module.assets, module.calibration
 
 
 class PersistentModule(LightningModule, Generic[_Architecture]):
@@ -65,6 +64,8 @@ class PersistentModule(LightningModule, Generic[_Architecture]):
         self.architecture = architecture
         self.seed = int(torch.randint(2**31, ()))
         self.assets: Assets | None = None
+        self.calibration: dict[str, Any] = {}
+        """What validation has measured for inference to use, such as a threshold: tensors and plain values."""
         self._frozen_parts = [freeze] if isinstance(freeze, str) else list(freeze)
         self._start: tuple[str, dict[str, Any]] | None = None
         if init_from is not None:
@@ -104,6 +105,13 @@ class PersistentModule(LightningModule, Generic[_Architecture]):
             old_rows = self._row_names(checkpoint[RECORD]["assets"])
             load_matching_rows(self, checkpoint["state_dict"], old_rows, self._row_names(assets), path)
 
+    def hold_frozen_statistics(self) -> None:
+        """A batch norm whose parameters are frozen keeps its statistics too, and trains on them."""
+        for module in self.modules():
+            weights = list(module.parameters()) if getattr(module, "track_running_stats", False) else []
+            if weights and not any(weight.requires_grad for weight in weights):
+                module.eval()
+
     def _differences(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         """The stored architecture's settings that the weights depend on and that differ from ours."""
         ours = plain(self.architecture)
@@ -112,9 +120,9 @@ class PersistentModule(LightningModule, Generic[_Architecture]):
     def _prepare_fine_tuning(self, path: str, keep_assets: bool) -> None:
         checkpoint = read_checkpoint(path, self.name)
         taken = self._differences(checkpoint[RECORD]["architecture"])
-        self.architecture = replace(self.architecture, **taken)
+        ours, self.architecture = flatten(plain(self.architecture)), with_changes(self.architecture, taken)
         self.hparams.update(taken)
-        listed = ", ".join(f"{name}={value}" for name, value in taken.items())
+        listed = ", ".join(f"{name}={value}" for name, value in flatten(taken).items() if value != ours[name])
         say(f"Starting from the weights of {path}." + (f" They set {listed}." if taken else ""))
         self._start = path, {key: checkpoint[key] for key in (RECORD, "state_dict")}
         if keep_assets:
@@ -138,6 +146,7 @@ class PersistentModule(LightningModule, Generic[_Architecture]):
         weights = dict(state_dict)
         if (assets := weights.pop(_ASSETS_KEY, self.assets)) != self.assets:
             self._adopt(assets)
+        self.calibration = weights.pop(_CALIBRATION_KEY, self.calibration)
         return super().load_state_dict(weights if _ASSETS_KEY in state_dict else state_dict, strict, assign)
 
     def require_network(self) -> None:
@@ -174,6 +183,7 @@ class PersistentModule(LightningModule, Generic[_Architecture]):
             model=self.name,
             architecture=plain(self.architecture),
             assets=self.assets,
+            calibration=self.calibration,
             seed=self.seed,
         )
 
@@ -187,12 +197,11 @@ class PersistentModule(LightningModule, Generic[_Architecture]):
     def restore_network(self, record: Mapping[str, Any], origin: object) -> None:
         """Build the network that a checkpoint's record describes, ready for its weights."""
         if differences := self._differences(record["architecture"]):
-            ours = plain(self.architecture)
-            listed = ", ".join(
-                f"model.{name} is {value} there, not {ours[name]}" for name, value in differences.items()
-            )
+            ours = flatten(plain(self.architecture))
+            unlike = {name: value for name, value in flatten(differences).items() if value != ours[name]}
+            listed = ", ".join(f"model.{name} is {value} there, not {ours[name]}" for name, value in unlike.items())
             raise InputError(f"{origin} has another architecture: {listed}. Leave that as it was. {FINE_TUNE_HINT}")
-        self.seed = record["seed"]
+        self.seed, self.calibration = record["seed"], record.get("calibration", {})
         if self.assets != record["assets"]:
             self._start = None
             self._adopt(record["assets"])
@@ -208,6 +217,10 @@ class PersistentModule(LightningModule, Generic[_Architecture]):
         }
         self.on_save_checkpoint(checkpoint)
         return checkpoint
+
+    def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
+        """Write the model as it stands, without a Trainer. The file serves inference and `init_from`, but no resume."""
+        write_checkpoint(self.to_checkpoint(), path)
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]

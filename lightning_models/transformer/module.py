@@ -13,11 +13,11 @@ from torch import Tensor
 from lightning_models.errors import InputError
 from lightning_models.optim import OptimizerSettings, ScheduleSettings
 from lightning_models.reporting import warn, warn_on_this_rank
-from lightning_models.settings import check_names, check_range, with_changes
+from lightning_models.settings import check_range, with_changes
 from lightning_models.training.evaluation import Evaluation
 from lightning_models.training.module import BaseModule
 from lightning_models.training.persistent import Assets
-from lightning_models.training.weights import RowNames, check_fit
+from lightning_models.training.weights import RowNames
 from lightning_models.transformer import fairseq, translator
 from lightning_models.transformer.architecture import Architecture, Norm, Positions, Preset, Tying
 from lightning_models.transformer.batch import Lines, Pairs, ParallelData
@@ -160,11 +160,8 @@ class Transformer(BaseModule[Architecture]):
     @classmethod
     def import_original(cls, path: str | os.PathLike[str], **settings: Any) -> tuple[Self, dict[str, Any]]:
         original = fairseq.read(Path(path), settings)
-        check_names(cls, original.settings)
-        model = cls(**original.settings)
-        model._adopt({"vocabulary": original.vocabulary.to_plain(), "languages": original.languages})
-        check_fit(model, original.weights, path)
-        model.load_state_dict(original.weights)
+        assets = {"vocabulary": original.vocabulary.to_plain(), "languages": original.languages}
+        model = cls.with_weights(original.settings, assets, original.weights, path)
         return model, model.continuation_checkpoint(original.position, original.optimizer_states)
 
     def _assets_from_data(self, datamodule: Any) -> Assets | None:

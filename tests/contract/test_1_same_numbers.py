@@ -16,7 +16,7 @@ def test_the_other_matrix_library_gives_the_same_training(kit, data, monkeypatch
     for width in (math.inf, 0, 32) if torch.backends.mkldnn.is_available() else [math.inf]:
         monkeypatch.setattr(kernels, "_onednn_min_width", lambda width=width: width)
         torch.manual_seed(0)
-        model, datamodule = kit.build(data, optimizer={"name": "sgd", "lr": 1.0})
+        model, datamodule = kit.build(data, optimizer={"name": "sgd", "lr": 3 * kit.sgd_rate})
         Trainer(accelerator="cpu", max_steps=4, limit_val_batches=0, logger=False, enable_checkpointing=False).fit(
             model, datamodule
         )

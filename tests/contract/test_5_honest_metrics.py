@@ -36,6 +36,7 @@ def test_the_test_split_does_not_steer_training(kit, fit, data, tmp_path):
     mixed = shutil.copytree(data, tmp_path / "mixed")
     assert (replacements := list((tmp_path / "other").glob("test*")))
     for path in replacements:
+        shutil.rmtree(mixed / path.name, ignore_errors=True)
         shutil.move(path, mixed / path.name)
     for name, data_dir in (("a", data), ("b", mixed)):
         fit(tmp_path / name, "--trainer.val_check_interval", 2, data_dir=data_dir).succeeded()

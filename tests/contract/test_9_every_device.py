@@ -29,7 +29,7 @@ def _on(device, ranks=1):
 @pytest.fixture(scope="session")
 def train(kit, fit, tmp_path_factory):
     """The same updates of two batches, by plain SGD and with no random numbers drawn on the device."""
-    sgd = ["--model.optimizer.name=sgd", "--model.optimizer.lr=0.3", "--model.schedule.warmup_steps=0"]
+    sgd = ["--model.optimizer.name=sgd", f"--model.optimizer.lr={kit.sgd_rate}", "--model.schedule.warmup_steps=0"]
 
     @functools.cache
     def train(device, ranks, precision, steps=STEPS):

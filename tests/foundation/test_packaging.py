@@ -22,7 +22,9 @@ def test_the_wheel_built_from_the_sdist_is_complete_and_spares_a_hosts_own_folde
         shipped = {name for name in wheel.namelist() if ".dist-info/" not in name}
         wheel.extractall(tmp_path / "site")
     files = [path for folder in ("lightning_models", *LINKED) for path in (ROOT / folder).rglob("*")]
-    names = {path.resolve().relative_to(ROOT) for path in files if path.suffix in (".py", ".yaml", ".typed")}
+    names = {
+        path.resolve().relative_to(ROOT) for path in files if path.suffix in (".py", ".yaml", ".typed", ".flac", ".txt")
+    }
     assert shipped == {str(name) if name.parts[0] not in LINKED else f"lightning_models/{name}" for name in names}
 
     (tmp_path / "datamodules.py").write_text("MINE = True")

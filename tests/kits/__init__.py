@@ -4,6 +4,7 @@
 """
 
 import importlib
+import json
 from abc import ABC, abstractmethod
 
 from lightning_models import catalog, load_recipe
@@ -16,6 +17,8 @@ class Kit(ABC):
     """Changes to the demo recipe, by section, that make a step take milliseconds and an epoch 5 to 12 batches."""
     deterministic: tuple
     """Flags that turn off dropout and whatever else differs between ranks."""
+    sgd_rate = 0.3
+    """A rate at which plain SGD moves the tiny model clearly, and smoothly."""
     many_items: int
     """Enough training items to show memory growing with them, if it does."""
     learning_steps: int
@@ -51,7 +54,9 @@ class Kit(ABC):
 
     def flags(self, data_dir):
         changes = [
-            f"--{section}.{name}={value}" for section, items in self.tiny.items() for name, value in items.items()
+            f"--{section}.{name}={json.dumps(value)}"
+            for section, items in self.tiny.items()
+            for name, value in items.items()
         ]
         return ["--config", f"{self.name}/demo", "--data.data_dir", data_dir, *changes]
 

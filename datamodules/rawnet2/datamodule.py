@@ -1,0 +1,268 @@
+"""RawNet2's LightningDataModule."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from lightning_models.datamodules.base import AnyPath, BaseDataModule, absolute
+from lightning_models.datamodules.holdout import held_out
+from lightning_models.datamodules.loader import ResumableLoader
+from lightning_models.datamodules.rawnet2.augmentation import AugmentationSettings, Augmenter
+from lightning_models.datamodules.rawnet2.batches import CropBatches, UtteranceBatches
+from lightning_models.datamodules.rawnet2.prediction import Inputs
+from lightning_models.datamodules.rawnet2.splits import Place, draw_trials, find_places
+from lightning_models.datamodules.rawnet2.voices import write_voices
+from lightning_models.datamodules.recordings.index import Recordings
+from lightning_models.errors import InputError
+from lightning_models.rawnet2 import RawNet2
+from lightning_models.rawnet2.batch import Utterances
+from lightning_models.rawnet2.layout import TrialFiles, sample_speakers, speaker_set
+from lightning_models.rawnet2.trials import Trials
+from lightning_models.reporting import first_few, say, warn
+from lightning_models.settings import check_range, plain, with_changes
+from lightning_models.storage.cache import cached_folder
+from lightning_models.training.persistent import FINE_TUNE_HINT
+from lightning_models.training.randomness import seeded_cpu
+
+_KINDS = {"train": "training", "val": "validation", "test": "test"}
+_AUGMENT = AugmentationSettings()
+_MIN_SPEAKERS = 2
+
+
+@dataclass(frozen=True)
+class _Training:
+    recordings: Recordings
+    labels: np.ndarray
+    speakers: list[str]
+    """Those who are held out too, since an imported classifier has its rows in this order."""
+
+
+@dataclass(frozen=True)
+class _Evaluated:
+    trials: Trials
+    recordings: Recordings
+    speakers: set[str]
+
+
+class RawNet2DataModule(BaseDataModule):
+    """Recordings by speaker to train on, and trials among other speakers to score.
+
+    Args:
+        data_dir: A folder for each speaker, or Kaldi's `wav.scp` and `utt2spk`. Or `train`, and perhaps `val` and
+            `test`, each like that, with `val_trials.txt` and `trials.txt`. Or `VoxCeleb2` and `VoxCeleb1`.
+        train_path: The training set: speakers' folders, or a folder with Kaldi's lists.
+        val_path: The validation speakers, likewise. With no validation data, some training speakers are held out.
+        test_path: The test speakers, likewise.
+        val_trials: A trial list over `val_path`, or over recordings beside it. With none, trials are drawn.
+        test_trials: Likewise for `test_path`.
+        trials_dir: For `predict`, where the recordings of a trial list are, if they are not beside it.
+        speaker_depth: How many levels down the speakers' folders are. Recordings may lie at any depth inside them.
+        val_fraction: About this share of the speakers is held out, when there is no validation data.
+        augment: Speed, noise and reverberation.
+        dataset: What to use when no data is given: `voices` is synthetic.
+        batch_size: The crops in a training batch on one device.
+        cache_dir: Where prepared data is kept. Null means `LIGHTNING_MODELS_CACHE` or the user's cache.
+        num_workers: Loader processes for each device.
+    """
+
+    split_paths = (*BaseDataModule.split_paths, "val_trials", "test_trials")
+    data_dir_settings = ()
+    batch_size: int
+
+    def __init__(
+        self,
+        data_dir: str | Path | None = None,
+        *,
+        train_path: str | Path | None = None,
+        val_path: str | Path | None = None,
+        test_path: str | Path | None = None,
+        val_trials: str | Path | None = None,
+        test_trials: str | Path | None = None,
+        trials_dir: str | Path | None = None,
+        speaker_depth: int = 1,
+        val_fraction: float = 0.02,
+        augment: AugmentationSettings = _AUGMENT,
+        dataset: Literal["voices"] | None = None,
+        batch_size: int = 100,
+        cache_dir: str | Path | None = None,
+        num_workers: int = 0,
+    ) -> None:
+        super().__init__(data_dir=data_dir, cache_dir=cache_dir, batch_size=batch_size, num_workers=num_workers)
+        given = {"train": (train_path, None), "val": (val_path, val_trials), "test": (test_path, test_trials)}
+        self._given = {
+            split: Place(*(None if path is None else absolute(path) for path in paths))
+            for split, paths in given.items()
+        }
+        self.trials_dir = None if trials_dir is None else absolute(trials_dir)
+        self.speaker_depth, self.val_fraction, self.dataset = speaker_depth, val_fraction, dataset
+        self.augment = with_changes(_AUGMENT, augment)
+        self.hparams.update(augment=plain(self.augment))
+        check_range(self, "speaker_depth", low=1)
+        check_range(self, "batch_size", low=2)
+        check_range(self, "val_fraction", low=0, below=1)
+        self._training: _Training | None = None
+        self._sets: dict[str, _Evaluated] = {}
+        self._inputs: Inputs | None = None
+
+    @property
+    def _model(self) -> RawNet2:
+        """The one that is being trained, or else the default."""
+        model = self.trainer and self.trainer.lightning_module
+        with seeded_cpu(0):
+            return model if isinstance(model, RawNet2) else RawNet2()
+
+    def _places(self) -> dict[str, Place]:
+        folder = self.data_dir
+        if folder is None and self.dataset == "voices" and self._given["train"].recordings is None:
+            folder = cached_folder(self.cache_dir / "synthetic-voices", write_voices)
+        if folder is not None and not folder.exists():
+            raise InputError(f"The data folder {folder} does not exist. Check --data.data_dir.")
+        places = dict(self._given)
+        for split, found in ({} if folder is None else find_places(folder)).items():
+            if places[split].recordings is None:
+                # A list that lies apart from the data may still name its recordings.
+                is_apart = places[split].trials is not None and folder not in places[split].trials.parents  # type: ignore[union-attr]
+                recordings = found.recordings or (folder if is_apart else None)
+                places[split] = Place(recordings, places[split].trials or found.trials)
+        return places
+
+    def prepare(self, stage: str) -> None:
+        if stage == "predict":
+            self._prepare_prediction()
+            return
+        places, self._sets, self._training = self._places(), {}, None
+        for split in {"fit": ("val", "test"), "validate": ("val",), "test": ("test",)}[stage]:
+            if places[split] != Place(None):
+                self._sets[split] = self._open_trials(places[split])
+        if stage == "test" and not self._sets:
+            raise InputError(
+                f"There is no test set in {self.data_dir or 'the settings'}. Add a folder `test` and perhaps "
+                "`trials.txt`, or give --data.test_path or --data.test_trials."
+            )
+        if stage == "fit" or not self._sets:
+            self._training = self._open_training(places)
+        if stage == "fit" and self._training is not None:
+            self._augmenter = Augmenter(self.augment, self.cache_dir)
+            self.fingerprint = self._training.recordings.digest()
+            self._training.recordings.describe_training(self._model.windowing[0])
+
+    def _open_trials(self, place: Place) -> _Evaluated:
+        if place.trials is not None:
+            found = TrialFiles.read(place.trials, place.recordings, labelled=True, depth=self.speaker_depth)
+            return _Evaluated(found.trials, Recordings.checked(found.root, found.files, self.cache_dir), found.speakers)
+        assert place.recordings is not None
+        people = speaker_set(place.recordings, self.speaker_depth)
+        chosen, trials = draw_trials(people.files, people.labels, place.recordings)
+        files = [people.files[number] for number in chosen]
+        return _Evaluated(trials, Recordings.checked(people.root, files, self.cache_dir), set(people.speakers))
+
+    def _open_training(self, places: dict[str, Place]) -> _Training:
+        if (source := places["train"].recordings) is None:
+            raise InputError("There is no training data. Give --data.data_dir or --data.train_path.")
+        others = [path for split in ("val", "test") if (path := places[split].recordings) is not None]
+        people = speaker_set(source, self.speaker_depth, others)
+        needed = _MIN_SPEAKERS * (1 if "val" in self._sets else 2)
+        if not people.files:
+            raise InputError(f"There are no training recordings in {source}. Add a folder of them for each speaker.")
+        if len(people.speakers) < needed:
+            raise InputError(
+                f"{source} has {len(people.speakers)} speaker{'s' * (len(people.speakers) > 1)} "
+                f"({first_few(people.speakers)}). At least {needed} are needed: two to train on, and two others to "
+                "validate on. Add speakers or, if their folders lie deeper, set --data.speaker_depth."
+            )
+        recordings, labels = Recordings.checked(people.root, people.files, self.cache_dir), people.labels
+        kept = np.ones(len(labels), bool)
+        for split, evaluated in self._sets.items():
+            if shared := sorted(evaluated.speakers.intersection(people.speakers)):
+                warn(
+                    f"{len(shared):,} speakers are in both the training and the {_KINDS[split]} set, so its scores will "
+                    f"look too good: {first_few(shared, 5)}."
+                )
+            if (repeats := recordings.is_among(evaluated.recordings)).any():
+                say(f"Leaving out {repeats.sum():,} training recordings that are also in the {_KINDS[split]} set.")
+                kept &= ~repeats
+        if "val" not in self._sets:
+            is_held = np.isin(labels, self._hold_out(people.speakers, labels[kept])) & kept
+            names = [people.files[number] for number in np.flatnonzero(is_held)]
+            chosen, trials = draw_trials(names, labels[is_held], f"the speakers held out of {source}")
+            self._sets["val"], kept = _Evaluated(trials, recordings[is_held][chosen], set()), kept & ~is_held
+        if len(np.unique(labels[kept])) < _MIN_SPEAKERS:
+            raise InputError(f"{source} has under two speakers left to train on, beside those in trials. Add more.")
+        return _Training(recordings[kept], labels[kept], people.speakers)
+
+    def _hold_out(self, speakers: list[str], labels: np.ndarray) -> np.ndarray:
+        """Only a speaker with two recordings gives a same-speaker trial."""
+        counts = np.bincount(labels, minlength=len(speakers))
+        able = np.flatnonzero(counts >= (2 if (counts >= 2).sum() >= _MIN_SPEAKERS else 1))
+        at_least = int(np.clip(len(speakers) // 5, _MIN_SPEAKERS, 10))
+        held: np.ndarray = able[held_out((speakers[number] for number in able), self.val_fraction, at_least)]
+        held = held[: len(speakers) - _MIN_SPEAKERS]
+        say(f"With no validation trials, {len(held):,} of {len(speakers):,} speakers are held out to draw them from.")
+        return held
+
+    def _class_table(self, training: _Training) -> list[list[str]]:
+        """[speeds][speakers]"""
+        endings = ["" if speed == 1 else f" at speed {speed:g}" for speed in self.augment.speeds]
+        return [[speaker + ending for speaker in training.speakers] for ending in endings]
+
+    def class_names(self) -> list[str] | None:
+        if self._training is None:
+            return None
+        present = np.unique(self._training.labels).tolist()
+        return [row[number] for row in self._class_table(self._training) for number in present]
+
+    def trials(self, split: str) -> Trials:
+        return self._sets[split].trials
+
+    def training_batches(self) -> CropBatches:
+        assert self._training is not None
+        model, table, needed = self._model, self._class_table(self._training), self.class_names() or []
+        known = model.assets["speakers"] if model.assets else needed
+        if model.assets and not model.assets["named"] and len(known) == len(table) * len(table[0]):
+            known = [name for row in table for name in row]  # The original numbers its speakers in sorted order.
+        rows = {name: row for row, name in enumerate(known)}
+        if unknown := [name for name in needed if name not in rows]:
+            raise InputError(
+                f"The model's classifier of {len(known):,} speakers has no row for {len(unknown):,} in this data: "
+                f"{first_few(unknown, 5)}. {FINE_TUNE_HINT}"
+            )
+        classes = np.array([[rows.get(name, -1) for name in row] for row in table], np.int64)
+        rate, window, _ = model.windowing
+        recordings, labels = self._training.recordings, self._training.labels
+        return CropBatches(
+            recordings, labels, classes, self._augmenter, rate=rate, window=window, batch_size=self.batch_size
+        )
+
+    def val_dataloader(self) -> ResumableLoader[Utterances]:
+        model, references = self._model, None
+        if model.scoring.needs_speakers and self._training and self.trainer and self.trainer.state.fn == "fit":
+            chosen = sample_speakers(self._training.labels)
+            references = self._training.recordings[chosen], self._training.labels[chosen]
+        return self.loader(UtteranceBatches(self._sets["val"].recordings, model.windowing, references))
+
+    def test_dataloader(self) -> ResumableLoader[Utterances]:
+        return self.loader(UtteranceBatches(self._sets["test"].recordings, self._model.windowing))
+
+    def _prepare_prediction(self) -> None:
+        if self.predict_input in (None, "-"):
+            raise InputError("Give a path to predict on: a recording, a folder, a list, a wav.scp or a trial list.")
+        assert self.predict_input is not None
+        self._inputs = Inputs(absolute(self.predict_input), self.trials_dir, self.cache_dir)
+        if self.predict_output is not None:
+            self._inputs.check_output(None if self.predict_output == "-" else absolute(self.predict_output))
+
+    def predict_dataloader(self) -> ResumableLoader[Utterances]:
+        assert self._inputs is not None
+        return self.loader(UtteranceBatches(self._inputs.recordings, self._model.windowing))
+
+    @contextmanager
+    def prediction_writer(self, output: AnyPath) -> Iterator[Callable[[np.ndarray], object]]:
+        assert self._inputs is not None
+        path, scorer, parts = None if output == "-" else absolute(output), self._model.scorer(), list[np.ndarray]()
+        self._inputs.check_output(path)
+        yield parts.append
+        self._inputs.write(path, np.concatenate(parts), scorer)

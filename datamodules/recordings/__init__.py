@@ -1,0 +1,1 @@
+"""Finding, checking and indexing audio files, for every model that listens."""

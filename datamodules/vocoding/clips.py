@@ -1,0 +1,150 @@
+"""Recordings as a vocoder's items, with mels that are computed or that the user brings."""
+
+import math
+import os
+from collections import defaultdict
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_models.audio.arrays import MEL_SUFFIXES, read_mel
+from lightning_models.audio.files import AUDIO_SUFFIXES
+from lightning_models.audio.spectra import Features
+from lightning_models.datamodules.recordings.index import Recordings
+from lightning_models.datamodules.survey import survey
+from lightning_models.errors import InputError
+from lightning_models.reporting import warn
+from lightning_models.settings import plain
+from lightning_models.storage.listing import find_files, without_suffix
+from lightning_models.vocoding.batch import Clip
+from lightning_models.vocoding.module import OTHER_SETTINGS
+
+MAX_CLIP_SECONDS = 30
+"""Longer recordings count as several clips, which bounds a batch and gives each second the same chance."""
+_MEL_FACTS = np.dtype([("frames", "i8"), ("is_unusual", "?")])
+
+
+def bare_name(name: str) -> str:
+    """`a` for `a.wav` and `a.pt`, and for the originals' `a.wav.pt` and `a.pt.npy`."""
+    while name.lower().endswith((*MEL_SUFFIXES, *AUDIO_SUFFIXES)):
+        name = without_suffix(name)
+    return name
+
+
+def _examine_mel(features: Features, path: Path) -> tuple[int, bool]:
+    mel = read_mel(path, features.n_mels)
+    return mel.shape[1], features.range_problem(mel) is not None
+
+
+def check_mels(root: Path, names: list[str], features: Features, cache_dir: Path) -> np.ndarray:
+    """Refuse bad mel files, warn of unusual ones, and give each one's frames."""
+    facts = survey(root, names, partial(_examine_mel, features), _MEL_FACTS, cache_dir / "mels", plain(features))
+    if len(unusual := np.flatnonzero(facts["is_unusual"])):
+        first = root / names[unusual[0]]
+        more = f" So are {len(unusual) - 1:,} more." if len(unusual) > 1 else ""
+        warn(f"{first} is unusual: {features.range_problem(read_mel(first, features.n_mels))}.{more} {OTHER_SETTINGS}")
+    return facts["frames"]
+
+
+class MelFolder:
+    """Pairs a recording with the mel of the same name; among several, with the one whose folders agree furthest."""
+
+    def __init__(self, folder: Path) -> None:
+        if not folder.is_dir():
+            raise InputError(f"The mel folder {folder} does not exist. Check --data.mel_dir.")
+        self.folder, self._by_ending = folder, defaultdict(list)
+        for name in find_files(folder, MEL_SUFFIXES):
+            parts = tuple(bare_name(name).split("/"))
+            for start in range(len(parts)):
+                self._by_ending[parts[start:]].append(name)
+
+    def partner(self, recording: Path) -> str:
+        parts = Path(bare_name(str(recording))).parts
+        found = next(filter(None, (self._by_ending.get(parts[start:]) for start in range(len(parts)))), [])
+        whole = [name for name in found if f"/{bare_name(str(recording))}".endswith(f"/{bare_name(name)}")]
+        if not found:
+            raise InputError(f"{recording} has no mel in {self.folder}. Add {parts[-1]}.pt or {parts[-1]}.npy there.")
+        if len(found := whole or found) > 1:
+            raise InputError(f"{recording} has several mels in {self.folder}: {found[0]} and {found[1]}. Keep one.")
+        return found[0]
+
+
+class Clips:
+    """Each starts on a frame of its recording."""
+
+    def __init__(self, recordings: Recordings, features: Features, mels: MelFolder | None, cache_dir: Path) -> None:
+        self.recordings, self.features = recordings, features
+        hop, whole = features.hop_length, recordings.lengths(features.sample_rate)
+        counts = -(-whole // (MAX_CLIP_SECONDS * features.sample_rate))
+        self.sources = np.repeat(np.arange(len(whole), dtype=np.int32), counts)
+        ranks = np.arange(len(self.sources)) - np.repeat(counts.cumsum() - counts, counts)
+        spans = (-(-whole // (counts * hop)) * hop)[self.sources]
+        self.starts = ranks * spans
+        self.lengths = np.minimum(spans, whole[self.sources] - self.starts).clip(1).astype(np.int32)
+        self._mel_folder = mels and mels.folder
+        self._mel_names = np.array([]) if mels is None else self._pair(mels, whole, cache_dir)
+
+    def _pair(self, mels: MelFolder, lengths: np.ndarray, cache_dir: Path) -> np.ndarray:
+        names = [mels.partner(self.recordings.path(index)) for index in range(len(lengths))]
+        if len(set(names)) < len(names):
+            shared = next(name for name in names if names.count(name) > 1)
+            raise InputError(f"{mels.folder / shared} is the mel of several recordings. Give it the same subfolders.")
+        frames, hop = check_mels(mels.folder, names, self.features, cache_dir), self.features.hop_length
+        wanted = 1 + lengths // hop
+        for index in np.flatnonzero(np.abs(frames - wanted) > 1)[:1]:  # Programs differ in the last frame.
+            raise InputError(
+                f"{mels.folder / names[index]} has {frames[index]:,} frames, but {self.recordings.path(index)} needs "
+                f"{wanted[index]:,} at {self.features.sample_rate:,} Hz with a hop of {hop}. Make the mel with those "
+                "settings, and aligned with the recording (teacher-forced)."
+            )
+        return np.array([os.fsencode(name) for name in names], dtype=bytes)
+
+    def __len__(self) -> int:
+        return len(self.sources)
+
+    @property
+    def has_own_mels(self) -> bool:
+        return self._mel_folder is not None
+
+    def audio(self, index: int, start: int, length: int, rate: int | None = None) -> Tensor:
+        """Samples from `start` in the clip, with the rest of the recording on either side of it, and then zeros.
+
+        At another `rate` than the features', they play at another speed. `start` is then at that rate too.
+        """
+        rate = rate or self.features.sample_rate
+        place = int(self.starts[index]) * rate // self.features.sample_rate + start
+        samples = self.recordings.crop(self.sources[index], rate, max(place, 0), length + min(place, 0))
+        return torch.from_numpy(samples if place >= 0 else np.pad(samples, (-place, 0)))
+
+    def own_mel(self, index: int, first: int, frames: int) -> Tensor:
+        """[bands, frames] of the user's mel from the clip's frame `first`, and silence past the recording's end."""
+        assert self._mel_folder is not None
+        mel = read_mel(self._mel_folder / os.fsdecode(self._mel_names[self.sources[index]]), self.features.n_mels)
+        first += int(self.starts[index]) // self.features.hop_length
+        mel = torch.cat([mel, mel[:, -1:]], dim=1)[:, first : first + frames]  # Its last frame may be missing.
+        return F.pad(mel, (0, frames - mel.shape[1]), value=self.features.silence)
+
+
+class WholeClips:
+    """Clips to score, one to a batch. Each is cut to a multiple of `multiple` samples."""
+
+    def __init__(self, clips: Clips, multiple: int) -> None:
+        self.clips, self.multiple = clips, multiple
+
+    def __len__(self) -> int:
+        return len(self.clips)
+
+    def plan(self, random: np.random.Generator) -> range:
+        return range(len(self))
+
+    def load(self, entry: int, random: np.random.Generator) -> Clip:
+        clips, features = self.clips, self.clips.features
+        length = max(math.floor(clips.lengths[entry] / self.multiple), 1) * self.multiple
+        audio, name = clips.audio(entry, 0, length), without_suffix(clips.recordings.name(clips.sources[entry]))
+        mel = clips.own_mel(entry, 0, features.count_frames(length)) if clips.has_own_mels else features.mel(audio)
+        place = f" from {clips.starts[entry] / features.sample_rate:.0f} s" if clips.starts[entry] else ""
+        return Clip(entry, os.fsencode(name + place).decode(errors="replace"), mel, audio.numpy())

@@ -1,0 +1,31 @@
+"""Where the recordings of a split are: in a folder, an LJ Speech folder, or a list."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from lightning_models.audio.files import AUDIO_SUFFIXES
+from lightning_models.datamodules.recordings.lists import read_list
+from lightning_models.errors import InputError
+from lightning_models.storage.listing import find_files, find_named
+
+_SPLIT_NAMES = {"train": ["train"], "val": ["val", "valid", "validation", "dev"], "test": ["test"]}
+
+
+def find_split(data_dir: Path, split: str) -> Path | None:
+    """The folder or list in `data_dir` that is named for `split`."""
+    endings = ("", ".txt", "_files.txt")
+    return find_named(data_dir, [name + ending for name in _SPLIT_NAMES[split] for ending in endings])
+
+
+def list_recordings(path: Path, skip: Collection[Path] = ()) -> tuple[Path, list[str]]:
+    """A root, and the names of the recordings from it."""
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Check the path.")
+    if path.is_dir():
+        metadata, wavs = find_named(path, ["metadata.csv"]), find_named(path, ["wavs"])
+        if metadata is None or wavs is None:
+            return path, find_files(path, AUDIO_SUFFIXES, skip=skip)
+        path = metadata
+    if path.suffix.lower() in AUDIO_SUFFIXES:
+        return path.parent, [path.name]
+    return read_list(path, AUDIO_SUFFIXES)

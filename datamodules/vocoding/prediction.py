@@ -1,0 +1,101 @@
+"""Files to vocode or to take the mels of, and where their results go."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from lightning_models.audio.arrays import MEL_SUFFIXES, read_mel, write_mel
+from lightning_models.audio.files import AUDIO_SUFFIXES, is_our_wav, read_audio, write_wav
+from lightning_models.audio.spectra import Features
+from lightning_models.datamodules.recordings.index import Recordings
+from lightning_models.datamodules.recordings.lists import read_list
+from lightning_models.datamodules.vocoding.clips import bare_name, check_mels
+from lightning_models.errors import InputError
+from lightning_models.reporting import progress_bar, warn
+from lightning_models.storage.listing import find_files
+from lightning_models.vocoding.batch import Clip, Vocoded
+
+_AUDIBLE_CLIPPING = 1e-3
+
+
+class Inputs:
+    """A file, a list of files, or all under a folder, each checked. They are served one to a batch."""
+
+    def __init__(
+        self, path: Path, suffixes: tuple[str, ...], features: Features, cache_dir: Path, output: Path | None
+    ) -> None:
+        self.features, self.is_single = features, path.suffix.lower() in suffixes and not path.is_dir()
+        if path.is_dir():
+            self.root, self.names = path, find_files(path, suffixes, skip=[output] if output else [])
+        elif self.is_single:
+            self.root, self.names = path.parent, [path.name]
+        elif path.suffix.lower() in (".txt", ".csv", ".lst") and path.is_file():
+            self.root, self.names = read_list(path, suffixes)
+        else:
+            problem = "is of no kind that we read" if path.exists() else "does not exist"
+            raise InputError(f"{path} {problem}. Give a folder, a .txt list, or a file of {', '.join(suffixes)}.")
+        if not self.names:
+            raise InputError(f"There is no file of {', '.join(suffixes)} in {path}. Check --input.")
+        check_mels(self.root, [name for name in self.names if _is_mel(name)], features, cache_dir)
+        Recordings.checked(self.root, [name for name in self.names if not _is_mel(name)], cache_dir)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def plan(self, random: np.random.Generator) -> range:
+        return range(len(self))
+
+    def load(self, entry: int, random: object = None) -> Clip:
+        path = self.root / self.names[entry]
+        if _is_mel(path.name):
+            return Clip(entry, str(path), read_mel(path, self.features.n_mels))
+        audio = torch.from_numpy(read_audio(path, self.features.sample_rate))
+        return Clip(entry, str(path), self.features.mel(audio), samples=len(audio))
+
+    def targets(self, output: Path, suffix: str) -> list[Path]:
+        """Each input's result: `output` itself for one file if it ends in `suffix`, or else a matching path under it."""
+        is_file = output.suffix.lower() == suffix and not output.is_dir()
+        if is_file and not self.is_single:
+            raise InputError(f"--output {output} names one file, but the input is a folder or a list. Give a folder.")
+        if not is_file and (output.is_file() or output.suffix.lower() in (*AUDIO_SUFFIXES, *MEL_SUFFIXES)):
+            raise InputError(f"--output {output} must be a folder, or for a single input a {suffix} file.")
+        targets = [output] if is_file else [output / (bare_name(name) + suffix) for name in self.names]
+        inputs, makers = {(self.root / name).resolve() for name in self.names}, dict[Path, str]()
+        for name, target in zip(self.names, targets, strict=True):
+            if target.resolve() in inputs:
+                raise InputError(f"--output {output} would overwrite the input {target}. Give another path.")
+            if (other := makers.setdefault(target, name)) != name:
+                raise InputError(f"{other} and {name} in {self.root} would both become {target}. Rename or move one.")
+        return targets
+
+    def wav_targets(self, output: Path) -> list[Path]:
+        targets = self.targets(output, ".wav")
+        if foreign := next((path for path in targets if path.exists() and not is_our_wav(path)), None):
+            raise InputError(
+                f"--output {output} would overwrite {foreign}, which is not an earlier result. Give another path."
+            )
+        return targets
+
+    def write_result(self, targets: list[Path], result: Vocoded) -> None:
+        samples = result.samples
+        if (clipped := np.count_nonzero(samples > 1) + np.count_nonzero(samples < -1)) > _AUDIBLE_CLIPPING * len(
+            samples
+        ):
+            warn(f"{clipped / len(samples):.1%} of {targets[result.number]} is beyond full scale, and is clipped.")
+        write_wav(targets[result.number], samples, self.features.sample_rate)
+
+    def write_mels(self, output: Path, suffix: str) -> None:
+        """A mel that is there already is kept if it is the same, and refused if it is not: it may be the user's own."""
+        with progress_bar("Writing mels", len(self), "files") as bar:
+            for number, target in enumerate(self.targets(output, suffix)):
+                mel = self.load(number).mel
+                if not target.exists():
+                    write_mel(target, mel)
+                elif (old := read_mel(target, len(mel))).shape != mel.shape or not torch.allclose(old, mel, atol=1e-2):
+                    raise InputError(f"{target} holds another mel already. Give another --output, or move it away.")
+                bar.update()
+
+
+def _is_mel(name: str) -> bool:
+    return name.lower().endswith(MEL_SUFFIXES)

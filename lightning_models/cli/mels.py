@@ -1,0 +1,36 @@
+"""The `mels` command."""
+
+import argparse
+
+from lightning_models.audio.files import AUDIO_SUFFIXES
+from lightning_models.cli.parser import build_parser, parse
+from lightning_models.cli.running import instantiate
+from lightning_models.cli.sources import gather
+from lightning_models.datamodules.base import absolute
+from lightning_models.datamodules.vocoding.prediction import Inputs
+from lightning_models.errors import InputError
+from lightning_models.reporting import say
+from lightning_models.vocoding.module import Vocoder
+
+
+def run(args: list[str]) -> None:
+    own = argparse.ArgumentParser(
+        "lightning-models mels",
+        description="Write a vocoder's mels, as [bands, frames], under the recordings' relative paths.",
+        epilog="Name the vocoder with --ckpt_path or --config. With a config, --model.features.NAME changes a setting.",
+        allow_abbrev=False,
+    )
+    own.add_argument("--input", required=True, help="a recording, a folder or a list")
+    own.add_argument("--output", required=True, help="a folder, or for one recording a .pt or .npy file")
+    own.add_argument("--format", choices=["pt", "npy"], help="by default the output's own ending, or else pt")
+    known, rest = own.parse_known_args(args)
+    sources = gather("predict", rest)
+    if sources.model_class is None or not issubclass(sources.model_class, Vocoder):
+        raise InputError("Say whose mels to write: give a vocoder's --ckpt_path, or a recipe as --config.")
+    parser = build_parser("predict", sources)
+    built = instantiate(parser, parse(parser, "predict", sources), sources)
+    output = absolute(known.output)
+    suffix = f".{known.format or ('npy' if output.suffix.lower() == '.npy' else 'pt')}"
+    inputs = Inputs(absolute(known.input), AUDIO_SUFFIXES, built.model.features, built.data.cache_dir, output)
+    inputs.write_mels(output, suffix)
+    say(f"Wrote {len(inputs):,} mel{'s' * (len(inputs) > 1)} to {output}.")

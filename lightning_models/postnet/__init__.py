@@ -1,0 +1,8 @@
+"""The CBHG post-net, from mels to linear magnitudes, and Griffin-Lim from there to sound."""
+
+from lightning_models.postnet.architecture import Architecture
+from lightning_models.postnet.features import PostNetFeatures
+from lightning_models.postnet.module import PostNet
+from lightning_models.postnet.network import PostNetNetwork
+
+__all__ = ["Architecture", "PostNet", "PostNetFeatures", "PostNetNetwork"]

@@ -1,0 +1,132 @@
+"""The post-net's LightningModule."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_models.optim import OptimizerSettings, ScheduleSettings
+from lightning_models.postnet import originals
+from lightning_models.postnet.architecture import Architecture, Cell
+from lightning_models.postnet.features import PostNetFeatures
+from lightning_models.postnet.network import PostNetNetwork
+from lightning_models.settings import check_range, plain, with_changes
+from lightning_models.training.persistent import Assets
+from lightning_models.vocoding.batch import Segments
+from lightning_models.vocoding.module import Vocoder
+
+_FEATURES, _OPTIMIZER = PostNetFeatures(), OptimizerSettings(name="adam", lr=1e-3)
+_SCHEDULE = ScheduleSettings(name="noam", warmup_steps=4000)
+
+
+class PostNet(Vocoder[Architecture]):
+    """The CBHG post-net of Transformer-TTS and Parakeet, with Griffin-Lim.
+
+    Args:
+        features: How mels and magnitudes are made. They travel in the checkpoint.
+        width: The width of the CBHG.
+        bank_size: The number of chained convolutions, whose kernels grow from 1 to this.
+        highway_layers: The number of highway layers.
+        gru_layers: The number of bidirectional GRU layers.
+        gru_cell: Parakeet's weights need its own cell. Torch's is faster.
+        skip_width: Add a path of this width round the CBHG, which starts as the mel spread over the bins. A short run
+            then goes much further. Null is the originals' network.
+        skip_layers: That path's depth.
+        griffin_lim_iterations: The rounds in which a phase is found.
+        power: Amplitudes are raised to this power before Griffin-Lim, which sharpens them.
+        optimizer: The optimiser.
+        schedule: The learning-rate schedule.
+        monitor: The validation score that picks `best.ckpt` and stops training: val/loss or val/mel_distance.
+        previews: How many evaluated clips are saved as sound and pictures.
+        init_from: A checkpoint to fine-tune. Its architecture and features are used.
+        freeze: Parts of parameter names that are not trained, such as `bank`.
+    """
+
+    name = "postnet"
+    tables = ("output",)
+    network: PostNetNetwork
+
+    def __init__(
+        self,
+        *,
+        features: PostNetFeatures = _FEATURES,
+        width: int = Architecture.width,
+        bank_size: int = Architecture.bank_size,
+        highway_layers: int = Architecture.highway_layers,
+        gru_layers: int = Architecture.gru_layers,
+        gru_cell: Cell = "torch",
+        skip_width: int | None = None,
+        skip_layers: int = Architecture.skip_layers,
+        griffin_lim_iterations: int = 60,
+        power: float = 1.2,
+        optimizer: OptimizerSettings = _OPTIMIZER,
+        schedule: ScheduleSettings = _SCHEDULE,
+        monitor: str = "val/loss",
+        previews: int = 2,
+        init_from: str | Path | None = None,
+        freeze: Sequence[str] = (),
+    ) -> None:
+        sizes = width, bank_size, highway_layers, gru_layers
+        super().__init__(
+            Architecture(with_changes(_FEATURES, features), *sizes, gru_cell, skip_width, skip_layers),
+            optimizer=with_changes(_OPTIMIZER, optimizer),
+            schedule=with_changes(_SCHEDULE, schedule),
+            monitor=monitor,
+            init_from=init_from,
+            keep_assets=False,
+            freeze=freeze,
+        )
+        self.hparams.update(features=plain(self.features))
+        self.griffin_lim_iterations, self.power, self.previews = griffin_lim_iterations, power, previews
+        check_range(self, "griffin_lim_iterations", "previews", low=0)
+        check_range(self, "power", low=0.1, below=4)
+        self._adopt({})
+
+    @classmethod
+    def import_original(cls, path: str | os.PathLike[str], **settings: Any) -> tuple[Self, dict[str, Any]]:
+        original = originals.read(Path(path), settings)
+        model = cls.with_weights(original.settings, {}, original.weights, path)
+        return model, model.continuation_checkpoint(original.position, original.optimizer_states)
+
+    def _build(self, assets: Assets) -> None:
+        self.network = PostNetNetwork(self.architecture)
+
+    def forward(self, mel: Tensor, lengths: Any = None) -> Tensor:
+        """Magnitudes [batch, frames, bins] of [batch, frames, bands], as in the originals."""
+        magnitude: Tensor = self.network(mel, None if lengths is None else torch.as_tensor(lengths, device=mel.device))
+        return magnitude
+
+    def training_step(self, batch: Segments, batch_idx: int) -> Tensor:
+        magnitude, target = (
+            self.forward(batch.mel.mT, batch.lengths).float(),
+            batch.target,
+        )  # Both have zeros as padding.
+        if batch.bins is not None:
+            is_wanted = torch.arange(target.shape[2], device=self.device) < batch.bins[:, None, None]
+            target = torch.where(is_wanted, target, magnitude.detach())
+        frames = target.shape[0] * target.shape[1] if batch.lengths is None else batch.lengths.sum()
+        return self.weigh_by_count(F.l1_loss(magnitude, target, reduction="sum") / target.shape[2], frames)
+
+    def _clip_loss(self, mel: Tensor, audio: Tensor) -> tuple[Tensor, int]:
+        target = self.features.mel_and_magnitude(audio)[1].T.contiguous().to(self.device)
+        return F.l1_loss(self.forward(mel.T[None])[0].float(), target), len(target)
+
+    def _resynthesise(self, mel: Tensor) -> Tensor:
+        magnitude = self.forward(mel.T[None].to(self.device))[0].float().cpu().T
+        return self.architecture.features.griffin_lim(magnitude, self.griffin_lim_iterations, self.power)
+
+    def vocode(self, mel: Any, lengths: Any = None) -> Tensor:
+        """Audio [batch, hop * (frames - 1)] for [batch, bands, frames], or one row of it for one [bands, frames].
+
+        `lengths` gives each clip's frames; its audio is followed by zeros.
+        """
+        clips, frames, is_batch = self._checked_clips(mel, lengths)
+        with self.inference():
+            audio = self._joined(
+                clips, self.features.hop_length * (frames - 1), lambda _, clip: [self._resynthesise(clip)]
+            )
+        return audio if is_batch else audio[0]

@@ -1,0 +1,97 @@
+"""The chained CBHG of Transformer-TTS and Parakeet as a plain module. Sequences are [batch, frames, channels]."""
+
+import torch
+from torch import Tensor, nn
+
+from lightning_models import kernels
+from lightning_models.postnet.architecture import Architecture
+from lightning_models.postnet.recurrent import BidirectionalGRU
+from lightning_models.postnet.skip import FrameSkip
+
+
+class _Frames:
+    """Which frames of a padded batch are real."""
+
+    def __init__(self, mel: Tensor, lengths: Tensor | None) -> None:
+        self.mask = self.rows = None
+        if lengths is not None:
+            self.mask = (torch.arange(mel.shape[1], device=mel.device) < lengths[:, None])[..., None]
+            self.rows = self.mask.flatten().nonzero().squeeze(1)
+
+    def cleared(self, sequence: Tensor) -> Tensor:
+        """With zeros for padding, which is what a convolution sees past the end of a clip that is alone."""
+        return sequence if self.mask is None else sequence.masked_fill(~self.mask, 0)
+
+    def normalised(self, norm: nn.Module, sequence: Tensor) -> Tensor:
+        """Only real frames reach `norm`, and the padding comes out cleared."""
+        flat = sequence.flatten(0, 1)
+        if self.rows is None:
+            return norm(flat).view(sequence.shape)  # type: ignore[no-any-return]
+        real = norm(flat.index_select(0, self.rows))
+        return real.new_zeros(flat.shape).index_copy_(0, self.rows, real).view(sequence.shape)  # type: ignore[no-any-return]
+
+
+class _NormedConvolution(nn.Module):
+    def __init__(self, inputs: int, outputs: int, taps: int) -> None:
+        super().__init__()
+        self.convolution, self.norm = nn.Conv1d(inputs, outputs, taps), nn.BatchNorm1d(outputs)
+
+    def forward(self, sequence: Tensor, frames: _Frames) -> Tensor:
+        weight = self.convolution.weight  # One of an even length sees a frame more of the past than of the future.
+        result = kernels.convolve(sequence, weight, self.convolution.bias, padding=weight.shape[2] // 2)
+        return frames.normalised(self.norm, result[:, : sequence.shape[1]])
+
+
+class _Highway(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.transform, self.gate = _xavier(width, width), _xavier(width, width)
+
+    def forward(self, sequence: Tensor) -> Tensor:
+        changed: Tensor = self.transform(sequence).relu_()
+        return torch.addcmul(sequence, self.gate(sequence).sigmoid_(), changed - sequence)
+
+
+def _xavier(inputs: int, outputs: int) -> nn.Linear:
+    layer = kernels.Linear(inputs, outputs)
+    nn.init.xavier_uniform_(layer.weight)
+    return layer
+
+
+class PostNetNetwork(nn.Module):
+    def __init__(self, architecture: Architecture | None = None) -> None:
+        super().__init__()
+        self.architecture = sizes = architecture or Architecture()
+        width, features, half = sizes.width, sizes.features, sizes.width // 2
+        self.input = _xavier(features.n_mels, width)
+        self.bank = nn.ModuleList(_NormedConvolution(width, width, taps + 1) for taps in range(sizes.bank_size))
+        self.merge = _NormedConvolution(sizes.bank_size * width, width, 3)
+        self.projection = _NormedConvolution(width, width, 3)
+        self.highway = nn.Sequential(*(_Highway(width) for _ in range(sizes.highway_layers)))
+        self.grus = nn.ModuleList(
+            BidirectionalGRU(2 * half if layer else width, half, sizes.gru_cell) for layer in range(sizes.gru_layers)
+        )
+        self.output = _xavier(2 * half, features.bins)
+        self.skip = FrameSkip(features, sizes.skip_width, sizes.skip_layers) if sizes.skip_width else None
+
+    def _merged_bank(self, sequence: Tensor, frames: _Frames) -> Tensor:
+        """Each layer of the bank reads the one before. Its share of the merge is added at once, so none is stacked."""
+        merge, total = self.merge.convolution, None
+        for layer, share in zip(self.bank, merge.weight.chunk(len(self.bank), dim=1), strict=True):
+            sequence = layer(sequence, frames).relu()
+            pooled = kernels.max_pool(sequence, 2, stride=1, padding=1)[:, :-1]  # Over a frame and the one before.
+            part = kernels.convolve(frames.cleared(pooled), share, merge.bias if total is None else None, padding=1)
+            total = part.float() if total is None else total + part
+        assert total is not None
+        return frames.normalised(self.merge.norm, total).relu()
+
+    def forward(self, mel: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """Magnitudes [batch, frames, bins] of [batch, frames, bands]. Past a clip's length they are zero."""
+        frames = _Frames(mel, lengths)
+        mel = frames.cleared(mel)
+        start = frames.cleared(self.input(mel))
+        hidden = self.highway(self.projection(self._merged_bank(start, frames), frames) + start).transpose(0, 1)
+        for gru in self.grus:
+            hidden = gru(hidden, lengths)
+        hidden = hidden.transpose(0, 1)
+        return frames.cleared(self.skip(mel, frames.mask, hidden, self.output) if self.skip else self.output(hidden))

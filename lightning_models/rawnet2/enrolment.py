@@ -1,0 +1,101 @@
+"""Known speakers, and finding out which of them a recording is."""
+
+import hashlib
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import safetensors.numpy
+
+from lightning_models.errors import InputError
+from lightning_models.rawnet2.metrics import unit_rows
+from lightning_models.storage.atomic import atomic_write
+
+if TYPE_CHECKING:
+    from lightning_models.rawnet2.module import RawNet2
+
+_FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Identification:
+    name: str | None
+    """The closest speaker, or None if even that one's score is below the threshold."""
+    score: float
+    scores: dict[str, float]
+    """Every enrolled speaker's, the best first."""
+
+
+def _fingerprint(model: "RawNet2") -> str:
+    """Of all that an embedding depends on."""
+    tensors = [value for name, value in model.network.state_dict().items() if not name.startswith("classifier.")]
+    tensors += [model.calibration[name] for name in ("mean", "within") if model.scoring.whitening is not None]
+    checksum = hashlib.sha256(repr(model.scoring.whitening).encode())
+    for tensor in tensors:
+        checksum.update(tensor.cpu().float().numpy().tobytes())
+    return checksum.hexdigest()
+
+
+class Enrolments:
+    """Speakers' embeddings by name. They mean something only to the model that made them."""
+
+    def __init__(self, model: "RawNet2") -> None:
+        self.model = model
+        self._embeddings: dict[str, np.ndarray] = {}  # [recordings, size] for each name.
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._embeddings)
+
+    def enrol(self, name: str, audio: Any, sample_rate: int | None = None) -> None:
+        """Add a recording, or a list of them, to a new or a known speaker."""
+        if not isinstance(name, str) or not name:
+            raise InputError(f"A speaker's name must be some text, not {name!r}.")
+        new = np.atleast_2d(self.model.embed(audio, sample_rate).cpu().numpy())
+        if not len(new):
+            raise InputError(f"There is no recording to enrol {name} with.")
+        self._embeddings[name] = np.concatenate([self._embeddings.get(name, new[:0]), new])
+
+    def remove(self, name: str) -> None:
+        if self._embeddings.pop(name, None) is None:
+            raise InputError(f"Nobody is enrolled as {name!r}.")
+
+    def identify(self, audio: Any, sample_rate: int | None = None, threshold: float | None = None) -> Identification:
+        """Compare a recording with each speaker's mean. A `threshold` of minus infinity always names somebody."""
+        if not self._embeddings:
+            raise InputError("Nobody is enrolled yet. Call `enrol` first.")
+        threshold = self.model.require_threshold(threshold)
+        # Each recording counts alike, and the mean keeps the usual length, which AS-norm's centring assumes.
+        means = [unit_rows(rows).mean(0) * np.linalg.norm(rows, axis=1).mean() for rows in self._embeddings.values()]
+        embeddings = np.stack([*means, self.model.embed([audio], sample_rate)[0].cpu().numpy()])
+        pairs = np.stack([np.arange(len(means)), np.full(len(means), len(means))], axis=1)
+        scores = zip(self._embeddings, self.model.scorer().scores(embeddings, pairs).tolist(), strict=True)
+        ranking = sorted(scores, key=lambda item: -item[1])
+        name, score = ranking[0]
+        return Identification(name if score >= threshold else None, score, dict(ranking))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a safetensors file, atomically."""
+        record = {"format_version": _FORMAT_VERSION, "model": _fingerprint(self.model), "names": self.names}
+        arrays = {str(number): rows for number, rows in enumerate(self._embeddings.values())}
+        with atomic_write(Path(path)) as stream:
+            stream.write(safetensors.numpy.save(arrays, {"enrolments": json.dumps(record)}))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], model: "RawNet2") -> Self:
+        enrolments = cls(model)
+        try:
+            with safetensors.safe_open(path, "numpy") as file:
+                record = json.loads(file.metadata()["enrolments"])
+                is_later, maker = record["format_version"] > _FORMAT_VERSION, record["model"]
+                enrolments._embeddings = {name: file.get_tensor(str(i)) for i, name in enumerate(record["names"])}
+        except (safetensors.SafetensorError, FileNotFoundError, KeyError, TypeError, ValueError):
+            raise InputError(f"{path} is missing, damaged or no file of enrolments. Check the path.") from None
+        if is_later:
+            raise InputError(f"{path} is of a later format than this release reads. Upgrade lightning-models.")
+        if maker != _fingerprint(model):
+            raise InputError(f"{path} was made with another model. Load that one, or enrol the speakers again.")
+        return enrolments

@@ -1,0 +1,296 @@
+"""RawNet2's LightningModule."""
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_models.errors import InputError
+from lightning_models.optim import OptimizerSettings, ScheduleSettings
+from lightning_models.rawnet2 import jung
+from lightning_models.rawnet2.architecture import Architecture, Loss, Pooling
+from lightning_models.rawnet2.batch import Crops, Embedded, SpeakerData, Utterances
+from lightning_models.rawnet2.evaluation import evaluate
+from lightning_models.rawnet2.layout import TrialFiles, sample_speakers, speaker_set
+from lightning_models.rawnet2.network import RawNet2Network
+from lightning_models.rawnet2.scoring import Calibration, Scorer, Scoring, describe_speakers
+from lightning_models.rawnet2.trials import Trials
+from lightning_models.rawnet2.windows import any_windows
+from lightning_models.reporting import progress_bar, say
+from lightning_models.settings import check_range, plain, with_changes
+from lightning_models.training.evaluation import Evaluation
+from lightning_models.training.module import BaseModule
+from lightning_models.training.persistent import Assets
+from lightning_models.training.weights import RowNames
+
+_OPTIMIZER = OptimizerSettings(name="adam", lr=1e-3, weight_decay=1e-4, no_decay=["*norm"], amsgrad=True)
+_SCHEDULE = ScheduleSettings(name="inverse_time")
+_WINDOWS_AT_ONCE = 32
+_AnyPath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Verification:
+    score: float
+    same_speaker: bool
+    threshold: float
+
+    def __bool__(self) -> bool:
+        return self.same_speaker
+
+
+class RawNet2(BaseModule[Architecture]):
+    """Speaker verification from raw audio, after Jung et al. (2020).
+
+    Args:
+        sample_rate: Recordings are resampled to this rate.
+        window: The samples in a training crop, and in each window of a recording that is embedded.
+        sinc_filters: The number of learnt band-pass filters.
+        sinc_taps: Their length.
+        channels: Each residual block's width.
+        gru_size: The GRU's width.
+        gru_layers: Its depth.
+        embedding_size: The length of an embedding.
+        pre_activation: Whether a block normalises its input. The published weights are of a network that does not.
+        energy_hop: Take each filter's log energy once in so many samples, and pool no further. A small network then
+            learns far sooner. Null is the original's network.
+        pooling: What sums a window up: the original's `gru`, or the mean and deviation over time.
+        loss: The original's `softmax`, or the additive angular margin `aam`.
+        margin: For `aam`, the margin in radians.
+        margin_steps: For `aam`, the steps between which the margin rises from zero.
+        aam_scale: For `aam`, the factor on the cosines.
+        overlap: The samples that consecutive windows share. Null means a fifth of the window, as in the original.
+        whitening: Whiten embeddings by the training speakers' covariance within a speaker, to which this share of
+            its mean variance is added. Null turns it off.
+        as_norm: Normalise scores against this many of the closest training speakers, such as 300. Null turns it off.
+        dcf_prior: The share of same-speaker trials that minDCF assumes.
+        optimizer: The optimiser.
+        schedule: The learning-rate schedule.
+        monitor: The validation score that picks `best.ckpt` and stops training: val/eer, val/min_dcf or val/loss.
+        plots: Save a DET curve and score histograms at each evaluation.
+        init_from: A checkpoint to fine-tune. Its architecture is used, and speakers of the same name keep their rows.
+        freeze: Parts of parameter names that are not trained, such as `front*`.
+    """
+
+    name = "rawnet2"
+    score_modes: ClassVar[dict[str, Literal["min", "max"]]] = {"eer": "min", "min_dcf": "min", "loss": "min"}
+    tables = ("classifier",)
+    nominal_count = 100
+    network: RawNet2Network
+
+    def __init__(
+        self,
+        *,
+        sample_rate: int = Architecture.sample_rate,
+        window: int = Architecture.window,
+        sinc_filters: int = Architecture.sinc_filters,
+        sinc_taps: int = Architecture.sinc_taps,
+        channels: Sequence[int] = Architecture.channels,
+        gru_size: int = Architecture.gru_size,
+        gru_layers: int = Architecture.gru_layers,
+        embedding_size: int = Architecture.embedding_size,
+        pre_activation: bool = True,
+        energy_hop: int | None = None,
+        pooling: Pooling = "gru",
+        loss: Loss = "softmax",
+        margin: float = 0.2,
+        margin_steps: tuple[int, int] = (0, 1000),
+        aam_scale: float = 32.0,
+        overlap: int | None = None,
+        whitening: float | None = None,
+        as_norm: int | None = None,
+        dcf_prior: float = 0.01,
+        optimizer: OptimizerSettings = _OPTIMIZER,
+        schedule: ScheduleSettings = _SCHEDULE,
+        monitor: str = "val/eer",
+        plots: bool = True,
+        init_from: str | Path | None = None,
+        freeze: Sequence[str] = (),
+    ) -> None:
+        sizes = sample_rate, window, sinc_filters, sinc_taps, tuple(channels), gru_size, gru_layers, embedding_size
+        super().__init__(
+            Architecture(*sizes, pre_activation, energy_hop, pooling, loss),
+            optimizer=with_changes(_OPTIMIZER, optimizer),
+            schedule=with_changes(_SCHEDULE, schedule),
+            monitor=monitor,
+            init_from=init_from,
+            keep_assets=False,
+            freeze=freeze,
+        )
+        self.margin, self.margin_steps, self.aam_scale = margin, margin_steps, aam_scale
+        self.overlap, self.dcf_prior, self.plots = overlap, dcf_prior, plots
+        self.scoring = Scoring(whitening, as_norm)
+        check_range(self, "margin", low=0, below=1)
+        check_range(self, "overlap", low=0)
+        check_range(self, "aam_scale", low=1)
+        check_range(self, "dcf_prior", low=1e-9, below=1)
+        if not 0 <= margin_steps[0] <= margin_steps[1]:
+            raise InputError(f"margin_steps must be a first and a last step, but it is {list(margin_steps)}.")
+
+    @classmethod
+    def import_original(cls, path: _AnyPath, **settings: Any) -> tuple[Self, dict[str, Any]]:
+        """The settings `trials`, `trials_dir` and `cohort_dir` go to `calibrate`."""
+        places = {name: settings.pop(name) for name in ("trials", "trials_dir", "cohort_dir") if name in settings}
+        original, speakers = jung.read(Path(path), settings)
+        assets = {"speakers": [f"#{number}" for number in range(speakers)], "named": False}
+        model = cls.with_weights(original.settings, assets, original.weights, path)
+        if "trials" in places:
+            model.calibrate(**places)
+        elif places:
+            raise InputError(f"{min(places)} is for calibrating, so give trials too.")
+        else:
+            say("The model has no threshold until it is calibrated on a trial list: give the setting `trials`.")
+        return model, model.continuation_checkpoint(original.position, original.optimizer_states)
+
+    def _assets_from_data(self, datamodule: Any) -> Assets | None:
+        names = datamodule.class_names() if isinstance(datamodule, SpeakerData) else None
+        return None if names is None else {"speakers": names, "named": True}
+
+    def _build(self, assets: Assets) -> None:
+        self.network = RawNet2Network(self.architecture, len(assets["speakers"]))
+
+    def _row_names(self, assets: Assets) -> RowNames:
+        parts = ("weight", "bias") if self.architecture.loss == "softmax" else ("weight",)
+        return {f"network.classifier.{part}": assets["speakers"] for part in parts}
+
+    @property
+    def sample_rate(self) -> int:
+        return self.architecture.sample_rate
+
+    @property
+    def windowing(self) -> tuple[int, int, int]:
+        """The sample rate, the window and the overlap."""
+        window = self.architecture.window
+        overlap = round(window / 5) if self.overlap is None else self.overlap
+        if overlap >= window:
+            raise InputError(
+                f"overlap ({overlap:,}) must be below this network's window ({window:,}). Give a smaller one."
+            )
+        return self.sample_rate, window, overlap
+
+    def forward(self, waveform: Tensor) -> Tensor:
+        """The network's embeddings of [batch, window]."""
+        self.require_network()
+        embeddings: Tensor = self.network(waveform)
+        return embeddings
+
+    def training_step(self, batch: Crops, batch_idx: int) -> Tensor:
+        (first, last), step = self.margin_steps, self.global_step
+        margin = self.margin * (1 if step >= last else max(step - first, 0) / max(last - first, 1))
+        logits = self.network.logits(self.network(batch.waveform), batch.labels, margin, self.aam_scale)
+        return self.weigh_by_count(F.cross_entropy(logits, batch.labels, reduction="sum"), len(batch.labels))
+
+    def batch_counts(self, batch: Crops) -> dict[str, int]:
+        return {"items": len(batch.labels)}
+
+    def _mean_embeddings(self, recordings: Iterable[Iterable[np.ndarray]], count: int) -> np.ndarray:
+        """[count, size]: the mean over each recording's windows, of which only a batchful is held."""
+        sums, windows = np.zeros((count, self.architecture.embedding_size)), np.zeros((count, 1))
+        owned = ((owner, window) for owner, recording in enumerate(recordings) for window in recording)
+        while batch := list(itertools.islice(owned, _WINDOWS_AT_ONCE)):
+            owners = [owner for owner, _ in batch]
+            waveform = torch.from_numpy(np.stack([window for _, window in batch])).to(self.device)
+            np.add.at(sums, owners, self.forward(waveform).float().cpu().numpy())
+            np.add.at(windows, owners, 1)
+        return (sums / windows).astype(np.float32)
+
+    def predict_step(self, batch: Utterances, batch_idx: int) -> np.ndarray:
+        """The network's own embeddings. Whitening is left to the writer, which does it once for all."""
+        return self._mean_embeddings((one() if callable(one) else one for one in batch.windows), len(batch.numbers))
+
+    def evaluate_batch(self, batch: Utterances) -> dict[int, Embedded]:
+        records = map(Embedded, self.predict_step(batch, 0), batch.speakers)
+        return dict(zip(batch.numbers, records, strict=True))
+
+    def score(self, records: list[Embedded]) -> Evaluation:
+        datamodule = getattr(self.trainer, "datamodule", None)
+        if not isinstance(datamodule, SpeakerData):
+            raise InputError("Scoring needs a trial list. Give the Trainer a RawNet2DataModule.")
+        embeddings, speakers = np.stack([r.embedding for r in records]), np.array([r.speaker for r in records])
+        count = int((speakers < 0).sum())
+        learnt = describe_speakers(embeddings[count:], speakers[count:]) if count < len(records) else {}
+        trials = datamodule.trials("test" if self.trainer.testing else "val")
+        if not self._is_fitting:
+            evaluation = evaluate(trials, embeddings[:count], self.scorer(), self.dcf_prior)[0]
+        else:
+            # The Trainer's limits may have ended the validation before it came to the training speakers.
+            scoring = self.scoring if learnt else Scoring()
+            evaluation = self._calibrate(trials, embeddings[:count], scoring, learnt)
+        evaluation.pictures = evaluation.pictures if self.plots else {}
+        return evaluation
+
+    def _calibrate(self, trials: Trials, embeddings: np.ndarray, scoring: Scoring, learnt: Calibration) -> Evaluation:
+        evaluation, threshold = evaluate(trials, embeddings, Scorer(scoring, learnt), self.dcf_prior)
+        self.calibration = learnt | {"threshold": threshold, "scoring": plain(scoring)}
+        return evaluation
+
+    def scorer(self) -> Scorer:
+        """A run that stopped before it could measure its training speakers scores by the plain cosine."""
+        is_early = self.assets is not None and self.assets["named"] and "cohort" not in self.calibration
+        if is_early and self.scoring.needs_speakers:
+            say("No validation has measured this model's training speakers, so whitening and as_norm are left out.")
+        return Scorer(Scoring() if is_early else self.scoring, self.calibration)
+
+    @property
+    def threshold(self) -> float | None:
+        """The score at which both errors were equal in validation or calibration, if that scored as the model does now."""
+        return self.calibration.get("threshold") if self.calibration.get("scoring") == plain(self.scoring) else None
+
+    def require_threshold(self, given: float | None) -> float:
+        if (threshold := self.threshold if given is None else given) is None:
+            raise InputError(
+                "This model has no threshold: it was imported, was never validated, or scores in another way than it "
+                "did then. Call `calibrate` with a trial list, or give `threshold`."
+            )
+        return threshold
+
+    def _raw_embeddings(self, recordings: Sequence[Any], sample_rate: int | None = None) -> np.ndarray:
+        def windows() -> Iterator[Iterator[np.ndarray]]:
+            with progress_bar("Embedding", len(recordings), "recordings") as bar:
+                for recording in recordings:
+                    yield any_windows(recording, sample_rate, *self.windowing)
+                    bar.update()
+
+        with self.inference():
+            return self._mean_embeddings(windows(), len(recordings))
+
+    def embed(self, audio: Any, sample_rate: int | None = None) -> Tensor:
+        """[size] for a path or a waveform, and [n, size] for a list of them. It is not scaled to length one.
+
+        A waveform may have an axis of channels. `sample_rate` is the waveforms', if it is not the model's.
+        """
+        is_list = isinstance(audio, list | tuple) and not (audio and isinstance(audio[0], int | float))
+        embeddings = self.scorer().finish(self._raw_embeddings(audio if is_list else [audio], sample_rate))
+        return torch.from_numpy(embeddings if is_list else embeddings[0]).to(self.device)
+
+    def verify(self, a: Any, b: Any, threshold: float | None = None, sample_rate: int | None = None) -> Verification:
+        """Whether two paths or waveforms have one speaker: whether their score reaches `threshold`, or the model's."""
+        threshold, scorer = self.require_threshold(threshold), self.scorer()
+        score = float(scorer.scores(scorer.finish(self._raw_embeddings([a, b], sample_rate)), np.array([[0, 1]]))[0])
+        return Verification(score, score >= threshold, threshold)
+
+    def calibrate(
+        self, trials: _AnyPath, trials_dir: _AnyPath | None = None, cohort_dir: _AnyPath | None = None
+    ) -> dict[str, float]:
+        """Set the threshold from a trial list, and give the scores on it. `save_checkpoint` then keeps it.
+
+        The recordings are under `trials_dir`, or beside the list. `cohort_dir` has other speakers, laid out like
+        training data, for `whitening` and `as_norm` to learn from.
+        """
+        found = TrialFiles.read(Path(trials), None if trials_dir is None else Path(trials_dir), labelled=True)
+        learnt = {name: self.calibration[name] for name in ("mean", "within", "cohort") if name in self.calibration}
+        if cohort_dir is not None:
+            cohort = speaker_set(Path(cohort_dir))
+            chosen = sample_speakers(cohort.labels)
+            paths = [cohort.root / cohort.files[number] for number in chosen]
+            learnt = describe_speakers(self._raw_embeddings(paths), cohort.labels[chosen])
+        Scorer(self.scoring, learnt)  # If it lacks something, it says so before the work.
+        embeddings = self._raw_embeddings([found.root / name for name in found.files])
+        return self._calibrate(found.trials, embeddings, self.scoring, learnt).scores

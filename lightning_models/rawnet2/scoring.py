@@ -1,0 +1,68 @@
+"""From the network's embeddings to scores, with what is learnt from the training speakers for that."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_models.errors import InputError
+from lightning_models.rawnet2.metrics import as_norm, cosine_scores, unit_rows
+from lightning_models.settings import check_range
+
+Calibration = dict[str, Any]
+"""Perhaps `threshold` and the `scoring` that it is for; and `mean`, `within` and `cohort` of the training speakers."""
+
+
+def describe_speakers(embeddings: np.ndarray, speakers: np.ndarray) -> Calibration:
+    """The mean, the covariance within a speaker, and each speaker's mean."""
+    _, owners, counts = np.unique(speakers, return_inverse=True, return_counts=True)
+    cohort = np.zeros((len(counts), embeddings.shape[1]))
+    np.add.at(cohort, owners, embeddings / counts[owners, None])
+    deviations = embeddings - cohort[owners]
+    found = {"mean": embeddings.mean(0), "within": deviations.T @ deviations / len(owners), "cohort": cohort}
+    return {name: torch.from_numpy(values.astype(np.float32)) for name, values in found.items()}
+
+
+@dataclass(frozen=True)
+class Scoring:
+    whitening: float | None = None
+    as_norm: int | None = None
+
+    def __post_init__(self) -> None:
+        check_range(self, "whitening", low=1e-6)
+        check_range(self, "as_norm", low=2)
+
+    @property
+    def needs_speakers(self) -> bool:
+        return self.whitening is not None or self.as_norm is not None
+
+
+class Scorer:
+    def __init__(self, scoring: Scoring, calibration: Calibration) -> None:
+        if scoring.needs_speakers and "cohort" not in calibration:
+            raise InputError(
+                "whitening and as_norm need the training speakers' embeddings, which this model does not have. Set both "
+                "to null, or get them: by a validation in `fit`, or by `calibrate(trials, cohort_dir=FOLDER)`."
+            )
+        self.scoring = scoring
+        self._parts = {
+            name: calibration[name].cpu().numpy() for name in ("mean", "cohort", "within") if name in calibration
+        }
+        self._matrix: np.ndarray | None = None
+        if scoring.whitening is not None:
+            # The symmetric root is unique, so embeddings agree between machines, whatever signs their eigenvectors have.
+            values, vectors = np.linalg.eigh(self._parts["within"].astype(np.float64))
+            values = values.clip(0) / max(values.mean(), 1e-30) + scoring.whitening
+            self._matrix = ((vectors / np.sqrt(values)) @ vectors.T).astype(np.float32)
+
+    def finish(self, embeddings: np.ndarray) -> np.ndarray:
+        """The network's embeddings as users get them: whitened, if that is on."""
+        return embeddings if self._matrix is None else (embeddings - self._parts["mean"]) @ self._matrix
+
+    def scores(self, finished: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+        if self.scoring.as_norm is None:
+            return cosine_scores(finished, pairs)
+        mean = self.finish(self._parts["mean"])
+        centred, cohort = finished - mean, unit_rows(self.finish(self._parts["cohort"]) - mean)
+        return as_norm(cosine_scores(centred, pairs), centred, pairs, cohort, self.scoring.as_norm)

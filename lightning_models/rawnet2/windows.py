@@ -1,0 +1,56 @@
+"""Cutting a recording into the windows whose embeddings are averaged."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lightning_models.audio.arrays import as_waveform
+from lightning_models.audio.files import examine, read_blocks, resample
+from lightning_models.errors import InputError
+
+_MAX_CHANNELS = 8
+
+
+def tiled(samples: np.ndarray, length: int) -> np.ndarray:
+    """A short recording repeated end to end."""
+    return np.resize(samples, length)
+
+
+def cut_windows(blocks: Iterable[np.ndarray], window: int, overlap: int) -> Iterator[np.ndarray]:
+    """Windows at every hop and then one at the very end, which repeats the one before if they coincide.
+
+    The recording comes in `blocks`, and little more than one of them is held.
+    """
+    held, start, length = np.zeros(0, np.float32), 0, 0  # `start` is the next window's place in `held`.
+    for block in blocks:
+        held, length = np.concatenate([held, block]), length + len(block)
+        while start + window <= len(held) and length > window:
+            yield held[start : start + window]
+            start += window - overlap
+        dropped = max(len(held) - window, 0)
+        held, start = held[dropped:], start - dropped
+    yield tiled(held, window)
+
+
+def file_windows(path: Path, peak: float, rate: int, window: int, overlap: int) -> Iterator[np.ndarray]:
+    return cut_windows((block / (peak or 1) for block in read_blocks(path, rate)), window, overlap)
+
+
+def any_windows(audio: Any, own_rate: int | None, rate: int, window: int, overlap: int) -> Iterator[np.ndarray]:
+    """Of a path, or of samples with or without an axis of channels. The recording is scaled to a peak of one."""
+    if isinstance(audio, str | os.PathLike):
+        return file_windows(Path(audio), examine(Path(audio)).peak, rate, window, overlap)
+    samples = as_waveform(audio)
+    if samples.ndim == 2:
+        if min(samples.shape) > _MAX_CHANNELS:
+            raise InputError(
+                f"Audio of the shape {list(samples.shape)} is no single recording. Give several as a list."
+            )
+        samples = samples.mean(axis=int(np.argmin(samples.shape)))
+    if own_rate is not None and own_rate < 1:
+        raise InputError(f"sample_rate must be positive, but it is {own_rate}.")
+    samples /= np.abs(samples).max() or 1
+    return cut_windows([resample(samples, own_rate or rate, rate)], window, overlap)

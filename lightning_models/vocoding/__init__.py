@@ -1,0 +1,1 @@
+"""What the models that turn mels into sound have in common."""

@@ -1,0 +1,53 @@
+"""The sizes of the network."""
+
+from dataclasses import dataclass, field
+
+from lightning_models.errors import InputError
+from lightning_models.settings import check_range
+from lightning_models.waveglow.features import WaveGlowFeatures
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """The defaults are the original's. `WaveGlow` describes each field."""
+
+    features: WaveGlowFeatures = field(default_factory=WaveGlowFeatures)
+    flows: int = 12
+    layers: int = 8
+    channels: int = 256
+    kernel_size: int = 3
+    group: int = 8
+    early_every: int = 4
+    early_size: int = 2
+    upsample_kernel: int | None = None
+    encoder_channels: int | None = None
+
+    def __post_init__(self) -> None:
+        check_range(self, "flows", "channels", "kernel_size", "early_every", low=1)
+        check_range(self, "layers", low=1, below=17)
+        check_range(self, "group", "encoder_channels", low=2)
+        check_range(self, "early_size", low=0)
+        check_range(self, "upsample_kernel", low=self.features.hop_length)
+        if self.kernel_size % 2 == 0:
+            raise InputError(f"kernel_size must be odd, but it is {self.kernel_size}.")
+        if self.features.hop_length % self.group:
+            raise InputError(
+                f"features.hop_length ({self.features.hop_length}) must be a multiple of group ({self.group}). "
+                "Change one of them."
+            )
+        if self.widths[-1] < 2:
+            raise InputError(
+                f"The early outputs leave the last flow {self.widths[-1]} of the {self.group} channels, and it needs 2. "
+                "Raise early_every, or lower early_size or flows."
+            )
+        if self.encoder_channels and self.upsample_kernel:
+            raise InputError("encoder_channels replaces the upsampler, so leave upsample_kernel at null.")
+
+    @property
+    def widths(self) -> list[int]:
+        """How many of a group's channels each flow works on. The others have left as early outputs."""
+        return [self.group - flow // self.early_every * self.early_size for flow in range(self.flows)]
+
+    @property
+    def groups_per_frame(self) -> int:
+        return self.features.hop_length // self.group

@@ -1,0 +1,199 @@
+"""WaveGlow's LightningModule."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_models.audio.arrays import as_mel, check_mel
+from lightning_models.errors import InputError
+from lightning_models.optim import OptimizerSettings, ScheduleSettings
+from lightning_models.settings import check_range, plain, with_changes
+from lightning_models.training.persistent import Assets
+from lightning_models.vocoding.batch import Segments
+from lightning_models.vocoding.module import Vocoder
+from lightning_models.waveglow import nvidia
+from lightning_models.waveglow.architecture import Architecture
+from lightning_models.waveglow.features import WaveGlowFeatures
+from lightning_models.waveglow.network import Encoded, WaveGlowNetwork
+from lightning_models.waveglow.voice import Sampling, Voice
+
+_FEATURES, _OPTIMIZER, _SCHEDULE = WaveGlowFeatures(), OptimizerSettings(name="adam", lr=1e-4), ScheduleSettings()
+_STREAMED_FRAMES = 32
+
+
+class WaveGlow(Vocoder[Architecture]):
+    """The flow-based vocoder of Prenger, Valle and Catanzaro (2019).
+
+    Args:
+        features: How mels are made. They travel in the checkpoint.
+        flows: The number of flows.
+        layers: The dilated convolutions in each flow.
+        channels: Their width.
+        kernel_size: Their taps.
+        group: How many consecutive samples are folded into one step.
+        early_every: Some channels leave as output after every so many flows.
+        early_size: How many leave.
+        upsample_kernel: The length of the upsampler's kernel. Null means `features.win_length`.
+        encoder_channels: Replace the original's upsampler with a small encoder of this width, and model the audio
+            relative to the mel's loudness. A small network then learns far sooner. Null is the original's network.
+        recompute: Run each flow again in the backward pass, and so keep a tenth of the activations.
+        training_sigma: The deviation of the noise that the loss assumes.
+        sigma: The deviation of the noise in inference. A fully trained model sounds cleaner at about 0.6.
+        denoise: The strength of the denoiser in inference, such as 0.01 or 0.1. Zero turns it off.
+        noise_seed: The seed of the noise in inference.
+        optimizer: The optimiser.
+        schedule: The learning-rate schedule.
+        monitor: The validation score that picks `best.ckpt` and stops training: val/loss or val/mel_distance.
+        previews: How many evaluated clips are saved as sound and pictures.
+        init_from: A checkpoint to fine-tune. Its architecture and features are used.
+        freeze: Parts of parameter names that are not trained, such as `conditioner`.
+    """
+
+    name = "waveglow"
+    tables = ("mix", "start", "end")
+    nominal_count = 12
+    network: WaveGlowNetwork
+
+    def __init__(
+        self,
+        *,
+        features: WaveGlowFeatures = _FEATURES,
+        flows: int = Architecture.flows,
+        layers: int = Architecture.layers,
+        channels: int = Architecture.channels,
+        kernel_size: int = Architecture.kernel_size,
+        group: int = Architecture.group,
+        early_every: int = Architecture.early_every,
+        early_size: int = Architecture.early_size,
+        upsample_kernel: int | None = None,
+        encoder_channels: int | None = None,
+        recompute: bool = False,
+        training_sigma: float = 1.0,
+        sigma: float = Sampling.sigma,
+        denoise: float = Sampling.denoise,
+        noise_seed: int = Sampling.seed,
+        optimizer: OptimizerSettings = _OPTIMIZER,
+        schedule: ScheduleSettings = _SCHEDULE,
+        monitor: str = "val/loss",
+        previews: int = 2,
+        init_from: str | Path | None = None,
+        freeze: Sequence[str] = (),
+    ) -> None:
+        features = with_changes(_FEATURES, features)
+        sizes = flows, layers, channels, kernel_size, group, early_every, early_size
+        super().__init__(
+            Architecture(features, *sizes, upsample_kernel, encoder_channels),
+            optimizer=with_changes(_OPTIMIZER, optimizer),
+            schedule=with_changes(_SCHEDULE, schedule),
+            monitor=monitor,
+            init_from=init_from,
+            keep_assets=False,
+            freeze=freeze,
+        )
+        self.hparams.update(features=plain(self.features))
+        self.recompute, self.training_sigma, self.previews = recompute, training_sigma, previews
+        check_range(self, "training_sigma", low=1e-6)
+        check_range(self, "previews", low=0)
+        self.sampling = Sampling(sigma, denoise, noise_seed)
+        self._voice: Voice | None = None
+        self._adopt({})
+
+    @classmethod
+    def import_original(cls, path: str | os.PathLike[str], **settings: Any) -> tuple[Self, dict[str, Any]]:
+        original = nvidia.read(Path(path), settings)
+        model = cls.with_weights(original.settings, {}, original.weights, path)
+        return model, model.continuation_checkpoint(original.position, original.optimizer_states)
+
+    def _build(self, assets: Assets) -> None:
+        self.network = WaveGlowNetwork(self.architecture, recompute=self.recompute)
+
+    def forward(self, audio: Tensor, mel: Tensor) -> Encoded:
+        """The noise `z` for [batch, samples] and [batch, bands, frames], with `log_det` and `loss(sigma)`."""
+        encoded: Encoded = self.network(audio, mel)
+        return encoded
+
+    def training_step(self, batch: Segments, batch_idx: int) -> Tensor:
+        loss = self.forward(batch.target, batch.mel).loss(self.training_sigma)
+        return self.weigh_by_count(loss * len(batch.mel), len(batch.mel))
+
+    def _clip_loss(self, mel: Tensor, audio: Tensor) -> tuple[Tensor, int]:
+        return self.forward(audio[None].to(self.device), mel[None]).loss(self.training_sigma), len(audio)
+
+    def on_validation_start(self) -> None:
+        """The weights stand still during a validation, a test or a prediction, so they are folded once for each."""
+        self._voice = None
+
+    on_test_start = on_predict_start = on_validation_end = on_test_end = on_predict_end = on_validation_start
+
+    def _resynthesise(self, mel: Tensor) -> Tensor:
+        voice = self._voice = self._voice or Voice(self.network)
+        samples = mel.shape[1] * self.features.hop_length
+        return self._joined([mel], samples, lambda _, clip: voice.whole(clip, self.sampling))[0]
+
+    def _sampling(self, **given: float | None) -> Sampling:
+        return with_changes(self.sampling, {name: value for name, value in given.items() if value is not None})
+
+    def vocode(
+        self,
+        mel: Any,
+        lengths: Any = None,
+        *,
+        sigma: float | None = None,
+        denoise: float | None = None,
+        seed: int | None = None,
+        noise: Sequence[Any] | None = None,
+    ) -> Tensor:
+        """Audio [batch, frames * hop] for [batch, bands, frames], or [frames * hop] for one [bands, frames].
+
+        `lengths` gives each clip's frames; its audio is followed by zeros. `sigma`, `denoise` and `seed` override the
+        model's settings. `noise` replaces the seed with the original's unit draws in its order: the last flow's
+        [batch, channels, groups], and then each early output's, from the last to the first.
+        """
+        sampling = self._sampling(sigma=sigma, denoise=denoise, seed=seed)
+        clips, frames, is_batch = self._checked_clips(mel, lengths)
+        z, voice = None if noise is None else self._as_z(noise, len(clips), frames), Voice(self.network)
+        audio = self._joined(
+            clips,
+            frames * self.features.hop_length,
+            lambda row, clip: voice.whole(clip, sampling, None if z is None else z[row]),
+        )
+        return audio if is_batch else audio[0]
+
+    def _as_z(self, noise: Sequence[Any], clips: int, frames: int) -> Tensor:
+        """[batch, groups, group]"""
+        widths, groups = self.architecture.widths, frames * self.architecture.groups_per_frame
+        counts = [widths[-1], *[self.architecture.early_size] * (len(set(widths)) - 1)]
+        draws = [torch.as_tensor(draw, dtype=torch.float32).cpu() for draw in noise]
+        draws = [draw[None] if draw.dim() == 2 else draw for draw in draws]
+        wanted, found = [[clips, count, groups] for count in counts], [list(draw.shape) for draw in draws]
+        if found != wanted:
+            raise InputError(f"noise must be tensors of the shapes {wanted}, but they are {found}.")
+        return torch.cat(draws[::-1], dim=1).mT
+
+    def stream(
+        self, mel: Any, *, sigma: float | None = None, denoise: float | None = None, seed: int | None = None
+    ) -> Iterator[Tensor]:
+        """Yield pieces of audio that join, along their last axis, to what `vocode` gives.
+
+        `mel` is a whole mel, or an iterable of its consecutive chunks, which is read only as far as is needed.
+        """
+        sampling = self._sampling(sigma=sigma, denoise=denoise, seed=seed)
+        if isinstance(mel, Tensor | np.ndarray):
+            self._checked_clips(mel, None)
+            mel = as_mel(mel, self.features.n_mels).split(_STREAMED_FRAMES, dim=-1)
+        return Voice(self.network).stream(self._checked_chunks(mel), sampling)
+
+    def _checked_chunks(self, chunks: Iterable[Any]) -> Iterator[Tensor]:
+        shape = None
+        for number, given in enumerate(chunks):
+            chunk = as_mel(given, self.features.n_mels, f"Chunk {number}")
+            if (shape := shape or chunk.shape[:-1]) != chunk.shape[:-1]:
+                raise InputError(f"Chunk {number} is {list(chunk.shape)}, but the first began with {list(shape)}.")
+            if chunk.numel():
+                check_mel(chunk, f"Chunk {number}")
+                yield chunk

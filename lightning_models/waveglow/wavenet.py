@@ -1,0 +1,108 @@
+"""The network inside each coupling. Sequences are [batch, groups, channels]."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lightning_models import kernels
+from lightning_models.waveglow.architecture import Architecture
+
+
+class _Normed(nn.Module):
+    """A convolution's parameters under weight norm: each output's weights are a direction times a length."""
+
+    def __init__(self, inputs: int, outputs: int, taps: int = 1) -> None:
+        super().__init__()
+        fresh = nn.Conv1d(inputs, outputs, taps)
+        self.direction, self.bias = fresh.weight, fresh.get_parameter("bias")
+        self.length = nn.Parameter(fresh.weight.detach().norm(dim=(1, 2)))
+
+    def weight(self) -> Tensor:
+        # Torch's parametrisation wraps this same kernel, but cannot be pickled for spawned ranks.
+        return torch._weight_norm(self.direction, self.length.view(-1, 1, 1), 0)
+
+    def matrix(self) -> Tensor:
+        return self.weight().squeeze(2)
+
+
+class FoldedLayer(NamedTuple):
+    """A layer's plain weights."""
+
+    dilation: int
+    dilated: Tensor
+    conditioning: Tensor
+    bias: Tensor
+    residual: tuple[Tensor, Tensor] | None
+    output: Tensor
+    """The skip projection with the network's last layer multiplied in, which makes it a few rows high."""
+
+    @property
+    def reach(self) -> int:
+        """How many groups the layer sees on either side."""
+        return self.dilation * (self.dilated.shape[2] // 2)
+
+    def activations(self, hidden: Tensor, conditions: Tensor, padding: int) -> Tensor:
+        gates = kernels.convolve(hidden, self.dilated, self.bias, padding=padding, dilation=self.dilation)
+        signal, gate = kernels.add_linear(gates, conditions, self.conditioning).chunk(2, dim=2)
+        return kernels.gated_tanh(signal, gate)
+
+    def advance(self, hidden: Tensor, activations: Tensor) -> Tensor:
+        return hidden if self.residual is None else kernels.linear(activations, *self.residual).add_(hidden)
+
+
+class FoldedWaveNet(NamedTuple):
+    start: tuple[Tensor, Tensor]
+    layers: list[FoldedLayer]
+    output_bias: Tensor
+
+
+class _Layer(nn.Module):
+    def __init__(self, architecture: Architecture, conditions: int, is_last: bool) -> None:
+        super().__init__()
+        channels = architecture.channels
+        self.dilated = _Normed(channels, 2 * channels, architecture.kernel_size)
+        self.conditioning = _Normed(conditions, 2 * channels)
+        self.residual = None if is_last else _Normed(channels, channels)
+        self.skip = _Normed(channels, channels)
+
+
+class WaveNet(nn.Module):
+    """Gated, dilated convolutions that see both ways. The output starts at zero, so a new coupling does nothing."""
+
+    def __init__(self, architecture: Architecture, inputs: int, outputs: int, conditions: int) -> None:
+        super().__init__()
+        self.start = _Normed(inputs, architecture.channels)
+        self.layers = nn.ModuleList(
+            _Layer(architecture, conditions, index == architecture.layers - 1) for index in range(architecture.layers)
+        )
+        self.end = nn.Linear(architecture.channels, outputs)
+        nn.init.zeros_(self.end.weight)
+        nn.init.zeros_(self.end.bias)
+
+    def folded(self) -> FoldedWaveNet:
+        layers, skip_biases = [], []
+        with kernels.without_autocast(self.end.weight):
+            for index, layer in enumerate(self.layers):
+                assert isinstance(layer, _Layer)
+                residual = layer.residual and (layer.residual.matrix(), layer.residual.bias)
+                inner = (
+                    layer.dilated.weight(),
+                    layer.conditioning.matrix(),
+                    layer.dilated.bias + layer.conditioning.bias,
+                )
+                layers.append(FoldedLayer(2**index, *inner, residual, self.end.weight @ layer.skip.matrix()))
+                skip_biases.append(layer.skip.bias)
+            return FoldedWaveNet(
+                (self.start.matrix(), self.start.bias), layers, self.end(torch.stack(skip_biases).sum(0))
+            )
+
+    def forward(self, inputs: Tensor, conditions: Tensor) -> Tensor:
+        """Float32 under any precision."""
+        start, layers, output = self.folded()
+        hidden = kernels.linear(inputs, *start)
+        for layer in layers:
+            activations = layer.activations(hidden, conditions, padding=layer.reach)
+            output = output + kernels.linear(activations, layer.output)
+            hidden = layer.advance(hidden, activations)
+        return output
