@@ -2,10 +2,19 @@
 
 import argparse
 
-from benchmarks import overhead, scale, transformer
+from benchmarks import corpus, overhead, postnet, rawnet2, transformer, voxceleb, waveglow
 from benchmarks.measure import compare, describe_machine
 
-_SUITES = {"steps": lambda: compare(transformer.WORKLOADS), "overhead": overhead.run, "scale": scale.run}
+_SUITES = {
+    "transformer": lambda: compare(transformer.WORKLOADS),
+    "waveglow": lambda: compare(waveglow.WORKLOADS),
+    "postnet": lambda: compare(postnet.WORKLOADS),
+    "rawnet2": lambda: compare(rawnet2.WORKLOADS),
+    "overhead": overhead.run,
+    "corpus": corpus.run,
+    "vocoding": waveglow.memory,
+    "voxceleb": voxceleb.run,
+}
 
 
 def main() -> None:

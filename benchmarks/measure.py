@@ -5,12 +5,14 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor, nn
 
 from lightning_models.kernels import peak_memory_bytes
+from lightning_models.optim.optimizers import OptimizerSettings, build_optimizer
 
 Step = Callable[[], object]
 _Result = TypeVar("_Result")
@@ -23,9 +25,22 @@ class Workload:
 
     name: str
     gflop: float
-    tuned: Callable[[], Step]
-    plain: Callable[[], Step]
+    make: Callable[[bool], Step]
+    """Gives the tuned step for True, and the plain one for False."""
     repeats: int
+
+
+def training_step(network: nn.Module, loss: Callable[[], Tensor], *, tuned: bool, **adam: Any) -> Step:
+    """An update by Adam: as our models build it, or as torch does by default."""
+    settings = OptimizerSettings("adam", lr=1e-4, **adam)
+    optimizer = build_optimizer(network, settings, fused=tuned)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        loss().backward()
+        optimizer.step()
+
+    return step
 
 
 def describe_machine() -> str:
@@ -55,15 +70,15 @@ def peak_megabytes() -> float:
     return (peak_memory_bytes(torch.device("cpu")) or 0) / 1e6
 
 
-def _peak_of(make: Callable[[], Step]) -> float:
-    step = make()
+def _peak_of(workload: Workload, tuned: bool) -> float:
+    step = workload.make(tuned)
     for _ in range(2):
         step()
     return peak_megabytes()
 
 
 def _time(workload: Workload) -> tuple[float, float, float]:
-    steps, limit = (workload.tuned(), workload.plain()), machine_limit()
+    steps, limit = (workload.make(True), workload.make(False)), machine_limit()
     rounds = [[seconds(step) for step in steps] for _ in range(workload.repeats)]
     tuned, plain = map(min, zip(*rounds, strict=True))
     return tuned, plain, max(limit, machine_limit())
@@ -75,5 +90,5 @@ def compare(workloads: Sequence[Workload]) -> None:
     for workload in workloads:
         tuned, plain, limit = in_new_process(_time, workload)
         shares = " | ".join(f"{workload.gflop / time / limit:.2f}" for time in (tuned, plain))
-        peaks = " | ".join(f"{in_new_process(_peak_of, make):,.0f}" for make in (workload.tuned, workload.plain))
+        peaks = " | ".join(f"{in_new_process(_peak_of, workload, is_tuned):,.0f}" for is_tuned in (True, False))
         print(f"| {workload.name} | {tuned:.3f} | {limit:.0f} | {shares} | {plain / tuned:.2f} | {peaks} |", flush=True)

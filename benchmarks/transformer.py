@@ -63,7 +63,11 @@ def plain_step(architecture: Architecture) -> Step:
     return step
 
 
+def _step(architecture: Architecture, tuned: bool) -> Step:
+    return (tuned_step if tuned else plain_step)(architecture)
+
+
 WORKLOADS = [
-    Workload("Transformer small, a step", 93.1, partial(tuned_step, SMALL), partial(plain_step, SMALL), repeats=25),
-    Workload("Transformer base, a step", 592.7, partial(tuned_step, BASE), partial(plain_step, BASE), repeats=3),
+    Workload("Transformer small, a step", 93.1, partial(_step, SMALL), repeats=25),
+    Workload("Transformer base, a step", 592.7, partial(_step, BASE), repeats=3),
 ]

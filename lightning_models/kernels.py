@@ -89,10 +89,6 @@ def add_linear(total: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
     return total
 
 
-def gated_tanh(signal: Tensor, gate: Tensor) -> Tensor:
-    return signal.tanh() * gate.sigmoid()
-
-
 class Linear(nn.Linear):
     """`nn.Linear` on the kernel that `linear` picks."""
 

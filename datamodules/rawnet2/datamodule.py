@@ -179,8 +179,8 @@ class RawNet2DataModule(BaseDataModule):
         for split, evaluated in self._sets.items():
             if shared := sorted(evaluated.speakers.intersection(people.speakers)):
                 warn(
-                    f"{len(shared):,} speakers are in both the training and the {_KINDS[split]} set, so its scores will "
-                    f"look too good: {first_few(shared, 5)}."
+                    f"{len(shared):,} speakers are in both the training and the {_KINDS[split]} set, so its "
+                    f"scores will look too good: {first_few(shared, 5)}."
                 )
             if (repeats := recordings.is_among(evaluated.recordings)).any():
                 say(f"Leaving out {repeats.sum():,} training recordings that are also in the {_KINDS[split]} set.")

@@ -17,7 +17,8 @@ def utterance(speaker: int, number: int, syllables: int = 8) -> np.ndarray:
     upper = voice.uniform([3200, 4500], [4300, 6500])
     hertz, parts = np.fft.rfftfreq(_SYLLABLE, 1 / RATE), []
     for vowel in random.integers(len(_VOWELS), size=syllables):
-        glide = pitch * np.linspace(*random.uniform(0.88, 1.12, 2), _SYLLABLE)
+        first, last = random.uniform(0.88, 1.12, 2)
+        glide = pitch * np.linspace(first, last, _SYLLABLE)
         source = np.diff(np.floor(glide.cumsum() / RATE), prepend=0) + breath * random.standard_normal(_SYLLABLE)
         formants = np.concatenate([_VOWELS[vowel] * tract, upper]) * random.uniform(0.96, 1.04, 5)
         shape = (1 / (1 + ((hertz - formants[:, None]) / 90) ** 2)).sum(0) / (1 + hertz / 500) ** tilt

@@ -44,7 +44,8 @@ class Recordings:
     def lengths(self, rate: int) -> np.ndarray:
         """In samples at `rate`."""
         own = self.facts["rate"].astype(np.int64)
-        return np.maximum((self.facts["frames"] * rate + own // 2) // own, 1)
+        lengths: np.ndarray = (self.facts["frames"] * rate + own // 2) // own
+        return lengths.clip(1)
 
     def length(self, index: int, rate: int) -> int:
         return int(self[index : index + 1].lengths(rate)[0])

@@ -10,7 +10,7 @@ _LJSPEECH_SHA256 = "be1a30453f28eb8dd26af4101ae40cbf2c50413b1bb21936cbcdc6fae3de
 
 
 def download_ljspeech(parent: Path) -> Path:
-    """The folder with `metadata.csv`: `parent` itself if it is one, or else `LJSpeech-1.1` in it, fetched if need be."""
+    """The folder with `metadata.csv`: `parent` itself, or else `LJSpeech-1.1` in it, fetched if need be."""
     if (parent / "metadata.csv").exists():
         return parent
     return download_and_unpack(_LJSPEECH_URL, _LJSPEECH_SHA256, parent / "LJSpeech-1.1")

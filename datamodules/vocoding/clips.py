@@ -85,7 +85,7 @@ class Clips:
         spans = (-(-whole // (counts * hop)) * hop)[self.sources]
         self.starts = ranks * spans
         self.lengths = np.minimum(spans, whole[self.sources] - self.starts).clip(1).astype(np.int32)
-        self._mel_folder = mels and mels.folder
+        self._mel_folder = None if mels is None else mels.folder
         self._mel_names = np.array([]) if mels is None else self._pair(mels, whole, cache_dir)
 
     def _pair(self, mels: MelFolder, lengths: np.ndarray, cache_dir: Path) -> np.ndarray:

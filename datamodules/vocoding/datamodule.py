@@ -71,12 +71,8 @@ class VocoderDataModule(BaseDataModule):
         paths = {"train": train_path, "val": val_path, "test": test_path}
         self._paths = {split: absolute(path) for split, path in paths.items() if path is not None}
         self.mel_dir = None if mel_dir is None else absolute(mel_dir)
-        self.val_fraction, self.test_fraction, self.dataset, self.download = (
-            val_fraction,
-            test_fraction,
-            dataset,
-            download,
-        )
+        self.val_fraction, self.test_fraction = val_fraction, test_fraction
+        self.dataset, self.download = dataset, download
         check_range(self, "val_fraction", "test_fraction", low=0, below=1)
         if download and dataset != "ljspeech":
             raise InputError("download needs a public data set to fetch. Set --data.dataset ljspeech.")
@@ -104,7 +100,7 @@ class VocoderDataModule(BaseDataModule):
         if self.data_dir is not None and not self.data_dir.exists():
             raise InputError(f"The data folder {self.data_dir} does not exist. Check --data.data_dir.")
         wanted = {"fit": ["train", "val"], "validate": ["val"], "test": ["test"]}[stage]
-        sets, mels = self._splits(wanted), self.mel_dir and MelFolder(self.mel_dir)
+        sets, mels = self._splits(wanted), None if self.mel_dir is None else MelFolder(self.mel_dir)
         self._clips |= {split: Clips(sets[split], self.features, mels, self.cache_dir) for split in wanted}
         if stage == "fit":
             self.fingerprint = sets["train"].digest()

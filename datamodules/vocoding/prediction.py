@@ -54,7 +54,7 @@ class Inputs:
         return Clip(entry, str(path), self.features.mel(audio), samples=len(audio))
 
     def targets(self, output: Path, suffix: str) -> list[Path]:
-        """Each input's result: `output` itself for one file if it ends in `suffix`, or else a matching path under it."""
+        """Each input's result: `output` itself for one file if it ends in `suffix`, or else a path under it."""
         is_file = output.suffix.lower() == suffix and not output.is_dir()
         if is_file and not self.is_single:
             raise InputError(f"--output {output} names one file, but the input is a folder or a list. Give a folder.")

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import numpy as np
@@ -41,7 +40,7 @@ def _mirrored(audio: Tensor, margin: int) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Features(ABC):
+class Features:
     """How audio becomes a mel spectrogram. A subclass gives the defaults, and the scale of the values."""
 
     sample_rate: int
@@ -79,13 +78,13 @@ class Features(ABC):
         """The value of a band that holds nothing."""
         return float(self.scale(torch.zeros(())))
 
-    @abstractmethod
     def scale(self, amplitudes: Tensor) -> Tensor:
         """Amplitudes as the values that the network sees."""
+        raise NotImplementedError
 
-    @abstractmethod
     def range_problem(self, mel: Tensor) -> str | None:
         """Why the values of [bands, frames] look as if other settings had made them, if they do."""
+        raise NotImplementedError
 
     def emphasise(self, audio: Tensor) -> Tensor:
         """What is done to the audio before it is analysed."""

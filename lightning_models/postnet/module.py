@@ -101,10 +101,8 @@ class PostNet(Vocoder[Architecture]):
         return magnitude
 
     def training_step(self, batch: Segments, batch_idx: int) -> Tensor:
-        magnitude, target = (
-            self.forward(batch.mel.mT, batch.lengths).float(),
-            batch.target,
-        )  # Both have zeros as padding.
+        # Both have zeros as padding.
+        magnitude, target = self.forward(batch.mel.mT, batch.lengths).float(), batch.target
         if batch.bins is not None:
             is_wanted = torch.arange(target.shape[2], device=self.device) < batch.bins[:, None, None]
             target = torch.where(is_wanted, target, magnitude.detach())

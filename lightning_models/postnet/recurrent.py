@@ -8,7 +8,7 @@ from lightning_models.postnet.architecture import Cell
 
 
 class _ParakeetGRU(nn.Module):
-    """Its reset gate acts on the state before the recurrent product, and torch's after it, so weights do not convert."""
+    """Its reset gate acts on the state before the recurrent product, and torch's after it: weights do not convert."""
 
     def __init__(self, inputs: int, size: int) -> None:
         super().__init__()

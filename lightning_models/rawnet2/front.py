@@ -75,4 +75,4 @@ class EnergyFront(nn.Module):
         with kernels.without_autocast(waveform):  # Weak bands lie below bfloat16's rounding of strong ones.
             frames = standardised(waveform).unfold(1, self.filters.taps, self.hop).contiguous()
             parts = F.linear(frames, self.filters(quadrature=True).squeeze(1) / self.filters.taps)
-            return (parts.square().unflatten(2, (2, -1)).sum(2) + _ENERGY_FLOOR).log()
+            return torch.log(parts.square().unflatten(2, (2, -1)).sum(2) + _ENERGY_FLOOR)

@@ -38,7 +38,7 @@ def as_norm(scores: np.ndarray, embeddings: np.ndarray, pairs: np.ndarray, cohor
 
 @dataclass(frozen=True)
 class ErrorCurve:
-    """The error rates when scores from each threshold up are accepted. Thresholds rise, and the last accepts nothing."""
+    """The error rates when scores from each threshold up are accepted. Thresholds rise; the last accepts nothing."""
 
     thresholds: np.ndarray
     misses: np.ndarray
@@ -53,7 +53,7 @@ class ErrorCurve:
         return cls(thresholds, misses, 1 - rejected)
 
     def equal_error(self) -> tuple[float, float]:
-        """The rate at which the straight line between two points of the curve has both errors equal, and its threshold."""
+        """The rate at which both errors are equal, interpolated between the curve's points, and its threshold."""
         gap = self.misses - self.false_accepts  # Strictly rising, from -1 to 1.
         # Any threshold down to the score below gives the same errors, and the middle is the safest for new trials.
         middles = (self.thresholds + np.append(self.thresholds[0], self.thresholds[:-1])) / 2

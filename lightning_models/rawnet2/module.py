@@ -240,7 +240,7 @@ class RawNet2(BaseModule[Architecture]):
 
     @property
     def threshold(self) -> float | None:
-        """The score at which both errors were equal in validation or calibration, if that scored as the model does now."""
+        """Where both errors were equal in validation or calibration, if that scored as the model does now."""
         return self.calibration.get("threshold") if self.calibration.get("scoring") == plain(self.scoring) else None
 
     def require_threshold(self, given: float | None) -> float:
@@ -285,7 +285,7 @@ class RawNet2(BaseModule[Architecture]):
         training data, for `whitening` and `as_norm` to learn from.
         """
         found = TrialFiles.read(Path(trials), None if trials_dir is None else Path(trials_dir), labelled=True)
-        learnt = {name: self.calibration[name] for name in ("mean", "within", "cohort") if name in self.calibration}
+        learnt = {name: value for name, value in self.calibration.items() if name not in ("threshold", "scoring")}
         if cohort_dir is not None:
             cohort = speaker_set(Path(cohort_dir))
             chosen = sample_speakers(cohort.labels)

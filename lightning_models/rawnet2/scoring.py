@@ -42,8 +42,8 @@ class Scorer:
     def __init__(self, scoring: Scoring, calibration: Calibration) -> None:
         if scoring.needs_speakers and "cohort" not in calibration:
             raise InputError(
-                "whitening and as_norm need the training speakers' embeddings, which this model does not have. Set both "
-                "to null, or get them: by a validation in `fit`, or by `calibrate(trials, cohort_dir=FOLDER)`."
+                "whitening and as_norm need the training speakers' embeddings, which this model does not have. Set "
+                "both to null, or get them: by a validation in `fit`, or by `calibrate(trials, cohort_dir=FOLDER)`."
             )
         self.scoring = scoring
         self._parts = {
@@ -51,7 +51,7 @@ class Scorer:
         }
         self._matrix: np.ndarray | None = None
         if scoring.whitening is not None:
-            # The symmetric root is unique, so embeddings agree between machines, whatever signs their eigenvectors have.
+            # The symmetric root is unique, so embeddings agree between machines, whatever their eigenvectors' signs.
             values, vectors = np.linalg.eigh(self._parts["within"].astype(np.float64))
             values = values.clip(0) / max(values.mean(), 1e-30) + scoring.whitening
             self._matrix = ((vectors / np.sqrt(values)) @ vectors.T).astype(np.float32)

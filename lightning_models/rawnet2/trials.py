@@ -47,7 +47,7 @@ def read_trials(
 ) -> tuple[Trials, list[str]]:
     """The trials, and each name's file. `locate` finds that, or gives None; `where` says where it looks."""
     numbers: dict[str, int] = {}
-    files, columns = [], array("i")
+    files, columns = list[str](), array("i")
     for line, text in entries_of(path):
         if (parsed := _parse(split_fields(text))) is None or (labelled and parsed[2] < 0):
             raise InputError(

@@ -25,7 +25,7 @@ def download(url: str, path: Path, sha256: str) -> None:
     checksum = hashlib.sha256()
     try:
         with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response, atomic_write(path) as stream:
-            with progress_bar(path.name, response.length, "B", unit_scale=True) as bar:
+            with progress_bar(path.name, getattr(response, "length", None), "B", unit_scale=True) as bar:
                 while block := response.read(1 << 20):
                     stream.write(block)
                     checksum.update(block)

@@ -1,7 +1,7 @@
 """Reading other programs' pickles as data.
 
-Torch's `weights_only` refuses pickled modules in its older format, and Paddle's files. Here every class or function that
-a file names becomes an inert record, so nothing is imported or called; only tensors, arrays and containers are rebuilt.
+Torch's `weights_only` refuses pickled modules in its older format, and Paddle's files. Here every class or function
+that a file names becomes an inert record, so nothing is imported or called. Only tensors and containers are rebuilt.
 """
 
 import pickle

@@ -37,7 +37,7 @@ class Architecture:
             )
         if self.widths[-1] < 2:
             raise InputError(
-                f"The early outputs leave the last flow {self.widths[-1]} of the {self.group} channels, and it needs 2. "
+                f"The early outputs leave the last flow {self.widths[-1]} of the {self.group} channels; it needs 2. "
                 "Raise early_every, or lower early_size or flows."
             )
         if self.encoder_channels and self.upsample_kernel:

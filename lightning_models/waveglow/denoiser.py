@@ -13,7 +13,7 @@ _PROBE_FRAMES = 88
 
 
 def bias_spectrum(network: FoldedNetwork) -> Tensor:
-    """[bins, 1]: the first frame of what the network makes of an all-zero mel without noise, as the original takes it."""
+    """[bins, 1]: the first frame of what the network makes of an all-zero mel without noise, as in the original."""
     features = network.architecture.features
     synthesis = Synthesis(network, seeded_noise(0, 0.0, network.architecture.group))
     audio = synthesis.push(torch.zeros(1, features.n_mels, _PROBE_FRAMES), is_last=True)

@@ -40,7 +40,7 @@ class Flow(nn.Module):
 
     def matrix(self) -> Tensor:
         """The mix, over all of a group's channels."""
-        return torch.block_diag(torch.eye(self.sizes[0], device=self.mix.device), self.mix)
+        return cast(Tensor, torch.block_diag(torch.eye(self.sizes[0], device=self.mix.device), self.mix))
 
     def forward(self, signal: Tensor, conditions: Tensor) -> tuple[Tensor, Tensor]:
         """The new signal, and [batch] sums of the logarithms of the scales."""
@@ -49,7 +49,7 @@ class Flow(nn.Module):
         return torch.cat([left, passed, changed * log_scale.exp() + shift], dim=2), log_scale.sum((1, 2))
 
     def passed(self, signal: Tensor) -> Tensor:
-        return signal.split(self.sizes, dim=2)[1]
+        return signal.narrow(2, *self.sizes[:2])
 
     def uncouple(self, signal: Tensor, wavenet_output: Tensor) -> Tensor:
         left, passed, changed = signal.split(self.sizes, dim=2)
@@ -110,7 +110,7 @@ class WaveGlowNetwork(nn.Module):
         return Encoded(signal.mT, log_det)
 
     def inverse(self, z: Tensor, mel: Tensor) -> Tensor:
-        """The audio [batch, samples] that `forward` maps to `z`. It is differentiable, and holds the whole clip at once."""
+        """The audio [batch, samples] that `forward` maps to `z`. It is differentiable, and holds the whole clip."""
         conditions, log_gain = self._conditions(mel, z.shape[2])
         signal = z.mT
         for flow, unmix in zip(self.each_flow()[::-1], torch.linalg.inv(self.mixes()).unbind()[::-1], strict=True):

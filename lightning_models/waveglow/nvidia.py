@@ -30,7 +30,7 @@ _RENAMES = {
 
 def convert(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Tensors in any of the original's layouts, under our names. Its later layouts stack several layers' rows."""
-    layers, apart = count_numbered(tensors, r"WN\.0\.in_layers\.(\d+)"), {}
+    layers, apart = count_numbered(tensors, r"WN\.0\.in_layers\.(\d+)"), dict[str, Tensor]()
     for name, tensor in tensors.items():
         if ".cond_layer." in name:
             parts = enumerate(tensor.chunk(layers))

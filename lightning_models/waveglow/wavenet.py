@@ -45,7 +45,7 @@ class FoldedLayer(NamedTuple):
     def activations(self, hidden: Tensor, conditions: Tensor, padding: int) -> Tensor:
         gates = kernels.convolve(hidden, self.dilated, self.bias, padding=padding, dilation=self.dilation)
         signal, gate = kernels.add_linear(gates, conditions, self.conditioning).chunk(2, dim=2)
-        return kernels.gated_tanh(signal, gate)
+        return signal.tanh() * gate.sigmoid()
 
     def advance(self, hidden: Tensor, activations: Tensor) -> Tensor:
         return hidden if self.residual is None else kernels.linear(activations, *self.residual).add_(hidden)
@@ -81,11 +81,11 @@ class WaveNet(nn.Module):
         nn.init.zeros_(self.end.bias)
 
     def folded(self) -> FoldedWaveNet:
-        layers, skip_biases = [], []
+        layers, skip_biases = [], list[Tensor]()
         with kernels.without_autocast(self.end.weight):
             for index, layer in enumerate(self.layers):
                 assert isinstance(layer, _Layer)
-                residual = layer.residual and (layer.residual.matrix(), layer.residual.bias)
+                residual = None if layer.residual is None else (layer.residual.matrix(), layer.residual.bias)
                 inner = (
                     layer.dilated.weight(),
                     layer.conditioning.matrix(),

@@ -1,0 +1,74 @@
+"""The default WaveGlow: a training step, vocoding, and the memory of both."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from benchmarks.measure import Step, Workload, in_new_process, peak_megabytes, training_step
+from benchmarks.plain import waveglow as plain
+from lightning_models import WaveGlow
+
+_FRAMES_A_MINUTE = 5168
+
+
+def _mel(frames: int) -> Tensor:
+    return torch.rand(1, 80, frames) * 12 - 11
+
+
+def _loss(model: WaveGlow, tuned: bool, samples: int = 8000) -> Callable[[], Tensor]:
+    audio = torch.randn(2, samples) / 10
+    mel = model.mel(audio)
+    return (lambda: model(audio, mel).loss()) if tuned else partial(plain.loss, model.network, audio, mel)
+
+
+def _training(tuned: bool) -> Step:
+    model = WaveGlow()
+    return training_step(model, _loss(model, tuned), tuned=tuned)
+
+
+def _vocoding(tuned: bool) -> Step:
+    model, mel = WaveGlow(), _mel(172)
+    return partial(model.vocode, mel) if tuned else partial(plain.vocoder(model.network), torch.randn(1, 8, 5504), mel)
+
+
+WORKLOADS = [
+    Workload("WaveGlow, a step on 2 x 8,000 samples", 974.0, _training, repeats=3),
+    Workload("WaveGlow, vocoding 172 frames", 894.2, _vocoding, repeats=4),
+]
+
+
+def _kept_bytes(loss: Callable[[], Tensor]) -> int:
+    """What autograd holds after the forward pass, each storage counted once."""
+    storages = {}
+
+    def keep(tensor: Tensor) -> Tensor:
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        loss()
+    return sum(storage.nbytes() for storage in storages.values())
+
+
+def _activations(tuned: bool, recompute: bool) -> float:
+    """Kilobytes for each further sample, so that weights do not count. A recomputed flow's own are added."""
+    model = WaveGlow(recompute=recompute)
+    short, long = (_kept_bytes(_loss(model, tuned, samples)) for samples in (512, 1536))
+    return (long - short) / 2048 / 1000 + (_activations(True, False) / len(model.network.flows) if recompute else 0)
+
+
+def _vocoding_peak(minutes: int) -> float:
+    """With two flows of two layers, since the default would take half an hour. Its weights would favour the ratio."""
+    WaveGlow(flows=2, layers=2).vocode(_mel(minutes * _FRAMES_A_MINUTE))
+    return peak_megabytes()
+
+
+def memory() -> None:
+    print("| WaveGlow's activations | kB a sample |\n|---|---|")
+    for name, options in {"Plain": (False, False), "Ours": (True, False), "With `recompute`": (True, True)}.items():
+        print(f"| {name} | {in_new_process(_activations, *options):.1f} |", flush=True)
+    print("\n| Vocoding | Peak MB |\n|---|---|")
+    for minutes in (1, 10):
+        print(f"| {minutes} min | {in_new_process(_vocoding_peak, minutes):,.0f} |", flush=True)

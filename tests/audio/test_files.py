@@ -1,0 +1,117 @@
+import struct
+import sys
+
+import av
+import numpy as np
+import pytest
+import soundfile
+
+from lightning_models import InputError
+from lightning_models.audio import files
+from tests.kits.sound import hum
+
+SPEECH = hum(0, 40_000, 22_050).astype(np.float32)
+
+
+def write_m4a(path, samples, rate):
+    with av.open(str(path), "w", format="mp4") as file:
+        stream = file.add_stream("aac", rate=rate, layout="mono")
+        frame = av.AudioFrame.from_ndarray(np.asarray(samples, np.float32)[None], format="fltp", layout="mono")
+        frame.sample_rate, frame.pts = rate, 0
+        file.mux([*stream.encode(frame), *stream.encode(None)])
+
+
+def written(path, subtype=None, samples=SPEECH, rate=22_050):
+    write_m4a(path, samples, rate) if path.suffix == ".m4a" else soundfile.write(path, samples, rate, subtype)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("name", "subtype", "tolerance"),
+    [
+        ("a.wav", "PCM_U8", 0.01),
+        *[("a.WAV", kind, 0.0001) for kind in ("PCM_16", "PCM_24", "PCM_32", "FLOAT", "DOUBLE")],
+        ("a.flac", None, 0.0001),
+        ("a.ogg", None, 0.02),
+        ("a.mp3", None, 0.02),
+        ("a.m4a", None, 0.02),
+    ],
+)
+def test_every_format_gives_the_sound(tmp_path, name, subtype, tolerance):
+    samples = files.read_audio(written(tmp_path / name, subtype), 22_050)
+    assert 0 <= len(samples) - len(SPEECH) < 1024  # AAC fills its last frame.
+    assert np.abs(samples[: len(SPEECH)] - SPEECH).mean() < tolerance
+
+
+def test_channels_are_mixed_and_rates_converted(tmp_path):
+    def tone(rate):
+        return np.sin(2 * np.pi * 440 * np.arange(rate) / rate) / 2
+
+    path = written(tmp_path / "a.wav", samples=np.stack([tone(44_100), 0 * tone(44_100)], axis=1), rate=44_100)
+    np.testing.assert_allclose(files.read_audio(path, 16_000)[200:-200], tone(16_000)[200:-200] / 2, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["a.wav", "a.flac", "a.ogg", "a.mp3", "a.m4a"])
+def test_any_crop_is_a_slice_of_the_whole(tmp_path, name, capfd):
+    path, random = written(tmp_path / name), np.random.default_rng(0)
+    for rate in (22_050, 16_000, 24_000):
+        whole = files.read_audio(path, rate)
+        for start, length in random.integers([0, 1], [len(whole) + 50, 9000], (8, 2)).tolist():
+            crop = files.read_crop(path, 22_050, rate, start, length)
+            np.testing.assert_allclose(crop, files.fitted(whole[start:], length), atol=2e-5)
+    assert not capfd.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["a.wav", "a.flac"])
+def test_a_crop_decodes_only_itself(tmp_path, name, monkeypatch):
+    path, decoded = written(tmp_path / name), []
+    monkeypatch.setattr(files, "check_samples", lambda block, _: decoded.append(len(block)))
+    read = soundfile.SoundFile.read
+    monkeypatch.setattr(files._Forward, "read", lambda *args: decoded.append(args[1]) or read(*args))
+    files.read_crop(path, 22_050, 22_050, 30_000, 500)
+    assert decoded == [500, 500]
+
+
+@pytest.mark.parametrize("name", ["a.wav", "a.flac", "a.ogg", "a.mp3", "a.aiff", "a.m4a"])
+@pytest.mark.parametrize(("kept", "words"), [(0, "empty"), (0.7, "cut short")])
+def test_an_empty_or_truncated_file_is_refused(tmp_path, name, kept, words):
+    contents = written(tmp_path / name).read_bytes()
+    (tmp_path / name).write_bytes(contents[: int(len(contents) * kept)])
+    with pytest.raises(InputError, match=f"{name}.*{words}"):
+        files.examine(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("samples", "rate", "words"),
+    [([0, np.nan], 8000, "NaN"), ([0, 30_000], 8000, "Scale it"), ([], 8000, "no samples"), ([0] * 50_000, 1, "hours")],
+)
+def test_unusable_samples_are_refused(tmp_path, samples, rate, words):
+    with pytest.raises(InputError, match=f"a.wav.*{words}"):
+        files.examine(written(tmp_path / "a.wav", "FLOAT", np.array(samples, float), rate))
+
+
+@pytest.mark.parametrize("name", ["a.wav", "a.m4a"])
+def test_text_is_not_audio(tmp_path, name):
+    (tmp_path / name).write_text("#EXTM3U\nother.wav\n")
+    with pytest.raises(InputError, match=f"{name}.*not audio"):
+        files.examine(tmp_path / name)
+
+
+def test_a_wav_that_was_written_to_a_pipe_is_whole(tmp_path):
+    contents = bytearray(written(tmp_path / "a.wav").read_bytes())
+    contents[4:8] = contents[40:44] = struct.pack("<I", 0xFFFFFFFF)
+    (tmp_path / "b.wav").write_bytes(contents)
+    assert files.examine(tmp_path / "b.wav") == files.examine(tmp_path / "a.wav")
+
+
+def test_m4a_without_the_extra_names_it(tmp_path, monkeypatch):
+    written(tmp_path / "a.m4a")
+    monkeypatch.setitem(sys.modules, "av", None)
+    with pytest.raises(InputError, match=r"a\.m4a.*pip install av"):
+        files.examine(tmp_path / "a.m4a")
+
+
+def test_loud_samples_are_clipped_and_never_wrap(tmp_path):
+    files.write_wav(tmp_path / "a.wav", np.array([0.5, 1, 1.5, -1, -7, np.inf], np.float32), 8000)
+    assert soundfile.read(tmp_path / "a.wav", dtype="int16")[0].tolist() == [16384, 32767, 32767, -32768, -32768, 32767]
+    assert files.is_our_wav(tmp_path / "a.wav") and not files.is_our_wav(written(tmp_path / "b.wav"))

@@ -1,0 +1,43 @@
+"""The tuned networks compute what the benchmarks compare them with."""
+
+import torch
+
+from benchmarks.plain import postnet, rawnet2, waveglow
+from lightning_models import PostNet, WaveGlow
+from lightning_models.rawnet2 import Architecture, RawNet2Network
+
+FEATURES = {"n_fft": 64, "win_length": 50, "hop_length": 20, "n_mels": 3}
+
+
+def shaken(network):
+    torch.manual_seed(0)
+    for parameter in network.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    return network
+
+
+def assert_same_values_and_gradients(network, tuned, plain):
+    results = [(x, torch.autograd.grad(x.sin().sum(), list(network.parameters()))) for x in (tuned, plain)]
+    torch.testing.assert_close(*results, atol=2e-4, rtol=1e-3)
+
+
+def test_waveglow():
+    network = shaken(WaveGlow(features=FEATURES, flows=3, early_every=2, group=4, layers=3, channels=6).network)
+    audio, mel, z = torch.randn(2, 100), torch.randn(2, 3, 5), torch.randn(2, 4, 25)
+    assert_same_values_and_gradients(network, network(audio, mel).loss(), waveglow.loss(network, audio, mel))
+    torch.testing.assert_close(network.inverse(z, mel), waveglow.vocoder(network)(z, mel), atol=1e-4, rtol=1e-4)
+
+
+def test_postnet():
+    network, mel = shaken(PostNet(features=FEATURES, width=6, bank_size=4).network), torch.rand(2, 9, 3)
+    assert_same_values_and_gradients(network, network(mel), postnet.magnitudes(network, mel))
+    with torch.no_grad():
+        torch.testing.assert_close(network.eval()(mel), postnet.magnitudes(network, mel))
+
+
+def test_rawnet2():
+    sizes = Architecture(window=400, sinc_filters=4, sinc_taps=33, channels=(4, 6), gru_size=5, embedding_size=5)
+    network, waveform = shaken(RawNet2Network(sizes)), torch.randn(3, 400)
+    assert_same_values_and_gradients(network, network(waveform), rawnet2.embeddings(network, waveform))
+    with torch.no_grad():
+        torch.testing.assert_close(network.eval()(waveform), rawnet2.embeddings(network, waveform))

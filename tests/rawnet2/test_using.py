@@ -1,0 +1,142 @@
+"""A trained model: scores, decisions, enrolments and `predict`."""
+
+import json
+import math
+import tracemalloc
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+from PIL import Image
+
+from lightning_models import InputError, RawNet2
+from lightning_models.datamodules.rawnet2 import batches
+from lightning_models.datamodules.rawnet2.voices import utterance
+from lightning_models.datamodules.recordings.index import Recordings
+from lightning_models.rawnet2 import Enrolments
+from lightning_models.rawnet2.metrics import ErrorCurve
+from tests.commands import run
+from tests.kits import kit_for
+from tests.kits.sound import save
+from tests.rawnet2.parity import UNRECORDED
+
+KIT = kit_for("rawnet2")
+MODERN = "energy_hop=40 pooling=statistics loss=aam whitening=0.5 as_norm=5 plots=true"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("speakers")
+    KIT.write_data(folder / "data")
+    flags = [*(f"--model.{one}" for one in MODERN.split()), "--data.augment.speeds=[1, 1.1]", "--averaging.mode=ema"]
+    run(
+        "fit", *KIT.flags(folder / "data"), *flags, "--trainer.default_root_dir", folder, "--trainer.max_steps=30"
+    ).succeeded()
+    return folder
+
+
+@pytest.fixture
+def best(folder):
+    return folder / "checkpoints/best.ckpt"
+
+
+@pytest.fixture
+def model(best):
+    return RawNet2.load_from_checkpoint(best)
+
+
+def test_test_predict_and_verify_give_the_same_scores(folder, best, model, tmp_path):
+    run("test", "--ckpt_path", best, "--trainer.default_root_dir", "out", ranks=2).succeeded()
+    saved = (tmp_path / "out/predictions/test.txt").read_text()
+    scored = run(
+        "predict", "--ckpt_path", best, "--input", folder / "data/test_trials.txt", "--output", "-"
+    ).succeeded()
+    assert scored.out == saved and len(rows := [line.split() for line in saved.splitlines()]) == 36
+    curve = ErrorCurve.of(np.array([float(row[2]) for row in rows]), np.array([row[3] == "target" for row in rows]))
+    assert json.loads((tmp_path / "out/test.json").read_text())["test/eer"] == pytest.approx(
+        100 * curve.equal_error()[0]
+    )
+    assert np.asarray(Image.open("out/samples/test-errors.png")).std() > 10
+    for a, b, score, _ in rows[:4]:
+        result = model.verify(folder / "data/test" / a, folder / "data/test" / b)
+        assert result.score == pytest.approx(float(score), abs=1e-3)
+        assert bool(result) == result.same_speaker == (result.score >= model.threshold)
+
+
+def test_unlabelled_trials_are_scored_from_another_folder(folder, best, tmp_path):
+    (tmp_path / "pairs.txt").write_text("s30/take/0.wav s31/take/0.wav\n")
+    flags = ["--ckpt_path", best, "--input", "pairs.txt", "--output", "scores.txt"]
+    run("predict", *flags).refused("pairs.txt, line 1")
+    run("predict", *flags, "--data.trials_dir", folder / "data/test").succeeded()
+    assert len((tmp_path / "scores.txt").read_text().split()) == 3
+
+
+def test_the_threshold_is_the_validations_and_belongs_to_its_scoring(folder, best, model):
+    rows = [line.split() for line in (folder / "predictions/val.txt").read_text().splitlines()]
+    curve = ErrorCurve.of(np.array([float(row[2]) for row in rows]), np.array([row[3] == "target" for row in rows]))
+    assert model.threshold == pytest.approx(curve.equal_error()[1], abs=1e-4)
+    assert RawNet2.load_from_checkpoint(best, as_norm=None).threshold is None
+
+
+def test_an_imported_model_decides_nothing_until_it_is_calibrated(reference, folder):
+    path, trials, voice = (
+        reference / "parity/rawnet2/weights.safetensors",
+        folder / "data/test_trials.txt",
+        utterance(0, 0),
+    )
+    model = RawNet2.from_original(path, **UNRECORDED)
+    with pytest.raises(InputError, match=r"no threshold.*calibrate"):
+        model.verify(voice, voice)
+    assert model.verify(voice, voice, threshold=0.99).same_speaker
+    model.calibrate(trials)
+    model.save_checkpoint("a.ckpt")
+    assert RawNet2.load_from_checkpoint("a.ckpt").verify(voice, voice).threshold == model.threshold
+    with pytest.raises(InputError, match="cohort_dir"):
+        RawNet2.from_original(path, **UNRECORDED, as_norm=5, trials=trials)
+    flags = ["--overlap", 1800, "--as_norm", 3, "--trials", trials, "--cohort_dir", folder / "data/val"]
+    run("import", "rawnet2", path, "b.ckpt", *flags).succeeded()
+    assert RawNet2.load_from_checkpoint("b.ckpt").threshold not in (None, model.threshold)
+
+
+def test_enrolled_speakers_are_identified_after_a_reload(model, tmp_path):
+    names, enrolments = ["../ann", "Zoë 2", "__metadata__"], Enrolments(model)
+    for speaker, name in enumerate(names):
+        enrolments.enrol(name, [utterance(speaker, 0), utterance(speaker, 1)])
+        enrolments.enrol(name, utterance(speaker, 2))
+    enrolments.save("speakers")
+    loaded = Enrolments.load("speakers", model)
+    assert [loaded.identify(utterance(speaker, 3), threshold=-math.inf).name for speaker in range(3)] == names
+    assert loaded.identify(utterance(0, 3)) == enrolments.identify(utterance(0, 3))
+    assert loaded.identify(utterance(0, 3), threshold=math.inf).name is None
+    loaded.remove(names[0])
+    assert list(loaded.identify(utterance(1, 3)).scores) == names[1:]
+    model.network.embedding.bias.data += 1
+    with pytest.raises(InputError, match="another model"):
+        Enrolments.load("speakers", model)
+    (tmp_path / "speakers").write_text("{}")
+    with pytest.raises(InputError, match="damaged"):
+        Enrolments.load("speakers", model)
+
+
+def test_odd_recordings_give_finite_embeddings_that_agree_with_their_samples(model, tmp_path):
+    voice = utterance(0, 0)
+    cases = {"silent": (0 * voice, 16_000), "short": (voice[:1], 44_100), "phone": (voice, 8000), "cd": (voice, 44_100)}
+    for name, (samples, rate) in cases.items():
+        save(tmp_path / name, samples, rate, messy=2)
+        from_file, stereo = model.embed(f"{name}.flac"), soundfile.read(f"{name}.flac", dtype="int16")[0]
+        assert from_file.shape == (48,) and from_file.isfinite().all()
+        for layout in (stereo, torch.from_numpy(stereo.T)) if len(stereo) > 2 else ():
+            assert torch.cosine_similarity(model.embed(layout, sample_rate=rate), from_file, 0) > 0.99
+
+
+def test_a_long_recording_is_never_held_whole(best, tmp_path):
+    model = RawNet2.load_from_checkpoint(best, overlap=0)
+    save(tmp_path / "long", np.tile(utterance(0, 0), 150), 16_000)
+    recordings = Recordings.checked(tmp_path, ["long.wav"], tmp_path / "cache")
+    tracemalloc.start()
+    with model.inference():
+        embedding = model.predict_step(batches.UtteranceBatches(recordings, model.windowing).load(range(1), None), 0)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert np.isfinite(embedding).all() and peak < 4 * recordings.facts["frames"][0] / 2
