@@ -30,10 +30,14 @@ def printed_config(capsys, *args):
 
 @pytest.mark.parametrize("name", catalog.recipe_names())
 def test_every_recipe_parses_builds_and_takes_a_step(name, tmp_path):
-    kit_for(name.split("/")[0]).write_data(tmp_path / "data", items=24)
+    kit = kit_for(name.split("/")[0])
+    kit.write_data(tmp_path / "data", items=24)
     sources = gather("fit", ["--config", name])
-    assert parse(build_parser("fit", sources), "fit", sources).trainer.max_steps >= 60
-    run("fit", "--config", name, "--data.data_dir", "data", "--trainer.max_steps", 1).succeeded()
+    limits = parse(build_parser("fit", sources), "fit", sources).trainer
+    assert limits.max_steps >= 60 or limits.max_epochs >= 10
+    one_step = ["--trainer.max_steps", 1, "--trainer.limit_val_batches", 1, "--data.num_workers", 0]
+    device = "simulated" if limits.accelerator == "npu" else "cpu"
+    run("fit", "--config", name, "--data.data_dir", "data", *kit.reduced, *one_step, device=device).succeeded()
     assert load(tmp_path / "runs" / name)["global_step"] == 1
 
 

@@ -17,6 +17,8 @@ class Kit(ABC):
     """Changes to the demo recipe, by section, that make a step take milliseconds and an epoch 5 to 12 batches."""
     deterministic: tuple
     """Flags that turn off dropout and whatever else differs between ranks."""
+    reduced = ()
+    """Flags with which the largest recipe takes a step in a second or two."""
     sgd_rate = 0.3
     """A rate at which plain SGD moves the tiny model clearly, and smoothly."""
     many_items: int

@@ -11,6 +11,7 @@ class ModelKit(VocoderKit):
         "data": {"segment_frames": None, "batch_size": 3},
     }
     deterministic = ("--model.freeze=[norm]",)
+    reduced = ("--model.griffin_lim_iterations=1", "--data.batch_size=2")
     learning_steps, learning_margin = 60, 0.1
 
     def check_against_original(self, reference):

@@ -22,6 +22,7 @@ class ModelKit(Kit):
         "data": {"batch_size": 8, "augment": {"speeds": [1.0], "noise": 0.2, "reverb": 0.0}},
     }
     deterministic = ("--model.freeze=['*norm']",)
+    reduced = ("--model.window=6000", "--model.overlap=1000", "--data.batch_size=2")
     sgd_rate = 0.01
     many_items = 2000
     learning_steps, learning_margin = 60, 8.0

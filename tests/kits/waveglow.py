@@ -11,6 +11,7 @@ class ModelKit(VocoderKit):
         "data": {"segment_samples": 512, "batch_size": 3},
     }
     deterministic = ()
+    reduced = ("--model.layers=1", "--model.flows=4", "--data.segment_samples=1024", "--data.batch_size=2")
     sgd_rate = 0.03
     learning_steps, learning_margin = 40, 0.5
 
