@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks import corpus, overhead, postnet, rawnet2, transformer, voxceleb, waveglow
+from benchmarks import biggan, corpus, overhead, postnet, rawnet2, transformer, voxceleb, waveglow
 from benchmarks.measure import compare, describe_machine
 
 _SUITES = {
@@ -10,6 +10,7 @@ _SUITES = {
     "waveglow": lambda: compare(waveglow.WORKLOADS),
     "postnet": lambda: compare(postnet.WORKLOADS),
     "rawnet2": lambda: compare(rawnet2.WORKLOADS),
+    "biggan": lambda: compare(biggan.WORKLOADS),
     "overhead": overhead.run,
     "corpus": corpus.run,
     "vocoding": waveglow.memory,

@@ -15,12 +15,12 @@ class DivergenceWatch:
     def __init__(self, trainer: Trainer) -> None:
         self.bad_loss: Tensor = torch.zeros((), dtype=torch.bool, device=trainer.strategy.root_device)
         self.skipped = 0
-        """How many updates in a row the loss scaler has skipped."""
-        self._step, self._stepped = trainer.global_step, False
+        """How many updates in a row the loss scaler has skipped, for any optimiser."""
+        self._step, self._stepped = trainer.global_step, set[int]()
         self._hooks = [optimizer.register_step_post_hook(self._note_step) for optimizer in trainer.optimizers]
 
-    def _note_step(self, *_: object) -> None:
-        self._stepped = True
+    def _note_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        self._stepped.add(id(optimizer))
 
     def observe(self, trainer: Trainer, outputs: Any) -> None:
         """Call after every batch."""
@@ -28,8 +28,8 @@ class DivergenceWatch:
         if isinstance(loss, Tensor):
             self.bad_loss = self.bad_loss | ~loss.detach().isfinite().all()
         if trainer.global_step != self._step:
-            self.skipped = 0 if self._stepped else self.skipped + 1
-            self._step, self._stepped = trainer.global_step, False
+            self.skipped = 0 if len(self._stepped) == len(self._hooks) else self.skipped + 1
+            self._step, self._stepped = trainer.global_step, set()
 
     def close(self) -> None:
         for hook in self._hooks:

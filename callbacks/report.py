@@ -1,7 +1,6 @@
 """What a run says as it starts, validates and ends."""
 
 import json
-import shlex
 import textwrap
 from collections.abc import Mapping
 from pathlib import Path
@@ -99,13 +98,12 @@ class RunReport(Callback):
         }
         lines = [f"Finished at step {trainer.global_step}: {summary['stopped_because']}."]
         if self._best:
-            lines += ["", textwrap.indent(self._best["preview"], "  "), "", f"Best model, step {self._best['step']}:"]
+            lines += ["", textwrap.indent(self._best["preview"], "  ")] if self._best["preview"] else []
+            lines += ["", f"Best model, step {self._best['step']}:"]
             lines.append(textwrap.indent(as_table(self._best["scores"]), "  "))
         lines.append(f"Checkpoints, metrics.csv, TensorBoard events and samples are in {self.folder}")
         if best.exists():
-            summary["command"] = (
-                f"lightning-models predict --ckpt_path {shlex.quote(str(best))} --input IN --output OUT"
-            )
+            summary["command"] = cast(BaseModule[Any], pl_module).predict_command(best)
             lines.append(f"To use the model:\n  {summary['command']}")
         write_text(self.folder / "summary.json", json.dumps(summary, indent=2) + "\n")
         say("\n".join(lines))

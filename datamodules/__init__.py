@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Any
 from lightning_models import catalog
 
 if TYPE_CHECKING:
+    from lightning_models.datamodules.biggan import BigGANDataModule
     from lightning_models.datamodules.postnet import PostNetDataModule
     from lightning_models.datamodules.rawnet2 import RawNet2DataModule
     from lightning_models.datamodules.transformer import TransformerDataModule
     from lightning_models.datamodules.waveglow import WaveGlowDataModule
 
-__all__ = ["PostNetDataModule", "RawNet2DataModule", "TransformerDataModule", "WaveGlowDataModule"]
+__all__ = ["BigGANDataModule", "PostNetDataModule", "RawNet2DataModule", "TransformerDataModule", "WaveGlowDataModule"]
 
 
 def __getattr__(name: str) -> Any:

@@ -2,8 +2,9 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,15 @@ import numpy as np
 from lightning_models.reporting import progress_bar
 from lightning_models.storage.cache import cached_folder, digest
 
+ROWS, CHECKSUM = "rows.bin", "sha256.txt"
+"""The files of a cache entry."""
 _CHUNK = 8192  # Files to a cache entry. An interrupted survey goes on from its last whole chunk.
 _THREADS = 16
+_AHEAD = 256  # The most results that wait to be written.
 
 
-def _stamp(root: Path, names: Sequence[str]) -> str:
+def stamp(root: Path, names: Sequence[str]) -> str:
+    """Changes when one of the files does."""
     prefix, facts = f"{root}/", []
     for name in names:
         try:
@@ -27,25 +32,47 @@ def _stamp(root: Path, names: Sequence[str]) -> str:
     return hashlib.sha256(os.fsencode("\0".join([prefix, *names])) + np.array(facts).tobytes()).hexdigest()
 
 
-def survey(
+def cached_rows(cache: Path, key: Sequence[object], rows: Callable[[], Iterable[np.ndarray]]) -> Path:
+    """A cache entry that holds the bytes of `rows`, which are streamed into it, and their checksum."""
+
+    def build(folder: Path) -> None:
+        checksum = hashlib.sha256()
+        with (folder / ROWS).open("wb") as stream:
+            for row in rows():
+                stream.write(contents := row.tobytes())
+                checksum.update(contents)
+        (folder / CHECKSUM).write_text(checksum.hexdigest())
+
+    return cached_folder(cache / digest(ROWS, *key), build)
+
+
+def survey_to_cache(
     root: Path, names: Sequence[str], examine: Callable[[Path], Any], dtype: Any, cache: Path, *key: object
-) -> np.ndarray:
-    """`examine` of each file, as an array of `dtype`. `key` is whatever else the results depend on."""
-    chunks = [np.zeros(0, dtype)]
+) -> list[Path]:
+    """Cache entries with `examine` of each file as `dtype`. `key` is whatever else the results depend on."""
+
+    def rows(part: Sequence[str]) -> Iterator[np.ndarray]:
+        pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _THREADS))
+        try:
+            for first in range(0, len(part), _AHEAD):
+                for row in pool.map(examine, [root / name for name in part[first : first + _AHEAD]]):
+                    yield np.array(row, dtype)
+                    bar.update()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    entries = []
     with progress_bar("Checking the files", len(names), "files") as bar:
         for start in range(0, len(names), _CHUNK):
             part = names[start : start + _CHUNK]
-
-            def build(folder: Path, part: Sequence[str] = part) -> None:
-                pool, rows = ThreadPoolExecutor(min(os.cpu_count() or 1, _THREADS)), []
-                try:
-                    for row in pool.map(examine, [root / name for name in part]):
-                        rows.append(row)
-                        bar.update()
-                finally:
-                    pool.shutdown(cancel_futures=True)
-                np.save(folder / "facts.npy", np.array(rows, dtype))
-
-            chunks.append(np.load(cached_folder(cache / digest(_stamp(root, part), *key), build) / "facts.npy"))
+            entries.append(cached_rows(cache, [stamp(root, part), *key], partial(rows, part)))
             bar.update(start + len(part) - bar.n)
-    return np.concatenate(chunks)
+    return entries
+
+
+def survey(
+    root: Path, names: Sequence[str], examine: Callable[[Path], Any], dtype: Any, cache: Path, *key: object
+) -> np.ndarray:
+    """Like `survey_to_cache`, but gives the results as one array."""
+    entries = survey_to_cache(root, names, examine, dtype, cache, *key)
+    return np.concatenate([np.zeros(0, dtype), *(np.fromfile(entry / ROWS, dtype) for entry in entries)])

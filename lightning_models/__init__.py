@@ -7,12 +7,14 @@ from lightning_models.catalog import load_recipe
 from lightning_models.errors import InputError, LightningModelsError, TrainingDivergedError
 
 if TYPE_CHECKING:
+    from lightning_models.biggan import BigGAN
     from lightning_models.postnet import PostNet
     from lightning_models.rawnet2 import RawNet2
     from lightning_models.transformer import Transformer
     from lightning_models.waveglow import WaveGlow
 
 __all__ = [
+    "BigGAN",
     "InputError",
     "LightningModelsError",
     "PostNet",

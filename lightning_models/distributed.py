@@ -1,12 +1,14 @@
-"""Exchanges between ranks that go through the host, and may take any time."""
+"""Exchanges between ranks. Those that go through the host may take any time."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from lightning_models.errors import InputError
 
@@ -34,6 +36,48 @@ def from_all_ranks(value: _Value) -> list[_Value]:
     values: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(values, value, group)
     return values
+
+
+def sum_on_host_(total: Tensor) -> None:
+    if (group := host_group()) is not None:
+        dist.all_reduce(total, group=group)
+
+
+def _exchange_as_one(tensors: Sequence[Tensor], exchange: Callable[[Tensor], object]) -> None:
+    if tensors and dist.is_available() and dist.is_initialized():
+        flat = torch.cat([tensor.detach().flatten() for tensor in tensors])
+        exchange(flat)
+        for tensor, part in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
+            tensor.detach().copy_(part.view_as(tensor))
+
+
+def average_over_ranks_(tensors: Sequence[Tensor]) -> None:
+    _exchange_as_one(tensors, lambda flat: dist.all_reduce(flat.div_(dist.get_world_size())))
+
+
+def copy_from_first_rank_(tensors: Sequence[Tensor]) -> None:
+    _exchange_as_one(tensors, lambda flat: dist.broadcast(flat, 0))
+
+
+class _StackOverRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor) -> Tensor:
+        stacked = values.new_zeros(dist.get_world_size(), *values.shape)
+        stacked[dist.get_rank()] = values
+        dist.all_reduce(stacked)
+        return stacked
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        total = grad.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
+        return total[dist.get_rank()]
+
+
+def stack_over_ranks(values: Tensor) -> Tensor:
+    """Every rank's `values` along a new first axis. Gradients flow back to each from all ranks."""
+    stacked: Tensor = _StackOverRanks.apply(values)  # type: ignore[no-untyped-call]
+    return stacked
 
 
 @contextmanager

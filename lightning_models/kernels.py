@@ -133,6 +133,19 @@ def max_pool(sequence: Tensor, size: int, *, stride: int, padding: int = 0) -> T
     return _as_sequence(F.max_pool2d(_as_image(sequence), (1, size), (1, stride), (0, padding)))
 
 
+def in_image_layout(image: Tensor) -> Tensor:
+    """[batch, channels, height, width], laid out channels-last where the device has that."""
+    is_last = image.device.type in ("cpu", "cuda")
+    return image.contiguous(memory_format=torch.channels_last if is_last else torch.contiguous_format)
+
+
+def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """Unscaled attention with one head over [batch, positions, width], where the values are the widest."""
+    if queries.is_cpu:  # Its fused kernel needs equal widths, and zeros change no product.
+        queries, keys = (F.pad(part, (0, values.shape[2] - part.shape[2])) for part in (queries, keys))
+    return F.scaled_dot_product_attention(queries[:, None], keys[:, None], values[:, None], scale=1.0)[:, 0]
+
+
 def without_autocast(values: Tensor) -> torch.autocast:
     """A block in which float32 stays float32 on the device of `values`."""
     return torch.autocast(values.device.type, enabled=False)

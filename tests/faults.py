@@ -23,13 +23,17 @@ def _signal_group(name):
 
 
 class Fault(Callback):
+    _struck = False
+
     def _strikes(self, trainer):
         kind, batch, rank = os.environ.get("FAULT", "none 0 0").split()
         is_now = trainer.fit_loop.total_batch_idx + 1 == int(batch) and trainer.global_rank == int(rank)
         return kind if is_now else None
 
     def on_before_backward(self, trainer, pl_module, loss):
-        match self._strikes(trainer):
+        kind = None if self._struck else self._strikes(trainer)  # A GAN has several backward passes in a batch.
+        self._struck = self._struck or kind is not None
+        match kind:
             case "SIGTERM" | "SIGINT" | "SIGKILL" as name:
                 _signal_group(name)
             case "die":
@@ -47,7 +51,7 @@ class Fault(Callback):
             step = pl_module.training_step
             pl_module.training_step = lambda batch, batch_idx: step(batch, batch_idx) * torch.nan
         if self._strikes(trainer) == "nan-gradients":
-            for parameter in pl_module.parameters():
+            for parameter in filter(lambda weight: weight.requires_grad, pl_module.parameters()):
                 parameter.register_hook(lambda gradient: gradient * torch.nan)
 
     def on_predict_batch_start(self, *_, **__):

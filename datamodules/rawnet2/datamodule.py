@@ -25,10 +25,10 @@ from lightning_models.rawnet2.trials import Trials
 from lightning_models.reporting import first_few, say, warn
 from lightning_models.settings import check_range, plain, with_changes
 from lightning_models.storage.cache import cached_folder
+from lightning_models.storage.listing import SPLIT_KINDS
 from lightning_models.training.persistent import FINE_TUNE_HINT
 from lightning_models.training.randomness import seeded_cpu
 
-_KINDS = {"train": "training", "val": "validation", "test": "test"}
 _AUGMENT = AugmentationSettings()
 _MIN_SPEAKERS = 2
 
@@ -179,11 +179,11 @@ class RawNet2DataModule(BaseDataModule):
         for split, evaluated in self._sets.items():
             if shared := sorted(evaluated.speakers.intersection(people.speakers)):
                 warn(
-                    f"{len(shared):,} speakers are in both the training and the {_KINDS[split]} set, so its "
+                    f"{len(shared):,} speakers are in both the training and the {SPLIT_KINDS[split]} set, so its "
                     f"scores will look too good: {first_few(shared, 5)}."
                 )
             if (repeats := recordings.is_among(evaluated.recordings)).any():
-                say(f"Leaving out {repeats.sum():,} training recordings that are also in the {_KINDS[split]} set.")
+                say(f"Leaving out {repeats.sum():,} training recordings that are also in the {SPLIT_KINDS[split]} set.")
                 kept &= ~repeats
         if "val" not in self._sets:
             is_held = np.isin(labels, self._hold_out(people.speakers, labels[kept])) & kept

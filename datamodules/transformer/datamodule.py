@@ -16,6 +16,7 @@ from lightning_models.errors import InputError
 from lightning_models.reporting import first_few, say, warn
 from lightning_models.settings import check_range
 from lightning_models.storage.atomic import atomic_write
+from lightning_models.storage.listing import SPLIT_KINDS
 from lightning_models.storage.text import decode_lines, read_lines
 from lightning_models.transformer import Transformer, Vocabulary
 from lightning_models.transformer.batch import Lines
@@ -125,7 +126,7 @@ class TransformerDataModule(BaseDataModule):
 
     def _missing(self, split: _Split) -> InputError:
         name, (source, target) = _FILE_NAMES[split][0], self.languages
-        kind = {"train": "training", "val": "validation", "test": "test"}[split]
+        kind = SPLIT_KINDS[split]
         if self.data_dir is None:
             fetch = " To fetch Multi30k, add --data.download true." if self.dataset == "multi30k" else ""
             return InputError(f"There is no {kind} data. Give --data.data_dir or --data.{split}_path.{fetch}")

@@ -20,11 +20,9 @@ from lightning_models.datamodules.vocoding.prediction import Inputs
 from lightning_models.errors import InputError
 from lightning_models.reporting import say
 from lightning_models.settings import check_range
-from lightning_models.storage.listing import without_suffix
+from lightning_models.storage.listing import SPLIT_KINDS, without_suffix
 from lightning_models.vocoding.batch import Clip, Vocoded
 from lightning_models.vocoding.module import Vocoder
-
-_KINDS = {"train": "training", "val": "validation", "test": "test"}
 
 
 class VocoderDataModule(BaseDataModule):
@@ -108,7 +106,7 @@ class VocoderDataModule(BaseDataModule):
 
     def _splits(self, wanted: list[str]) -> dict[str, Recordings]:
         """The `wanted` sets. The training recordings are read only if one of them comes from there."""
-        places = {split: self._place(split) for split in _KINDS}
+        places = {split: self._place(split) for split in SPLIT_KINDS}
         given = {split: place for split, place in places.items() if place is not None and split != "train"}
         if all(split in given for split in wanted):
             return {split: self._open(split, given[split]) for split in wanted}
@@ -128,7 +126,7 @@ class VocoderDataModule(BaseDataModule):
             train, sets["val"] = train[~chosen], train[chosen]
         for split, other in sets.items():
             if (repeats := train.is_among(other)).any():
-                say(f"Leaving out {repeats.sum():,} training recordings that are also in the {_KINDS[split]} set.")
+                say(f"Leaving out {repeats.sum():,} training recordings that are also in the {SPLIT_KINDS[split]} set.")
                 train = train[~repeats]
         if not len(train) and "train" in wanted:
             raise InputError(
@@ -144,7 +142,7 @@ class VocoderDataModule(BaseDataModule):
         root, names = layout.list_recordings(place, skip)
         if not names:
             raise InputError(
-                f"There are no {_KINDS[split]} recordings in {place}. We read {', '.join(AUDIO_SUFFIXES)}. "
+                f"There are no {SPLIT_KINDS[split]} recordings in {place}. We read {', '.join(AUDIO_SUFFIXES)}. "
                 f"Add some, or give --data.{split}_path."
             )
         return Recordings.checked(root, names, self.cache_dir)
@@ -152,11 +150,11 @@ class VocoderDataModule(BaseDataModule):
     def _missing(self, split: str) -> InputError:
         if self.data_dir is not None:
             return InputError(
-                f"There is no {_KINDS[split]} set in {self.data_dir}. Add a folder or list named {split}, or give "
+                f"There is no {SPLIT_KINDS[split]} set in {self.data_dir}. Add a folder or list named {split}, or give "
                 f"--data.{split}_path, which may be that whole folder."
             )
         fetch = " To fetch LJ Speech, add --data.download true." if self.dataset == "ljspeech" else ""
-        return InputError(f"There is no {_KINDS[split]} data. Give --data.data_dir or --data.{split}_path.{fetch}")
+        return InputError(f"There is no {SPLIT_KINDS[split]} data. Give --data.data_dir or --data.{split}_path.{fetch}")
 
     def val_dataloader(self) -> ResumableLoader[Clip]:
         return self.loader(WholeClips(self._clips["val"], self.evaluated_multiple))

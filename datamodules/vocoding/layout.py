@@ -6,15 +6,13 @@ from pathlib import Path
 from lightning_models.audio.files import AUDIO_SUFFIXES
 from lightning_models.datamodules.recordings.lists import read_list
 from lightning_models.errors import InputError
-from lightning_models.storage.listing import find_files, find_named
-
-_SPLIT_NAMES = {"train": ["train"], "val": ["val", "valid", "validation", "dev"], "test": ["test"]}
+from lightning_models.storage.listing import SPLIT_NAMES, find_files, find_named
 
 
 def find_split(data_dir: Path, split: str) -> Path | None:
     """The folder or list in `data_dir` that is named for `split`."""
     endings = ("", ".txt", "_files.txt")
-    return find_named(data_dir, [name + ending for name in _SPLIT_NAMES[split] for ending in endings])
+    return find_named(data_dir, [name + ending for name in SPLIT_NAMES[split] for ending in endings])
 
 
 def list_recordings(path: Path, skip: Collection[Path] = ()) -> tuple[Path, list[str]]:

@@ -25,12 +25,12 @@ def run(args: list[str]) -> None:
     known, rest = parser.parse_known_args(args)
     if known.output.exists():
         raise InputError(f"{known.output} exists already. Give another name, or move it away.")
-    _, checkpoint = catalog.model_class(known.model).import_original(known.original, **_settings(rest))
+    model, checkpoint = catalog.model_class(known.model).import_original(known.original, **_settings(rest))
     write_checkpoint(checkpoint, known.output)
     has_state = any(optimizer["state"] for optimizer in checkpoint["optimizer_states"])
     state = "with its optimiser's state" if has_state else "without optimiser state: the file has none that we can use"
     say(f"Wrote {known.output} at step {checkpoint['global_step']}, {state}. To use it:")
-    say(f"  lightning-models predict --ckpt_path {shlex.quote(str(known.output))} --input IN --output OUT")
+    say(f"  {model.predict_command(known.output)}")
 
 
 def _settings(args: list[str]) -> dict[str, Any]:

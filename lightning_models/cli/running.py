@@ -133,11 +133,11 @@ def _profile(built: Namespace, sources: Sources) -> None:
 
 
 def _predict(built: Namespace, sources: Sources) -> None:
-    if built.input is None or built.output is None:
-        raise InputError("`predict` needs --input and --output.")
+    if built.output is None or (built.input is None and built.model.needs_input):
+        raise InputError(f"`predict` needs {'--input and ' * built.model.needs_input}--output.")
     if built.output != "-":
         output = Path(built.output)
-        for kept in (built.input, str(sources.ckpt_path)):
+        for kept in filter(None, (built.input, str(sources.ckpt_path))):
             if output.is_file() and Path(kept).exists() and output.samefile(kept):
                 raise InputError(f"--output {output} would overwrite {kept}. Give another path.")
     built.data.predict_input, built.data.predict_output = built.input, built.output

@@ -65,15 +65,18 @@ class OptimizerSettings:
 
 
 def build_optimizer(
-    module: nn.Module, settings: OptimizerSettings, *, tables: Sequence[str] = (), fused: bool = False
+    module: nn.Module, settings: OptimizerSettings, *, prefix: str = "", tables: Sequence[str] = (), fused: bool = False
 ) -> torch.optim.Optimizer:
-    """An optimiser for the trainable parameters. `tables` names embeddings and the like, which Muon leaves to AdamW."""
+    """An optimiser for the trainable parameters whose names start with `prefix`.
+
+    `tables` names embeddings and the like, which Muon leaves to AdamW.
+    """
     kind, is_muon = _OPTIMIZERS[settings.name], settings.name == "muon"
     undecayed = select_parameters(module, settings.no_decay, "optimizer.no_decay")
     lookups = select_parameters(module, tables, "tables")
     members = defaultdict(list)
     for name, parameter in module.named_parameters():
-        if parameter.requires_grad:
+        if parameter.requires_grad and name.startswith(prefix):
             is_matrix = is_muon and parameter.dim() > 1 and parameter not in lookups
             members[is_matrix, parameter in undecayed].append((name, parameter))
     if not members:

@@ -17,7 +17,7 @@ from lightning_models.postnet.network import PostNetNetwork
 from lightning_models.settings import check_range, plain, with_changes
 from lightning_models.training.persistent import Assets
 from lightning_models.vocoding.batch import Segments
-from lightning_models.vocoding.module import Vocoder
+from lightning_models.vocoding.module import VOCODER_SCORES, Vocoder
 
 _FEATURES, _OPTIMIZER = PostNetFeatures(), OptimizerSettings(name="adam", lr=1e-3)
 _SCHEDULE = ScheduleSettings(name="noam", warmup_steps=4000)
@@ -75,6 +75,7 @@ class PostNet(Vocoder[Architecture]):
             Architecture(with_changes(_FEATURES, features), *sizes, gru_cell, skip_width, skip_layers),
             optimizer=with_changes(_OPTIMIZER, optimizer),
             schedule=with_changes(_SCHEDULE, schedule),
+            scores=VOCODER_SCORES,
             monitor=monitor,
             init_from=init_from,
             keep_assets=False,

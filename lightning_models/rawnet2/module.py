@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -80,7 +80,6 @@ class RawNet2(BaseModule[Architecture]):
     """
 
     name = "rawnet2"
-    score_modes: ClassVar[dict[str, Literal["min", "max"]]] = {"eer": "min", "min_dcf": "min", "loss": "min"}
     tables = ("classifier",)
     nominal_count = 100
     network: RawNet2Network
@@ -119,6 +118,7 @@ class RawNet2(BaseModule[Architecture]):
             Architecture(*sizes, pre_activation, energy_hop, pooling, loss),
             optimizer=with_changes(_OPTIMIZER, optimizer),
             schedule=with_changes(_SCHEDULE, schedule),
+            scores={"eer": "min", "min_dcf": "min", "loss": "min"},
             monitor=monitor,
             init_from=init_from,
             keep_assets=False,

@@ -15,9 +15,9 @@ def default_cache_dir() -> Path:
     return Path(os.environ.get("LIGHTNING_MODELS_CACHE") or user_cache_path("lightning-models"))
 
 
-def file_digest(path: Path) -> str:
+def file_digest(path: Path, algorithm: str = "sha256") -> str:
     with path.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
+        return hashlib.file_digest(stream, lambda: hashlib.new(algorithm, usedforsecurity=False)).hexdigest()
 
 
 def digest(*inputs: object) -> str:

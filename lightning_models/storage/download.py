@@ -16,13 +16,16 @@ from lightning_models.storage.cache import cached_folder, file_digest
 _TIMEOUT_SECONDS = 60
 
 
-def download(url: str, path: Path, sha256: str) -> None:
-    """Fetch `url` to `path`, unless it is there already. Another file under that name is never replaced."""
+def download(url: str, path: Path, expected: str, algorithm: str = "sha256") -> None:
+    """Fetch `url` to `path`, unless it is there already. Another file under that name is never replaced.
+
+    `expected` is its checksum, or as much of the start of that as is published.
+    """
     if path.exists():
-        if file_digest(path) != sha256:
+        if not file_digest(path, algorithm).startswith(expected):
             raise InputError(f"{path} exists but is not the file at {url}. Move it away, or use another folder.")
         return
-    checksum = hashlib.sha256()
+    checksum = hashlib.new(algorithm, usedforsecurity=False)
     try:
         with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response, atomic_write(path) as stream:
             with progress_bar(path.name, getattr(response, "length", None), "B", unit_scale=True) as bar:
@@ -30,18 +33,18 @@ def download(url: str, path: Path, sha256: str) -> None:
                     stream.write(block)
                     checksum.update(block)
                     bar.update(len(block))
-            if checksum.hexdigest() != sha256:
+            if not checksum.hexdigest().startswith(expected):
                 raise InputError(f"{url} arrived incomplete or altered: its checksum is wrong. Try again.")
     except (urllib.error.URLError, http.client.HTTPException, ConnectionError, TimeoutError) as error:
         raise InputError(f"Could not download {url} ({error}). Try again, or save it as {path} yourself.") from None
 
 
-def download_and_unpack(url: str, sha256: str, folder: Path) -> Path:
+def download_and_unpack(url: str, checksum: str, folder: Path, algorithm: str = "sha256") -> Path:
     """Fetch a tar archive beside `folder`, and unpack what it holds under that folder's name, unless that exists."""
 
     def build(partial: Path) -> None:
         archive = folder.with_name(url.rpartition("/")[2])
-        download(url, archive, sha256)
+        download(url, archive, checksum, algorithm)
         with tarfile.open(archive, "r|*") as members, progress_bar(f"Unpacking {archive.name}", None, "files") as bar:
             for member in members:
                 parts = PurePosixPath(member.name).parts

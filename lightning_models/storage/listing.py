@@ -8,6 +8,8 @@ from pathlib import Path
 from lightning_models.errors import InputError
 from lightning_models.reporting import first_few, say
 
+SPLIT_NAMES = {"train": ["train"], "val": ["val", "valid", "validation", "dev"], "test": ["test"]}
+SPLIT_KINDS = {"train": "training", "val": "validation", "test": "test"}
 _CLUTTER = ("__MACOSX", "Thumbs.db", "desktop.ini", "@eaDir")
 
 
@@ -16,9 +18,18 @@ def without_suffix(name: str) -> str:
     return stem if dot and "/" not in suffix else name
 
 
+def _is_visible(name: str) -> bool:
+    return not name.startswith(".") and name not in _CLUTTER
+
+
+def subfolders(folder: Path) -> list[Path]:
+    with os.scandir(folder) as scan:
+        return sorted(Path(entry.path) for entry in scan if _is_visible(entry.name) and entry.is_dir())
+
+
 def _walk(folder: str, prefix: str, above: tuple[str, ...], skipped: Collection[str]) -> Iterator[str]:
     with os.scandir(folder) as scan:
-        entries = [entry for entry in scan if not entry.name.startswith(".") and entry.name not in _CLUTTER]
+        entries = [entry for entry in scan if _is_visible(entry.name)]
     for entry in entries:
         if not entry.is_dir():
             yield prefix + entry.name

@@ -41,13 +41,13 @@ def only_parameters(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: x for name, x in tensors.items() if ".running_" not in name and "num_batches" not in name}
 
 
-def renamed(tensors: Mapping[str, Tensor], rules: Mapping[str, str]) -> dict[str, Tensor]:
+def renamed(tensors: Mapping[str, Tensor], rules: Mapping[str, str], network: str = "network") -> dict[str, Tensor]:
     """Apply each regular expression in turn to every name, and put the result under `network`."""
     result = {}
     for name, tensor in tensors.items():
         for old, new in rules.items():
             name = re.sub(old, new, name)
-        result[f"network.{name}"] = tensor
+        result[f"{network}.{name}"] = tensor
     return result
 
 
@@ -57,11 +57,17 @@ def count_numbered(tensors: Mapping[str, Tensor], pattern: str) -> int:
 
 
 def settle(
-    origin: object, *, determined: Mapping[str, Any], assumed: Mapping[str, Any], given: Mapping[str, Any]
+    origin: object,
+    *,
+    determined: Mapping[str, Any],
+    assumed: Mapping[str, Any],
+    given: Mapping[str, Any],
+    recorded: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """A model's settings from what the file determines, the original's defaults, and what the user gives.
 
-    Names are dotted where settings nest. The defaults that are taken are logged.
+    Names are dotted where settings nest. The defaults that are taken are logged. `recorded` are those
+    that the file has and the user may change.
     """
     chosen = flatten(plain(given))
     for name, value in determined.items():
@@ -71,7 +77,7 @@ def settle(
     if defaults := ", ".join(f"{name}={value}" for name, value in assumed.items() if name not in chosen):
         say(f"{origin} does not record these settings, so they are the original's defaults: {defaults}")
     settings: dict[str, Any] = {}
-    for name, value in {**assumed, **determined, **chosen}.items():
+    for name, value in {**assumed, **(recorded or {}), **determined, **chosen}.items():
         section, _, last = name.rpartition(".")
         (settings.setdefault(section, {}) if section else settings)[last] = value
     return settings

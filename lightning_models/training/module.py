@@ -2,6 +2,7 @@
 
 import math
 import os
+import shlex
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from lightning_models import kernels
-from lightning_models.distributed import from_all_ranks
+from lightning_models.distributed import copy_from_first_rank_, from_all_ranks
 from lightning_models.errors import InputError, TrainingDivergedError
 from lightning_models.optim.optimizers import OptimizerSettings, build_optimizer
 from lightning_models.optim.schedules import Plateau, ScheduleSettings, learning_rate
@@ -39,8 +40,8 @@ class BaseModule(PersistentModule[_Architecture]):
     A model adds `training_step`, `evaluate_batch`, `score` and `predict_step`.
     """
 
-    score_modes: ClassVar[dict[str, Literal["min", "max"]]]
-    """Each score that `score` gives, and which way is better."""
+    needs_input: ClassVar[bool] = True
+    """Whether `predict` has nothing to do without `--input`."""
     tables: ClassVar[tuple[str, ...]] = ()
     """Parts of the names of embeddings and output layers, which Muon leaves to AdamW."""
     loss_unit: ClassVar[float] = 1.0
@@ -54,17 +55,23 @@ class BaseModule(PersistentModule[_Architecture]):
         *,
         optimizer: OptimizerSettings,
         schedule: ScheduleSettings,
+        scores: Mapping[str, Literal["min", "max"]],
         monitor: str,
         init_from: str | os.PathLike[str] | None,
         keep_assets: bool,
         freeze: Sequence[str],
     ) -> None:
+        """`scores` are those that `score` gives, each with the way that is better.
+
+        `loss`, or else the first of them, tells that training has diverged or reached a plateau.
+        """
         super().__init__(architecture, init_from=init_from, keep_assets=keep_assets, freeze=freeze)
-        if monitor not in (scores := [f"val/{name}" for name in self.score_modes]):
-            raise InputError(f"monitor must be a validation score, not {monitor!r}. {suggest(monitor, scores)}")
+        if monitor not in (names := [f"val/{name}" for name in scores]):
+            raise InputError(f"monitor must be a validation score, not {monitor!r}. {suggest(monitor, names)}")
+        self.loss_name = "loss" if "loss" in scores else next(iter(scores))
         self.hparams.update(optimizer=plain(optimizer), schedule=plain(schedule))
         self.optimizer_settings, self.schedule_settings = optimizer, schedule
-        self.monitor, self.monitor_mode = monitor, self.score_modes[monitor.removeprefix("val/")]
+        self.monitor, self.monitor_mode = monitor, scores[monitor.removeprefix("val/")]
         self.position = Position()
         self.evaluations: dict[str, Evaluation] = {}
         """The latest validation or test, by the prefix of its scores."""
@@ -82,7 +89,7 @@ class BaseModule(PersistentModule[_Architecture]):
         with seeded_cpu(0):
             model = cls(**settings)
         if model.assets != assets:
-            model._adopt(assets)
+            model._adopt(assets, fresh=False)
         check_fit(model, weights, origin)
         model.load_state_dict(weights)
         return model
@@ -96,6 +103,11 @@ class BaseModule(PersistentModule[_Architecture]):
     def import_original(cls, path: str | os.PathLike[str], **settings: Any) -> tuple[Self, dict[str, Any]]:
         """Like `from_original`; also gives a checkpoint from which `fit` continues the original's run."""
         raise InputError(f"{cls.__name__} has no original to import from.")
+
+    @classmethod
+    def predict_command(cls, checkpoint: object) -> str:
+        source = " --input IN" if cls.needs_input else ""
+        return f"lightning-models predict --ckpt_path {shlex.quote(str(checkpoint))}{source} --output OUT"
 
     def evaluate_batch(self, batch: Any) -> Mapping[int, Any]:
         """A picklable record for each item in the batch, under the item's number in its set."""
@@ -128,11 +140,15 @@ class BaseModule(PersistentModule[_Architecture]):
         self.seed = from_all_ranks(self.seed)[0]
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
+        return self.optimizer_for("", self.optimizer_settings)
+
+    def optimizer_for(self, prefix: str, settings: OptimizerSettings) -> torch.optim.Optimizer:
+        """An optimiser of the parameters whose names start with `prefix`."""
         self.require_network()
         # A fused optimiser unscales fp16 gradients itself, after clipping would need them.
         scaled = getattr(self.trainer.precision_plugin, "scaler", None) is not None
         fused = kernels.has_fused_optimizers(self.device) and not scaled
-        return build_optimizer(self, self.optimizer_settings, tables=self.tables, fused=fused)
+        return build_optimizer(self, settings, prefix=prefix, tables=self.tables, fused=fused)
 
     def on_fit_start(self) -> None:
         # Nodes with disks of their own could otherwise start from different states, and hang or train wrongly.
@@ -185,6 +201,9 @@ class BaseModule(PersistentModule[_Architecture]):
         self.log("train/lr", optimizer.param_groups[0]["lr"], batch_size=1)
 
     def on_validation_epoch_start(self) -> None:
+        # Each rank has batch-norm statistics of its own, and the checkpoint will hold the first rank's.
+        if self._is_fitting:
+            copy_from_first_rank_([buffer for buffer in self.buffers() if buffer.is_floating_point()])
         self._records.clear()
 
     def on_test_epoch_start(self) -> None:
@@ -201,10 +220,10 @@ class BaseModule(PersistentModule[_Architecture]):
         self._score_sets("val", self.trainer.val_dataloaders)
         if not self._is_fitting or self.trainer.sanity_checking:
             return
-        loss = self.evaluations["val"].scores["loss"]
+        loss = self.evaluations["val"].scores[self.loss_name]
         if not math.isfinite(loss):
             raise TrainingDivergedError(
-                f"The validation loss is {loss} at step {self.global_step}. Lower --model.optimizer.lr."
+                f"The validation {self.loss_name} is {loss} at step {self.global_step}. Lower --model.optimizer.lr."
             )
         if self.schedule_settings.name == "plateau":
             self._plateau.observe(loss, self.schedule_settings)
@@ -250,11 +269,13 @@ class BaseModule(PersistentModule[_Architecture]):
             checkpoint[AVERAGED_WEIGHTS] = checkpoint["state_dict"]
             checkpoint["state_dict"] = checkpoint[TRAINING_WEIGHTS]
 
-    def continuation_checkpoint(self, position: Position, states: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
-        """A checkpoint that resumes at `position`, with the optimiser's `states` by parameter name."""
+    def continuation_checkpoint(self, position: Position, *optimizers: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
+        """A checkpoint that resumes at `position`, with each optimiser's states by parameter name."""
         checkpoint = self.to_checkpoint()
         checkpoint[RECORD]["position"] = asdict(position)
-        group = {"params": list(range(len(states))), "param_names": list(states)}
-        optimizer = {"state": dict(enumerate(states.values())), "param_groups": [group]}
+        saved = []
+        for states in optimizers:
+            group = {"params": list(range(len(states))), "param_names": list(states)}
+            saved.append({"state": dict(enumerate(states.values())), "param_groups": [group]})
         progress = {"global_step": position.step, "epoch": position.epoch}
-        return checkpoint | progress | {"optimizer_states": [optimizer], "lr_schedulers": []}
+        return checkpoint | progress | {"optimizer_states": saved, "lr_schedulers": []}

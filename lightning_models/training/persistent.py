@@ -30,6 +30,7 @@ FINE_TUNE_HINT = (
 )
 
 
+_NOT_SETTINGS = ("architecture", "scores", "keep_assets")
 _ASSETS_KEY, _CALIBRATION_KEY = "_assets", "_calibration"
 
 
@@ -58,7 +59,7 @@ class PersistentModule(LightningModule, Generic[_Architecture]):
     ) -> None:
         super().__init__()
         self.save_hyperparameters(logger=False)
-        given = {name: value for name, value in self.hparams.items() if name not in ("architecture", "keep_assets")}
+        given = {name: value for name, value in self.hparams.items() if name not in _NOT_SETTINGS}
         self.hparams.clear()
         self.hparams.update(plain(given))
         self.architecture = architecture
@@ -74,6 +75,9 @@ class PersistentModule(LightningModule, Generic[_Architecture]):
     def _build(self, assets: Assets) -> None:
         """Create the network."""
         raise NotImplementedError
+
+    def _initialise(self) -> None:
+        """Draw the first weights, where that is too slow to do in `_build` for weights that will be replaced."""
 
     def _assets_from_data(self, datamodule: Any) -> Assets | None:
         """Ask the datamodule for the assets; None if it cannot give them."""
@@ -93,10 +97,12 @@ class PersistentModule(LightningModule, Generic[_Architecture]):
     def _is_fitting(self) -> bool:
         return self._attached_trainer is not None and self.trainer.state.fn == TrainerFn.FITTING
 
-    def _adopt(self, assets: Assets) -> None:
+    def _adopt(self, assets: Assets, *, fresh: bool = True) -> None:
         # Lightning would have the weights drawn on the training device, and each kind of device draws other numbers.
         with torch.device("cpu"), seeded_cpu(derive_seed(self.seed, "weights")), torch.inference_mode(False):
             self._build(assets)
+            if fresh:
+                self._initialise()
         self.assets = assets
         for parameter in select_parameters(self, self._frozen_parts, "freeze"):
             parameter.requires_grad_(False)
@@ -145,7 +151,7 @@ class PersistentModule(LightningModule, Generic[_Architecture]):
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         weights = dict(state_dict)
         if (assets := weights.pop(_ASSETS_KEY, self.assets)) != self.assets:
-            self._adopt(assets)
+            self._adopt(assets, fresh=False)
         self.calibration = weights.pop(_CALIBRATION_KEY, self.calibration)
         return super().load_state_dict(weights if _ASSETS_KEY in state_dict else state_dict, strict, assign)
 
@@ -204,7 +210,7 @@ class PersistentModule(LightningModule, Generic[_Architecture]):
         self.seed, self.calibration = record["seed"], record.get("calibration", {})
         if self.assets != record["assets"]:
             self._start = None
-            self._adopt(record["assets"])
+            self._adopt(record["assets"], fresh=False)
 
     def to_checkpoint(self) -> dict[str, Any]:
         """A checkpoint of the model as it stands, made without a Trainer."""

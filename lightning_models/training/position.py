@@ -91,6 +91,11 @@ def is_dry_run(trainer: Trainer) -> bool:
     return bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
 
 
+def syncs_batch_norm(trainer: Trainer) -> bool:
+    """Whether `sync_batchnorm` is on. Lightning itself converts only torch's own batch norms."""
+    return getattr(trainer.strategy, "_layer_sync", None) is not None
+
+
 def runs_in_child_processes(trainer: Trainer) -> bool:
     """Whether the strategy spawns or forks, and then hands only the model's `state_dict` back to the user's process."""
     return isinstance(trainer.strategy.launcher, _MultiProcessingLauncher)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -81,12 +81,6 @@ class Transformer(BaseModule[Architecture]):
 
     name = "transformer"
     adjustable = ("dropout", "attention_dropout", "activation_dropout")
-    score_modes: ClassVar[dict[str, Literal["min", "max"]]] = {
-        "bleu": "max",
-        "chrf": "max",
-        "loss": "min",
-        "nll": "min",
-    }
     tables = ("embedding", "output")
     loss_unit = math.log(2)  # Bits per token, as the originals report it.
     network: TransformerNetwork
@@ -146,6 +140,7 @@ class Transformer(BaseModule[Architecture]):
             architecture,
             optimizer=with_changes(_OPTIMIZER, optimizer),
             schedule=with_changes(_SCHEDULE, schedule),
+            scores={"bleu": "max", "chrf": "max", "loss": "min", "nll": "min"},
             monitor=monitor,
             init_from=init_from,
             keep_assets=not new_vocabulary,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ from lightning_models.training.module import BaseModule
 from lightning_models.vocoding.batch import Clip, Segments, Vocoded
 from lightning_models.vocoding.pictures import draw_spectrograms
 
+VOCODER_SCORES: dict[str, Literal["min", "max"]] = {"loss": "min", "mel_distance": "min"}
 _Architecture = TypeVar("_Architecture", bound=Any)
 _PREVIEW_LINES = 5
 OTHER_SETTINGS = (
@@ -42,7 +43,6 @@ class _Evaluated:
 class Vocoder(BaseModule[_Architecture]):
     """A model adds `training_step`, `_resynthesise` and `_clip_loss`. Its architecture has the field `features`."""
 
-    score_modes: ClassVar[dict[str, Literal["min", "max"]]] = {"loss": "min", "mel_distance": "min"}
     previews: int
 
     @property

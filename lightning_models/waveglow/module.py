@@ -15,7 +15,7 @@ from lightning_models.optim import OptimizerSettings, ScheduleSettings
 from lightning_models.settings import check_range, plain, with_changes
 from lightning_models.training.persistent import Assets
 from lightning_models.vocoding.batch import Segments
-from lightning_models.vocoding.module import Vocoder
+from lightning_models.vocoding.module import VOCODER_SCORES, Vocoder
 from lightning_models.waveglow import nvidia
 from lightning_models.waveglow.architecture import Architecture
 from lightning_models.waveglow.features import WaveGlowFeatures
@@ -90,6 +90,7 @@ class WaveGlow(Vocoder[Architecture]):
             Architecture(features, *sizes, upsample_kernel, encoder_channels),
             optimizer=with_changes(_OPTIMIZER, optimizer),
             schedule=with_changes(_SCHEDULE, schedule),
+            scores=VOCODER_SCORES,
             monitor=monitor,
             init_from=init_from,
             keep_assets=False,

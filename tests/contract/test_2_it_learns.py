@@ -3,7 +3,7 @@ import shutil
 
 import torch
 
-from lightning_models import catalog
+from lightning_models import catalog, load_recipe
 from tests.commands import load, run
 
 
@@ -20,7 +20,10 @@ def test_the_demo_improves_its_score(kit, tmp_path):
     for steps in (1, kit.learning_steps):
         run("fit", "--config", f"{kit.name}/demo", "--trainer.max_steps", steps).succeeded()
         scores.append(_scores(tmp_path / "runs" / kit.name / "demo"))
-    assert _improvement(catalog.model_class(kit.name)(), *scores) > kit.learning_margin
+    assert (
+        _improvement(catalog.model_class(kit.name)(**load_recipe(f"{kit.name}/demo")["model"]), *scores)
+        > kit.learning_margin
+    )
 
 
 def test_fine_tuning_beats_a_fresh_start_and_outlives_its_source(kit, fit, best, tmp_path):
@@ -28,12 +31,13 @@ def test_fine_tuning_beats_a_fresh_start_and_outlives_its_source(kit, fit, best,
     kit.write_data(other, flavour=1)
     fit(tmp_path / "fresh", data_dir=other).succeeded()
     assert "Starting at step 0" in fit(tmp_path / "tuned", "--model.init_from", start, data_dir=other).succeeded().err
-    early = _scores(tmp_path / "tuned")["val/loss"]
-    assert early < _scores(tmp_path / "fresh")["val/loss"]
+    loss = f"val/{kit.build(other)[0].loss_name}"
+    early = _scores(tmp_path / "tuned")[loss]
+    assert early < _scores(tmp_path / "fresh")[loss]
 
     start.unlink()
     fit(tmp_path / "tuned", "--model.init_from", start, data_dir=other, steps=60).succeeded()
-    assert _scores(tmp_path / "tuned")["val/loss"] < early
+    assert _scores(tmp_path / "tuned")[loss] < early
     catalog.model_class(kit.name).load_from_checkpoint(tmp_path / "tuned/checkpoints/best.ckpt")
 
 
@@ -41,4 +45,4 @@ def test_frozen_parts_do_not_move(kit, fit, best, trained, tmp_path):
     names = [name for name, _ in catalog.model_class(kit.name).load_from_checkpoint(best).named_parameters()]
     fit(tmp_path, "--model.init_from", best, f"--model.freeze=[{names[0]}]").succeeded()
     before, after = load(trained, "best")["state_dict"], load(tmp_path)["state_dict"]
-    assert [name for name in names if torch.equal(before[name], after[name])] == names[:1]
+    assert [name for name in names if torch.equal(before[name], after[name])] == [names[0], *kit.unmoved]

@@ -1,5 +1,6 @@
 import csv
 import functools
+import math
 import shutil
 
 import pytest
@@ -14,17 +15,17 @@ from tests.faults import FAULT_FLAGS, fault
 STEPS = 16
 FLAGS = [
     *FAULT_FLAGS,
-    *("--trainer.accumulate_grad_batches", 2, "--trainer.val_check_interval", 5, "--checkpoint.every_n_steps", 3),
+    *("--trainer.val_check_interval", 5, "--checkpoint.every_n_steps", 3),
     *("--averaging.mode", "ema", "--averaging.decay", 0.8),
 ]
 
 
 @pytest.fixture(scope="session")
-def undisturbed(fit, tmp_path_factory):
+def undisturbed(kit, fit, tmp_path_factory):
     @functools.cache
     def on(ranks):
         folder = tmp_path_factory.mktemp("undisturbed")
-        fit(folder, *FLAGS, steps=STEPS, ranks=ranks).succeeded()
+        fit(folder, *FLAGS, *kit.accumulating(2), steps=STEPS, ranks=ranks).succeeded()
         assert load(folder)["epoch"] >= 2
         return folder
 
@@ -62,9 +63,11 @@ def _assert_same_run(folder, expected):
     ],
     ids=["signals", "kills", "workers", "two ranks"],
 )
-def test_a_disturbed_run_ends_like_an_undisturbed_one(fit, undisturbed, tmp_path, ranks, workers, faults):
-    folder, flags = tmp_path / "run", [*FLAGS, "--data.num_workers", workers]
-    for number, strike in enumerate(faults):
+def test_a_disturbed_run_ends_like_an_undisturbed_one(kit, fit, undisturbed, tmp_path, ranks, workers, faults):
+    folder, flags = tmp_path / "run", [*FLAGS, *kit.accumulating(2), "--data.num_workers", workers]
+    for number, (kind, batch, *rank) in enumerate(faults):
+        # Where one batch is a whole update, the run has fewer, and the faults come sooner.
+        strike = kind, batch if kit.batches_per_update == 2 else math.ceil(batch * 2 / 3), *rank
         result = fit(folder, *flags, steps=STEPS, ranks=ranks, **fault(*strike))
         assert all(result.codes), result.err
         if "KILL" not in strike[0].upper():
@@ -76,9 +79,9 @@ def test_a_disturbed_run_ends_like_an_undisturbed_one(fit, undisturbed, tmp_path
     assert not list(folder.rglob("checkpoints/*.partial"))
 
 
-def test_a_larger_max_steps_extends_a_finished_run(fit, undisturbed, tmp_path):
+def test_a_larger_max_steps_extends_a_finished_run(kit, fit, undisturbed, tmp_path):
     for steps in (4, 4, 5, STEPS):
-        fit(tmp_path, *FLAGS, steps=steps).succeeded()
+        fit(tmp_path, *FLAGS, *kit.accumulating(2), steps=steps).succeeded()
     assert_same_weights(load(tmp_path), load(undisturbed(1)))
 
 
@@ -91,9 +94,9 @@ def test_a_stock_trainer_resumes_from_every_checkpoint_of_its_own(kit, data, tmp
             accelerator="cpu",
             callbacks=list(callbacks),
             enable_checkpointing=bool(callbacks),
-            limit_train_batches=5,
+            limit_train_batches=5 if kit.batches_per_update == 2 else 3,
             limit_val_batches=1,
-            accumulate_grad_batches=2,
+            accumulate_grad_batches=kit.batches_per_update,
             num_sanity_val_steps=0,
             **quiet,
             **limit,

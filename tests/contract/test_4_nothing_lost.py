@@ -18,10 +18,11 @@ EVERY_STEP = [*FAULT_FLAGS, "--checkpoint.every_minutes", 0]
         ("disk", ["last.ckpt", "File too large"], 3),
         ("memory", ["Out of memory"], 3),
         ("nan-loss", ["loss is not finite at step 4", "step 3"], 3),
-        ("nan-gradients", ["weights are not finite at step 4"], 3),
+        ("nan-gradients", None, 3),
     ],
 )
-def test_a_failure_is_explained_and_leaves_the_previous_checkpoint(fit, tmp_path, kind, words, kept):
+def test_a_failure_is_explained_and_leaves_the_previous_checkpoint(kit, fit, tmp_path, kind, words, kept):
+    words = words or [kit.nan_gradient_words]
     fit(tmp_path / "run", *EVERY_STEP, **fault(kind, 4)).refused(*words)
     fit(tmp_path / "expected", steps=kept).succeeded()
     assert_same_weights(load(tmp_path / "run"), load(tmp_path / "expected"))

@@ -35,9 +35,9 @@ def train(kit, fit, tmp_path_factory):
     def train(device, ranks, precision, steps=STEPS):
         is_plugin = (device, precision) == ("cpu", "16-mixed")
         chosen = HALF_ON_CPU if is_plugin else f"--trainer.precision={precision}"
-        limits = [f"--trainer.accumulate_grad_batches={2 // ranks}", f"--trainer.limit_train_batches={4 // ranks}"]
+        limits = [*kit.accumulating(2 // ranks), f"--trainer.limit_train_batches={4 // ranks}"]
         folder, flags = tmp_path_factory.mktemp(device), [*kit.deterministic, *sgd, *limits, chosen]
-        result = fit(folder, *flags, "--trainer.gradient_clip_val=1", steps=steps, device=device, ranks=ranks)
+        result = fit(folder, *flags, f"{kit.clipping}=1", steps=steps, device=device, ranks=ranks)
         banner = f"{ranks} x {device.replace('simulated', 'npu')}, precision {precision}"
         assert banner in result.succeeded().err or steps == 0
         return folder
@@ -55,17 +55,17 @@ def _losses(folder):
 
 
 @pytest.mark.parametrize(("device", "ranks"), [_on(device, ranks) for device in _COUNTS for ranks in (1, 2)][1:])
-def test_float32_equals_one_cpu_on_the_combined_batch(train, device, ranks):
+def test_float32_equals_one_cpu_on_the_combined_batch(kit, train, device, ranks):
     tolerance = 1e-5 if device in ("cpu", "simulated") else 2e-3  # Hardware may multiply in a shorter format.
-    expected = train("cpu", 1, "32-true")
+    expected = train("cpu", 1 if kit.splits_batches else ranks, "32-true")
     torch.testing.assert_close(_weights(train(device, ranks, "32-true")), _weights(expected), rtol=0, atol=tolerance)
     assert _losses(train(device, ranks, "32-true")) == pytest.approx(_losses(expected), abs=10 * tolerance)
 
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
 @pytest.mark.parametrize(("device", "ranks"), [_on(device, ranks) for device in _COUNTS for ranks in (1, 2)])
-def test_mixed_precision_is_really_on_and_follows_float32(train, device, ranks, precision):
-    start, exact = (_weights(train("cpu", 1, "32-true", steps)) for steps in (0, STEPS))
+def test_mixed_precision_is_really_on_and_follows_float32(kit, train, device, ranks, precision):
+    start, exact = (_weights(train("cpu", 1 if kit.splits_batches else ranks, "32-true", n)) for n in (0, STEPS))
     folder = train(device, ranks, precision)
     assert 1e-5 < (_weights(folder) - exact).norm() / (exact - start).norm() < 0.25
     assert ("MixedPrecision" in load(folder)) == (precision == "16-mixed")

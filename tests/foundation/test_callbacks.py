@@ -3,7 +3,6 @@
 import csv
 import json
 from dataclasses import dataclass
-from typing import ClassVar
 
 import pytest
 import torch
@@ -31,11 +30,12 @@ class Toy(BaseModule):
     """Its weight goes up by the learning rate at each step, and its validation loss follows a script."""
 
     name = "toy"
-    score_modes: ClassVar = {"loss": "min"}
 
     def __init__(self, **schedule):
         settings = {"optimizer": OptimizerSettings("sgd", lr=1.0), "schedule": ScheduleSettings(**schedule)}
-        super().__init__(Width(), monitor="val/loss", init_from=None, keep_assets=True, freeze=(), **settings)
+        super().__init__(
+            Width(), scores={"loss": "min"}, monitor="val/loss", init_from=None, keep_assets=True, freeze=(), **settings
+        )
         self._adopt({})
 
     def _build(self, assets):

@@ -23,7 +23,9 @@ def test_the_wheel_built_from_the_sdist_is_complete_and_spares_a_hosts_own_folde
         wheel.extractall(tmp_path / "site")
     files = [path for folder in ("lightning_models", *LINKED) for path in (ROOT / folder).rglob("*")]
     names = {
-        path.resolve().relative_to(ROOT) for path in files if path.suffix in (".py", ".yaml", ".typed", ".flac", ".txt")
+        path.resolve().relative_to(ROOT)
+        for path in files
+        if path.suffix in (".py", ".yaml", ".typed", ".flac", ".npz", ".txt")
     }
     assert shipped == {str(name) if name.parts[0] not in LINKED else f"lightning_models/{name}" for name in names}
 

@@ -1,9 +1,10 @@
 """The tuned networks compute what the benchmarks compare them with."""
 
+import pytest
 import torch
 
-from benchmarks.plain import postnet, rawnet2, waveglow
-from lightning_models import PostNet, WaveGlow
+from benchmarks.plain import biggan, postnet, rawnet2, waveglow
+from lightning_models import BigGAN, PostNet, WaveGlow
 from lightning_models.rawnet2 import Architecture, RawNet2Network
 
 FEATURES = {"n_fft": 64, "win_length": 50, "hop_length": 20, "n_mels": 3}
@@ -41,3 +42,17 @@ def test_rawnet2():
     assert_same_values_and_gradients(network, network(waveform), rawnet2.embeddings(network, waveform))
     with torch.no_grad():
         torch.testing.assert_close(network.eval()(waveform), rawnet2.embeddings(network, waveform))
+
+
+@pytest.mark.parametrize("conditioning", ["per_layer", "shared", "hierarchical"])
+@pytest.mark.parametrize("training", [True, False])
+def test_biggan(conditioning, training):
+    sizes = {"resolution": 32, "g_channels": 2, "d_channels": 2, "g_attention": [16], "d_attention": [16], "z_size": 8}
+    model = shaken(BigGAN(classes=3, conditioning=conditioning, **sizes)).double().train(training)
+    z, pictures, labels = torch.randn(4, 8).double(), torch.randn(4, 3, 32, 32).double(), torch.tensor([0, 2, 1, 2])
+    for network, plain, given in ((model.generator, biggan.generate, z), (model.discriminator, biggan.judge, pictures)):
+        before = {name: tensor.clone() for name, tensor in network.named_buffers()}
+        expected = plain(network, given, labels)
+        for name, tensor in network.named_buffers():
+            tensor.data = before[name]
+        assert_same_values_and_gradients(network, network(given, labels), expected)

@@ -21,6 +21,14 @@ class Kit(ABC):
     """Flags with which the largest recipe takes a step in a second or two."""
     sgd_rate = 0.3
     """A rate at which plain SGD moves the tiny model clearly, and smoothly."""
+    splits_batches = True
+    """Whether two ranks train as one does on their batches together. Not so if each draws noise of its own."""
+    batches_per_update = 2
+    """How many of the loader's batches make an update under `accumulating(2)`."""
+    clipping = "--trainer.gradient_clip_val"
+    nan_gradient_words = "weights are not finite at step 4"
+    unmoved = ()
+    """Parameters whose gradient is zero in a few steps of the tiny model."""
     many_items: int
     """Enough training items to show memory growing with them, if it does."""
     learning_steps: int
@@ -53,6 +61,9 @@ class Kit(ABC):
     @abstractmethod
     def check_against_original(self, reference):
         """Assert that outputs, losses and gradients are the recorded ones."""
+
+    def accumulating(self, batches):
+        return [f"--trainer.accumulate_grad_batches={batches}"]
 
     def flags(self, data_dir):
         changes = [

@@ -98,7 +98,8 @@ def batch_norm_backward_elemt(grad, values, mean, inverse_std, weight, total, ce
     return (change * _per_channel(scale, values)).to(values.dtype)
 
 
-_LOWER = "linear matmul mm addmm bmm baddbmm conv1d conv2d conv_transpose1d scaled_dot_product_attention"
+_LOWER = "linear matmul mm addmm bmm baddbmm conv1d conv2d conv_transpose1d conv_transpose2d.input"
+_LOWER += " scaled_dot_product_attention"
 _FLOAT32 = "layer_norm group_norm exp log l1_loss mse_loss nll_loss cross_entropy_loss softplus cosine_similarity"
 
 
@@ -116,4 +117,6 @@ def _casting(operator, lower):
 
 _ALL.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
 for _name in f"{_LOWER} {_FLOAT32}".split():
-    _ATEN.impl(_name, _casting(getattr(aten, _name).default, _name in _LOWER.split()), "AutocastPrivateUse1")
+    _packet, _, _overload = _name.partition(".")
+    _operator = getattr(getattr(aten, _packet), _overload or "default")
+    _ATEN.impl(_name, _casting(_operator, _name in _LOWER.split()), "AutocastPrivateUse1")

@@ -1,0 +1,5 @@
+"""Pictures for BigGAN."""
+
+from lightning_models.datamodules.biggan.datamodule import BigGANDataModule
+
+__all__ = ["BigGANDataModule"]

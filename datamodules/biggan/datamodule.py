@@ -1,0 +1,234 @@
+"""BigGAN's LightningDataModule."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from lightning_models.biggan import BigGAN
+from lightning_models.biggan.batch import Draws
+from lightning_models.datamodules.base import AnyPath, BaseDataModule, absolute
+from lightning_models.datamodules.biggan import folders, packed, prediction
+from lightning_models.datamodules.biggan.batches import DrawBatches, TrainingBatches, labels_like
+from lightning_models.datamodules.biggan.decoding import PICTURE_SUFFIXES
+from lightning_models.datamodules.biggan.sets import PictureSet
+from lightning_models.datamodules.loader import ResumableLoader
+from lightning_models.errors import InputError
+from lightning_models.reporting import say
+from lightning_models.settings import check_range, suggest
+from lightning_models.storage.download import download_and_unpack
+from lightning_models.storage.listing import SPLIT_KINDS
+
+_SIDE_WITHOUT_MODEL = 32
+
+
+class BigGANDataModule(BaseDataModule):
+    """Pictures, cut square and resized once into a cache, and the lists of pictures to generate.
+
+    Args:
+        data_dir: A folder for each class, one flat folder, CIFAR-10's binary files, or the original's HDF5 file.
+            In a folder, `train`, `val` and `test` are the splits.
+        train_path: The training set, in any of those forms.
+        val_path: The pictures that validation compares with. With none here or in `data_dir`, the training set.
+        test_path: The pictures that `test` compares with, likewise.
+        dataset: What to use when no data is given: `digits` is shipped, and `cifar10` needs `download`.
+        download: Download CIFAR-10 (170 MB) into `data_dir`, or else into the cache.
+        download_url: Where that archive is.
+        resolution: The side of a picture, for use without a BigGAN. Null means the model's, or else 32.
+        flips: Mirror half of the training pictures.
+        crop_padding: Crop each training picture at random, after mirroring this many pixels out on every side.
+        val_samples: How many pictures a validation generates. Scores compare only at equal numbers.
+        test_samples: How many `test` generates.
+        samples_per_class: How many `predict` draws of each class, when no `--input` lists the classes.
+        batch_size: The real pictures in one of the discriminator's batches, on one device.
+        cache_dir: Where prepared data is kept. Null means `LIGHTNING_MODELS_CACHE` or the user's cache.
+        num_workers: Loader processes for each device.
+    """
+
+    batch_size: int
+
+    def __init__(
+        self,
+        data_dir: str | Path | None = None,
+        *,
+        train_path: str | Path | None = None,
+        val_path: str | Path | None = None,
+        test_path: str | Path | None = None,
+        dataset: Literal["digits", "cifar10"] | None = None,
+        download: bool = False,
+        download_url: str = packed.CIFAR_URL,
+        resolution: int | None = None,
+        flips: bool = False,
+        crop_padding: int = 0,
+        val_samples: int = 2000,
+        test_samples: int = 50_000,
+        samples_per_class: int = 10,
+        batch_size: int = 64,
+        cache_dir: str | Path | None = None,
+        num_workers: int = 0,
+    ) -> None:
+        super().__init__(data_dir=data_dir, cache_dir=cache_dir, batch_size=batch_size, num_workers=num_workers)
+        paths = {"train": train_path, "val": val_path, "test": test_path}
+        self._paths = {split: absolute(path) for split, path in paths.items() if path is not None}
+        self.dataset, self.download, self.download_url = dataset, download, download_url
+        self.resolution, self.flips, self.crop_padding = resolution, flips, crop_padding
+        self.val_samples, self.test_samples, self.samples_per_class = val_samples, test_samples, samples_per_class
+        check_range(self, "val_samples", "test_samples", low=2, below=prediction.MAX_PICTURES)
+        check_range(self, "samples_per_class", "resolution", low=1)
+        check_range(self, "crop_padding", low=0, below=512)
+        if dataset not in (None, "digits", "cifar10"):
+            raise InputError(f"dataset cannot be {dataset!r}. {suggest(str(dataset), ['digits', 'cifar10'])}")
+        if download and dataset != "cifar10":
+            raise InputError("download needs a public data set to fetch. Set --data.dataset cifar10.")
+        self._sets: dict[str, PictureSet] = {}
+        self._requested: np.ndarray | None = None
+
+    @property
+    def _model(self) -> BigGAN | None:
+        model = self.trainer and self.trainer.lightning_module
+        return model if isinstance(model, BigGAN) else None
+
+    @property
+    def _side(self) -> int:
+        side = self._model.architecture.resolution if self._model else self.resolution or _SIDE_WITHOUT_MODEL
+        if self.resolution not in (None, side):
+            raise InputError(f"data.resolution is {self.resolution}, but the model's is {side}. Set only the model's.")
+        return side
+
+    @property
+    def batch_budget(self) -> tuple[int, str]:
+        return self.batch_size * (self._model.rules.d_accumulation if self._model else 1), "pictures"
+
+    @property
+    def _pictures_per_iteration(self) -> int:
+        return self.batch_size * (self._model.rules.real_batches if self._model else 1)
+
+    def prepare(self, stage: str) -> None:
+        self._sets, self._requested = {}, None
+        if stage == "predict":
+            return
+        if self.download and not packed.cifar_files(parent := self.data_dir or self.cache_dir, "train"):
+            download_and_unpack(self.download_url, packed.CIFAR_MD5, parent / packed.CIFAR_FOLDER, "md5")
+        if self.download and self.data_dir is None:
+            self.data_dir = self.cache_dir / packed.CIFAR_FOLDER
+        if self.data_dir is not None and not self.data_dir.exists():
+            raise InputError(f"The data folder {self.data_dir} does not exist. Check --data.data_dir.")
+        if stage == "fit":
+            self._prepare_training()
+        split = "test" if stage == "test" else "val"
+        if (reference := self._open(split)) is None:
+            reference = self._sets.get("train") or self._open_training(f"{SPLIT_KINDS[split]} or training")
+            say(f"With no {SPLIT_KINDS[split]} set, nothing is held out: samples are compared with the training set.")
+        if len(reference) < 2:
+            raise InputError(f"{reference.origin} has one picture, and a score needs two or more. Add some.")
+        self._sets[split] = reference
+
+    def _prepare_training(self) -> None:
+        pictures = self._sets["train"] = self._open_training("training")
+        if len(pictures) < self._pictures_per_iteration:
+            raise InputError(
+                f"{pictures.origin} has {len(pictures):,} pictures, and one iteration takes "
+                f"{self._pictures_per_iteration:,}: batch_size times d_steps times d_accumulation. "
+                "Add pictures, or lower --data.batch_size, --model.d_steps or --model.d_accumulation."
+            )
+        self.fingerprint = pictures.digest()
+        classes = "1 class" if len(pictures.names) == 1 else f"{len(pictures.names):,} classes"
+        say(f"Training on {len(pictures):,} pictures of {classes}, at {pictures.side} px.")
+
+    def _open_training(self, wanted: str) -> PictureSet:
+        if (pictures := self._open("train")) is not None:
+            return pictures
+        if self.data_dir is not None:
+            raise InputError(
+                f"There are no {wanted} pictures in {self.data_dir}. We read {', '.join(PICTURE_SUFFIXES)}, "
+                "CIFAR-10's binary files and HDF5; unpack an archive first. Or give --data.train_path."
+            )
+        fetch = " To fetch CIFAR-10, add --data.download true." if self.dataset == "cifar10" else ""
+        raise InputError(f"There is no {wanted} data. Give --data.data_dir.{fetch}")
+
+    def _place(self, split: str) -> Path | None:
+        return self._paths.get(split) or (self.data_dir and folders.find_split(self.data_dir, split))
+
+    def _open(self, split: str) -> PictureSet | None:
+        side, cache, place = self._side, self.cache_dir / "pictures", self._place(split)
+        if place is not None:
+            if (pictures := self._read(place, split)) is None:
+                raise InputError(f"There are no {SPLIT_KINDS[split]} pictures in {place}. Add some, or check the path.")
+        elif self.data_dir is None:
+            pictures = packed.read_digits(side, cache) if (split, self.dataset) == ("train", "digits") else None
+        elif split == "train":
+            pictures = self._read(self.data_dir, split)
+        else:
+            files = packed.cifar_files(self.data_dir, split)
+            pictures = packed.read_cifar(files, side, cache) if files else None
+        return pictures and replace(pictures, kind=SPLIT_KINDS[split])
+
+    def _read(self, place: Path, split: str) -> PictureSet | None:
+        side, cache = self._side, self.cache_dir / "pictures"
+        if not place.exists():
+            raise InputError(f"{place} does not exist. Check the path.")
+        if files := [place] if place.suffix.lower() == ".bin" and place.is_file() else packed.cifar_files(place, split):
+            return packed.read_cifar(files, side, cache)
+        entries = [path for path in place.glob("[!.]*") if path.is_file()] if place.is_dir() else [place]
+        if len(files := sorted(path for path in entries if path.suffix.lower() in packed.HDF5_SUFFIXES)) > 1:
+            raise InputError(f"{place} has both {files[0].name} and {files[1].name}. Give the path of one.")
+        if files:
+            return packed.read_hdf5(files[0], side, cache)
+        others = [path for name in SPLIT_KINDS if name != split and (path := self._place(name)) is not None]
+        run = [Path(self.trainer.default_root_dir)] if self.trainer else []
+        return folders.read_folder(place, side, cache, [*others, *run, self.cache_dir]) if place.is_dir() else None
+
+    def class_names(self) -> tuple[list[str], bool] | None:
+        pictures = self._sets.get("train")
+        return None if pictures is None else (list(pictures.names), pictures.named)
+
+    def reference(self, split: str) -> PictureSet:
+        return self._sets[split]
+
+    def _labels(self, split: str) -> np.ndarray:
+        """The split's labels, as the model numbers its classes."""
+        if (model := self._model) is None:
+            return self._sets[split].labels
+        model.require_network()
+        assert model.assets is not None
+        return self._sets[split].labels_for(model.assets["classes"], model.assets["named"])
+
+    def training_batches(self) -> TrainingBatches:
+        self._labels("val")  # An unknown class there is refused before training starts.
+        count = self._pictures_per_iteration
+        return TrainingBatches(self._sets["train"], self._labels("train"), count, self.flips, self.crop_padding)
+
+    def _draws(self, split: str, count: int) -> ResumableLoader[Draws]:
+        in_proportion = self._model is not None and self._model.rules.label_prior == "data"
+        return self.loader(DrawBatches(labels_like(self._labels(split), count, in_proportion)))
+
+    def val_dataloader(self) -> ResumableLoader[Draws]:
+        return self._draws("val", self.val_samples)
+
+    def test_dataloader(self) -> ResumableLoader[Draws]:
+        return self._draws("test", self.test_samples)
+
+    def predict_dataloader(self) -> ResumableLoader[Draws]:
+        if self._model is None or self.predict_output == "-":
+            raise InputError("Pictures need a BigGAN, and go to files. Give --output a folder or an .npz file.")
+        names = self._model.class_names
+        if self.predict_input is not None:
+            source = self.predict_input
+            self._requested = prediction.read_labels("-" if source == "-" else absolute(source), names)
+        elif len(names) * self.samples_per_class > prediction.MAX_PICTURES:
+            raise InputError(f"That is over {prediction.MAX_PICTURES:,} pictures. Lower --data.samples_per_class.")
+        else:  # The classes take turns, since outside tools score consecutive tenths.
+            self._requested = np.tile(np.arange(len(names)), self.samples_per_class)
+        if self.predict_output is not None:
+            prediction.check_output(absolute(self.predict_output), len(self._requested))
+        return self.loader(DrawBatches(self._requested))
+
+    @contextmanager
+    def prediction_writer(self, output: AnyPath) -> Iterator[prediction.Write]:
+        assert self._model is not None and self._requested is not None
+        with prediction.picture_writer(absolute(output), self._requested, self._model.class_names, self._side) as write:
+            yield write
+        say(f"Wrote {len(self._requested):,} picture{'s' * (len(self._requested) > 1)} to {output}.")

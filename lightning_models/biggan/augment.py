@@ -1,0 +1,53 @@
+"""DiffAugment (Zhao et al., 2020): changes that gradients pass through, made to all that the discriminator sees."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from lightning_models import kernels
+
+Augmentation = Literal["color", "translation", "cutout"]
+
+
+# Every draw is made on the CPU, so that all devices train alike.
+def _color(pictures: Tensor) -> Tensor:
+    brightness, saturation, contrast = torch.rand(3, len(pictures), 1, 1, 1).to(pictures)
+    pictures = pictures + (brightness - 0.5)
+    grey = pictures.mean(1, keepdim=True)
+    pictures = torch.lerp(grey, pictures, 2 * saturation)
+    level = grey.mean((2, 3), keepdim=True)
+    return torch.lerp(level, pictures, contrast + 0.5)
+
+
+def _translation(pictures: Tensor) -> Tensor:
+    """By up to an eighth of the side, with grey coming in. As matrix products, its gradient needs no scatter."""
+    side = pictures.shape[2]
+    places, moves = torch.arange(side), torch.randint(-side // 8, side // 8 + 1, (2, len(pictures), 1, 1, 1))
+    rows, columns = (places[:, None] + moves == places).to(pictures)  # [batch, 1, side, side] each
+    with kernels.without_autocast(pictures):
+        return torch.matmul(rows @ pictures, columns.mT)
+
+
+def _cutout(pictures: Tensor) -> Tensor:
+    """A grey square of half the side, whose centre may lie anywhere."""
+    side = pictures.shape[2]
+    offsets = torch.arange(side) - torch.randint(side + 1, (2, len(pictures), 1, 1)) + side // 4
+    rows, columns = ((offsets >= 0) & (offsets < side // 2)).to(pictures)  # [batch, 1, side] each
+    return torch.mul(pictures, 1 - rows[..., None] * columns[:, :, None])
+
+
+AUGMENTATIONS: dict[Augmentation, Callable[[Tensor], Tensor]] = {
+    "color": _color,
+    "translation": _translation,
+    "cutout": _cutout,
+}
+
+
+def augmented(pictures: Tensor, policy: Sequence[Augmentation]) -> Tensor:
+    """Each of [batch, 3, side, side] gets draws of its own, from torch's global generator."""
+    for name, change in AUGMENTATIONS.items():
+        if name in policy:
+            pictures = change(pictures)
+    return pictures

@@ -1,0 +1,97 @@
+"""One iteration of training: some updates of the discriminator, and then one of the generator."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from lightning_models import kernels
+from lightning_models.biggan.augment import AUGMENTATIONS, Augmentation, augmented
+from lightning_models.biggan.batch import Pictures
+from lightning_models.biggan.discriminator import Discriminator
+from lightning_models.biggan.generator import Generator
+from lightning_models.biggan.losses import hinges, lecam_penalty
+from lightning_models.errors import InputError
+from lightning_models.settings import check_choices, check_range, suggest
+
+LabelPrior = Literal["uniform", "data"]
+
+
+@dataclass(frozen=True)
+class Rules:
+    """See `BigGAN` for what each field means."""
+
+    d_steps: int
+    d_accumulation: int
+    g_accumulation: int
+    g_batch_size: int | None
+    label_prior: LabelPrior
+    diff_augment: tuple[Augmentation, ...]
+
+    def __post_init__(self) -> None:
+        check_choices(self)
+        check_range(self, "d_steps", "d_accumulation", "g_accumulation", "g_batch_size", low=1)
+        if unknown := [name for name in self.diff_augment if name not in AUGMENTATIONS]:
+            raise InputError(f"diff_augment cannot hold {unknown[0]!r}. {suggest(unknown[0], AUGMENTATIONS)}")
+
+    @property
+    def real_batches(self) -> int:
+        return self.d_steps * self.d_accumulation
+
+
+class Iteration:
+    """Gives each update's losses, one for each micro-batch, and keeps their means for the log.
+
+    Noise and labels come from the CPU's generator, which is seeded by the rank and the place in the run.
+    """
+
+    def __init__(self, generator: Generator, discriminator: Discriminator, rules: Rules, real: Pictures) -> None:
+        self.generator, self.discriminator, self.rules = generator, discriminator, rules
+        side, (pixels, self.labels) = generator.architecture.resolution, real
+        self.batch_size, rest = divmod(len(pixels), rules.real_batches)
+        if rest or not self.batch_size or pixels.shape[1:] != (3, side, side):
+            raise InputError(
+                f"An iteration takes pictures as [count, 3, {side}, {side}], with a count that d_steps times "
+                f"d_accumulation ({rules.real_batches}) divides. This batch is {list(pixels.shape)}."
+            )
+        self._real = zip(pixels.split(self.batch_size), self.labels.split(self.batch_size), strict=True)
+        self._dtype = generator.output.weight.dtype
+        self.losses = torch.zeros(3, device=pixels.device)
+        """The generator's, and the discriminator's on real and on generated pictures."""
+        self.logits = torch.zeros(2, device=pixels.device)
+        """The means for real and for generated pictures in the discriminator's latest update."""
+
+    def _generate(self, count: int) -> tuple[Tensor, Tensor]:
+        device = self.labels.device
+        z = torch.randn(count, self.generator.architecture.noise_size).to(device, self._dtype)
+        if self.rules.label_prior == "data":
+            labels = self.labels[torch.randint(len(self.labels), (count,)).to(device)]
+        else:
+            labels = torch.randint(len(self.discriminator.embedding.weight), (count,)).to(device)
+        return self.generator(z, labels).to(self._dtype), labels
+
+    def _judge(self, pictures: Tensor, labels: Tensor) -> Tensor:
+        logits: Tensor = self.discriminator(augmented(pictures, self.rules.diff_augment), labels)
+        return logits
+
+    def discriminator_losses(self, lecam: float, anchors: Tensor) -> Iterator[Tensor]:
+        parts, self.logits = self.rules.d_accumulation, torch.zeros_like(self.logits)
+        for _ in range(parts):
+            pixels, labels = next(self._real)
+            pictures = pixels.to(self._dtype) / 127.5 - 1 if pixels.dtype == torch.uint8 else pixels.to(self._dtype)
+            with torch.no_grad():
+                generated, generated_labels = self._generate(len(pixels))
+            both = torch.cat([generated, kernels.in_image_layout(pictures)])
+            fake, real = self._judge(both, torch.cat([generated_labels, labels])).float().chunk(2)
+            losses = hinges(real, fake)
+            self.losses[1:] += losses.detach() / self.rules.real_batches
+            self.logits += torch.stack([real, fake]).detach().mean(1) / parts
+            yield (losses.sum() + lecam * lecam_penalty(real, fake, anchors) if lecam else losses.sum()) / parts
+
+    def generator_losses(self) -> Iterator[Tensor]:
+        for _ in range(parts := self.rules.g_accumulation):
+            loss = -self._judge(*self._generate(self.rules.g_batch_size or self.batch_size)).float().mean() / parts
+            self.losses[0] += loss.detach()
+            yield loss

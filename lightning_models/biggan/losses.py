@@ -1,0 +1,32 @@
+"""The adversarial loss and its regularisers."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+LECAM_DECAY = 0.9
+
+
+def hinges(real: Tensor, fake: Tensor) -> Tensor:
+    """The discriminator's losses on real and on generated pictures, from its logits."""
+    return torch.stack([F.relu(1 - real).mean(), F.relu(1 + fake).mean()])
+
+
+def lecam_penalty(real: Tensor, fake: Tensor, anchors: Tensor) -> Tensor:
+    """Tseng et al. (2021). `anchors` are the moving averages of the real and of the generated logits."""
+    return F.relu(real - anchors[1]).square().mean() + F.relu(anchors[0] - fake).square().mean()
+
+
+def orthogonal_gradient(weight: Tensor) -> Tensor:
+    """2 (W Wᵀ without its diagonal) W, through the smaller Gram matrix: the first layer's W Wᵀ takes gigabytes."""
+    matrix = weight.flatten(1)
+    product = matrix @ (matrix.T @ matrix) if len(matrix) > matrix.shape[1] else (matrix @ matrix.T) @ matrix
+    return 2 * (product - matrix.square().sum(1, keepdim=True) * matrix).view_as(weight)
+
+
+@torch.no_grad()
+def add_orthogonal_gradients(network: nn.Module, strength: float, spared: nn.Module | None = None) -> None:
+    untouched = set(spared.parameters()) if spared is not None else set()
+    for weight in network.parameters():
+        if weight.dim() > 1 and weight.grad is not None and weight not in untouched:
+            weight.grad.add_(orthogonal_gradient(weight), alpha=strength)

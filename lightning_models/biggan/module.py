@@ -1,0 +1,438 @@
+"""BigGAN's LightningModule."""
+
+import copy
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self, cast
+
+import numpy as np
+import torch
+from pytorch_lightning import Callback
+from pytorch_lightning.core.optimizer import LightningOptimizer
+from torch import Tensor
+
+from lightning_models import kernels
+from lightning_models.biggan import brock, sampling
+from lightning_models.biggan.architecture import Activation, Architecture, Conditioning, Initialisation
+from lightning_models.biggan.augment import Augmentation
+from lightning_models.biggan.batch import Draws, PictureData, Pictures
+from lightning_models.biggan.contest import Iteration, LabelPrior, Rules
+from lightning_models.biggan.discriminator import Discriminator
+from lightning_models.biggan.extractors import Extractor
+from lightning_models.biggan.generator import Generator
+from lightning_models.biggan.judge import Judge, score_modes, shipped_extractor
+from lightning_models.biggan.layers import INITIALISERS, initialise
+from lightning_models.biggan.losses import LECAM_DECAY, add_orthogonal_gradients
+from lightning_models.biggan.sampling import Classes, Label, Labels, class_assets
+from lightning_models.biggan.sheets import progress_sheets
+from lightning_models.biggan.spectral import ClassTable, Spectral
+from lightning_models.distributed import all_ranks_together, average_over_ranks_
+from lightning_models.errors import InputError
+from lightning_models.optim import OptimizerSettings, ScheduleSettings
+from lightning_models.reporting import progress_bar, warn
+from lightning_models.settings import check_range, suggest, with_changes
+from lightning_models.storage.cache import default_cache_dir
+from lightning_models.training import manual
+from lightning_models.training.evaluation import Evaluation
+from lightning_models.training.module import BaseModule
+from lightning_models.training.persistent import Assets
+from lightning_models.training.position import syncs_batch_norm
+from lightning_models.training.randomness import seeded_cpu
+from lightning_models.training.weights import RowNames
+
+_OPTIMIZER = OptimizerSettings(name="adam", lr=1e-4, betas=(0.0, 0.999), eps=1e-6)
+_SCHEDULE = ScheduleSettings()
+_COLLAPSED = 0.25
+_STANDING_BATCH = 64
+_Noise = Tensor | np.ndarray
+
+
+class BigGAN(BaseModule[Architecture]):
+    """Class-conditional pictures, after Brock et al. (2019). One Trainer step is one update of the generator (G).
+
+    Args:
+        classes: The classes' names, or their number. Null takes them from the data.
+        resolution: The side of a picture: 32, 64, 128, 256 or 512.
+        deep: Use BigGAN-deep's bottleneck blocks.
+        g_channels: G's base width.
+        d_channels: The base width of the discriminator (D).
+        g_depth: If deep, the blocks in each stage of G.
+        d_depth: Likewise for D.
+        z_size: The length of the noise. Where it is split over the blocks, it is rounded down to equal parts.
+        embedding_size: The length of a class's shared embedding.
+        conditioning: What G's batch norms read: a table each, the shared embedding, or that and a part of z.
+        g_attention: The sides at which G has self-attention. Null means 64, where there is such a stage.
+        d_attention: Likewise for D.
+        g_activation: G's activation.
+        d_activation: D's activation.
+        d_wide: Whether D's blocks widen in their first convolution, and not in their second.
+        g_spectral_norm: Whether G's weights are normalised, as D's always are.
+        norm_eps: The constant added to a batch norm's variance.
+        spectral_eps: The floor of the norms in the power iteration.
+        init: How the weights start. `normal` has the deviation 0.02.
+        optimizer: The optimiser of both networks, with G's rate.
+        d_lr: D's peak rate. Null means G's.
+        schedule: The learning-rate schedule of both networks.
+        d_steps: D's updates for each of G's.
+        d_accumulation: The batches in an update of D.
+        g_accumulation: The batches in an update of G.
+        g_batch_size: The size of G's batches on one device. Null means the data's `batch_size`.
+        gradient_clip_val: The largest norm of either network's gradient.
+        g_orthogonal: The strength of G's orthogonal regularisation.
+        d_orthogonal: Likewise for D.
+        diff_augment: Changes to all pictures that D sees, which keep it from learning a small data set by heart.
+        lecam: The weight of the LeCam penalty, which serves the same end. Its authors use 0.3.
+        lecam_start: The step at which that penalty starts.
+        label_prior: How often each class is generated: equally, or as often as in the data.
+        ema_decay: The share of the averaged generator that each step keeps.
+        ema_start: Before this step, the averaged generator is a copy of G.
+        standing_batches: Before scoring or predicting, take batch-norm statistics afresh from this many batches.
+        extractor: What pictures are compared by: `pixels` needs no download; `resnet18` and `inception` do.
+        extractor_weights: The extractor's file, in place of the download.
+        truncation: For `predict` and scoring, cut z at this many deviations. Less gives cleaner, more alike pictures.
+        sample_seed: The seed of the pictures that `predict` and scoring draw.
+        sheet_classes: How many classes each evaluation's sheets show. With 0, no sheets are drawn.
+        monitor: The validation score that picks `best.ckpt` and stops training. Null means the Fréchet distance.
+        init_from: A checkpoint to fine-tune. Its architecture is used, and classes of the same name keep their rows.
+        freeze: Parts of parameter names that are not trained, such as `discriminator.blocks.0`.
+    """
+
+    name = "biggan"
+    tables = ("embedding", "gain", "shift", "output")
+    needs_input = False
+    generator: Generator
+    discriminator: Discriminator
+    averaged: Generator
+    lecam_anchors: Tensor
+
+    def __init__(
+        self,
+        *,
+        classes: int | Sequence[str] | None = None,
+        resolution: int = Architecture.resolution,
+        deep: bool = False,
+        g_channels: int = Architecture.g_channels,
+        d_channels: int = Architecture.d_channels,
+        g_depth: int = Architecture.g_depth,
+        d_depth: int = Architecture.d_depth,
+        z_size: int = Architecture.z_size,
+        embedding_size: int = Architecture.embedding_size,
+        conditioning: Conditioning = "hierarchical",
+        g_attention: Sequence[int] | None = None,
+        d_attention: Sequence[int] | None = None,
+        g_activation: Activation = "relu",
+        d_activation: Activation = "relu",
+        d_wide: bool = True,
+        g_spectral_norm: bool = True,
+        norm_eps: float = Architecture.norm_eps,
+        spectral_eps: float = Architecture.spectral_eps,
+        init: Initialisation = "orthogonal",
+        optimizer: OptimizerSettings = _OPTIMIZER,
+        d_lr: float | None = 4e-4,
+        schedule: ScheduleSettings = _SCHEDULE,
+        d_steps: int = 1,
+        d_accumulation: int = 1,
+        g_accumulation: int = 1,
+        g_batch_size: int | None = None,
+        gradient_clip_val: float | None = None,
+        g_orthogonal: float = 0.0,
+        d_orthogonal: float = 0.0,
+        diff_augment: Sequence[Augmentation] = (),
+        lecam: float = 0.0,
+        lecam_start: int = 1000,
+        label_prior: LabelPrior = "uniform",
+        ema_decay: float = 0.9999,
+        ema_start: int = 20_000,
+        standing_batches: int = 0,
+        extractor: str = "pixels",
+        extractor_weights: str | Path | None = None,
+        truncation: float | None = None,
+        sample_seed: int = 0,
+        sheet_classes: int = 50,
+        monitor: str | None = None,
+        init_from: str | Path | None = None,
+        freeze: Sequence[str] = (),
+    ) -> None:
+        sizes = resolution, deep, g_channels, d_channels, g_depth, d_depth, z_size, embedding_size, conditioning
+        g_sides, d_sides = (None if sides is None else tuple(sides) for sides in (g_attention, d_attention))
+        details = g_activation, d_activation, d_wide, g_spectral_norm, norm_eps, spectral_eps
+        scores = score_modes(extractor)
+        super().__init__(
+            Architecture(*sizes, g_sides, d_sides, *details),
+            optimizer=with_changes(_OPTIMIZER, optimizer),
+            schedule=with_changes(_SCHEDULE, schedule),
+            scores=scores,
+            monitor=monitor or f"val/{next(iter(scores))}",
+            init_from=init_from,
+            keep_assets=False,
+            freeze=freeze,
+        )
+        self.automatic_optimization = False
+        self.rules = Rules(d_steps, d_accumulation, g_accumulation, g_batch_size, label_prior, tuple(diff_augment))
+        self.init, self.d_lr, self.gradient_clip_val = init, d_lr, gradient_clip_val
+        self.g_orthogonal, self.d_orthogonal = g_orthogonal, d_orthogonal
+        self.lecam, self.lecam_start, self.ema_decay, self.ema_start = lecam, lecam_start, ema_decay, ema_start
+        self.standing_batches, self.sheet_classes = standing_batches, sheet_classes
+        self.extractor, self.extractor_weights = extractor, extractor_weights
+        self.truncation, self.sample_seed = truncation, sample_seed
+        check_range(self, "d_lr", "gradient_clip_val", "g_orthogonal", "d_orthogonal", "lecam", "truncation", low=0)
+        check_range(self, "lecam_start", "ema_start", "standing_batches", "sheet_classes", low=0)
+        check_range(self, "ema_decay", low=0, below=1)
+        if init not in INITIALISERS:
+            raise InputError(f"init cannot be {init!r}. {suggest(init, INITIALISERS)}")
+        self._judge: Judge | None = None
+        if classes is not None:
+            self._adopt(class_assets(classes))
+
+    @classmethod
+    def import_original(cls, path: str | os.PathLike[str], **settings: Any) -> tuple[Self, dict[str, Any]]:
+        """The setting `suffix` picks a save, such as `best0`. `classes` names the classes: a list, or a text file."""
+        suffix, names = settings.pop("suffix", None), settings.pop("classes", None)
+        run = brock.read(Path(path), settings, suffix)
+        assets = class_assets(run.classes if names is None else names)
+        if len(assets["classes"]) != run.classes:
+            raise InputError(f"{path} has {run.classes:,} classes, but `classes` names {len(assets['classes']):,}.")
+        weights = run.weights | {"lecam_anchors": torch.zeros(2)}
+        if "discriminator.output.weight" not in weights:
+            with seeded_cpu(0):
+                blank = cls(**run.settings)
+                fresh = Discriminator(blank.architecture, run.classes, blank.init)
+            weights |= fresh.state_dict(prefix="discriminator.")
+        model = cls.with_weights(run.settings, assets, weights, path)
+        return model, model.continuation_checkpoint(run.position, *run.optimizer_states)
+
+    def _assets_from_data(self, datamodule: Any) -> Assets | None:
+        found = datamodule.class_names() if isinstance(datamodule, PictureData) else None
+        return None if found is None else {"classes": found[0], "named": found[1]}
+
+    def _build(self, assets: Assets) -> None:
+        self.generator = Generator(self.architecture, len(assets["classes"]), init=None)
+        self.discriminator = Discriminator(self.architecture, len(assets["classes"]), init=None)
+        self.averaged = copy.deepcopy(self.generator).requires_grad_(False)
+        self.register_buffer("lecam_anchors", torch.zeros(2))
+
+    def _initialise(self) -> None:
+        initialise(self.generator, self.init)
+        initialise(self.discriminator, self.init)
+        self.averaged.load_state_dict(self.generator.state_dict())
+
+    def _row_names(self, assets: Assets) -> RowNames:
+        tables = [f"{name}.weight" for name, layer in self.named_modules() if isinstance(layer, ClassTable)]
+        names: list[str] = assets["classes"]
+        return dict.fromkeys([*tables, "discriminator.embedding.left"], names)
+
+    @property
+    def class_names(self) -> list[str]:
+        self.require_network()
+        assert self.assets is not None
+        return list(self.assets["classes"])
+
+    def forward(self, z: Tensor, labels: Tensor) -> Tensor:
+        """The pictures of the generator that is being trained."""
+        self.require_network()
+        pictures: Tensor = self.generator(z, labels)
+        return pictures
+
+    def configure_callbacks(self) -> list[Callback]:
+        """The one hook that comes before Lightning's own check of these options."""
+        if self._is_fitting:
+            accumulation = "--model.d_accumulation and --model.g_accumulation"
+            manual.refuse_trainer_options(self.trainer, accumulation, "--model.gradient_clip_val")
+        return []
+
+    def configure_optimizers(self) -> Any:
+        settings = for_d = self.optimizer_settings
+        if self.d_lr is not None:
+            adam_lr = settings.adam_lr and settings.adam_lr * self.d_lr / (settings.lr or self.d_lr)
+            for_d = replace(settings, lr=self.d_lr, adam_lr=adam_lr)
+        return [self.optimizer_for("generator.", settings), self.optimizer_for("discriminator.", for_d)]
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        for norm in self.generator.batch_norms():
+            norm.synchronised = syncs_batch_norm(self.trainer) and self.trainer.world_size > 1
+
+    def on_train_end(self) -> None:
+        for norm in self.generator.batch_norms():
+            norm.synchronised = False
+
+    def training_step(self, batch: Pictures, batch_idx: int) -> Tensor:
+        for_g, for_d = cast(list[LightningOptimizer], self.optimizers())
+        iteration, step = Iteration(self.generator, self.discriminator, self.rules, batch), self.global_step
+        for _ in range(self.rules.d_steps):
+            losses = iteration.discriminator_losses(self.lecam * (step >= self.lecam_start), self.lecam_anchors)
+            manual.update(self, for_d, losses, is_step=False)
+            if self.lecam:
+                average_over_ranks_([iteration.logits])
+                self.lecam_anchors.lerp_(iteration.logits.to(self.dtype), 1 - LECAM_DECAY)
+        manual.update(self, for_g, iteration.generator_losses(), is_step=True)
+        self.update_average(self.ema_decay if step >= self.ema_start else 0.0)
+        self._log_iteration(iteration.losses)
+        return iteration.losses.sum()
+
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """The gradients are the whole update's here, and no longer scaled for fp16."""
+        is_generator = optimizer is self.trainer.optimizers[0]
+        network = self.generator if is_generator else self.discriminator
+        if strength := self.g_orthogonal if is_generator else self.d_orthogonal:
+            add_orthogonal_gradients(network, strength, spared=self.generator.embedding)
+        if self.gradient_clip_val:
+            torch.nn.utils.clip_grad_norm_(network.parameters(), self.gradient_clip_val)
+        if is_generator:
+            super().on_before_optimizer_step(optimizer)
+
+    @torch.no_grad()
+    def update_average(self, decay: float) -> None:
+        """Move the averaged generator, statistics and all, towards the trained one. Each step ends with this."""
+        old, new = ([*network.parameters(), *network.buffers()] for network in (self.averaged, self.generator))
+        torch._foreach_lerp_(old, new, 1 - decay)
+
+    def _log_iteration(self, losses: Tensor) -> None:
+        average_over_ranks_([losses])
+        self.log("train/loss", losses[0], prog_bar=True, batch_size=1)
+        values = {"train/d_real_loss": losses[1], "train/d_fake_loss": losses[2]}
+        interval = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
+        if interval and self.global_step % interval == 0:
+            for name, layer in self.named_modules():
+                if isinstance(layer, Spectral) and layer.eps is not None and not name.startswith("averaged"):
+                    values[f"singular_value/{name}"] = layer.sigma
+        self.log_dict(values, batch_size=1)
+
+    def batch_counts(self, batch: Pictures) -> dict[str, int]:
+        return {"items": len(batch[0])}
+
+    def make_extractor(self) -> Extractor:
+        """Override this to score with an extractor of your own, and name that in the setting `extractor`."""
+        datamodule = getattr(self._attached_trainer, "datamodule", None)
+        weights = None if self.extractor_weights is None else Path(self.extractor_weights).expanduser()
+        return shipped_extractor(self.extractor, weights, getattr(datamodule, "cache_dir", default_cache_dir()))
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        trainer = self.trainer
+        datamodule = getattr(trainer, "datamodule", None)
+        is_scored = stage != "predict" and (stage == "test" or trainer.limit_val_batches != 0)
+        if is_scored and isinstance(datamodule, PictureData):
+            with all_ranks_together(), seeded_cpu(0):
+                ranks = trainer.global_rank, trainer.world_size
+                self._judge = Judge(self.extractor, self.make_extractor(), datamodule.cache_dir, *ranks)
+
+    def teardown(self, stage: str) -> None:
+        super().teardown(stage)
+        self._judge = None
+
+    def _start_drawing(self) -> None:
+        if self.standing_batches:
+            self.take_standing_statistics(self.standing_batches)
+        if self._judge is not None:
+            self._judge.reset()
+
+    on_validation_start = on_test_start = on_predict_start = _start_drawing
+
+    def _draw(self, draws: Draws, seed: int | str) -> Tensor:
+        z = sampling.noise(draws.labels, draws.variants, self.architecture.noise_size, seed, self.truncation)
+        return sampling.as_bytes(self._generate(z, torch.from_numpy(draws.labels)))
+
+    @property
+    def _split(self) -> str:
+        return "test" if self.trainer.testing else "val"
+
+    def evaluate_batch(self, batch: Draws) -> dict[int, Any]:
+        if self._judge is None:
+            raise InputError("BigGAN is scored through a BigGANDataModule. Use one, or give no validation loader.")
+        self._judge.add(self._draw(batch, f"{self._split} {self.sample_seed}"), batch, len(self.class_names))
+        return {batch.number: len(batch.labels)}
+
+    def score(self, records: list[int]) -> Evaluation:
+        assert self._judge is not None
+        reference = self.trainer.datamodule.reference(self._split)  # type: ignore[attr-defined]
+        scores = self._judge.scores(reference, self.device)
+        diversity = next(value for name, value in scores.items() if name.startswith("diversity"))
+        if diversity < _COLLAPSED and self.truncation is None:
+            warn(
+                f"The samples have collapsed: those of a class differ {diversity:.0%} as much as real ones. Early in "
+                "a run this often passes. If it stays, lower the learning rates or set --model.diff_augment."
+            )
+        # They are drawn now, because a weight average is swapped out again before they are written.
+        is_shown = self.sheet_classes and self.trainer.is_global_zero and not self.trainer.sanity_checking
+        sizes = self.architecture.noise_size, self.sheet_classes
+        sheets = progress_sheets(self._generate, self.class_names, *sizes) if is_shown else {}
+        return Evaluation(
+            scores,
+            notes={"compared": f"{sum(records):,} generated and {len(reference.labels):,} {reference.kind} pictures"},
+            pictures={name: pixels.copy for name, pixels in sheets.items()},
+        )
+
+    def predict_step(self, batch: Draws, batch_idx: int, dataloader_idx: int = 0) -> np.ndarray:
+        """[count, 3, side, side] bytes."""
+        return self._draw(batch, self.sample_seed).cpu().contiguous().numpy()
+
+    def _generate(self, z: Tensor, labels: Tensor) -> Tensor:
+        side, parts = self.architecture.resolution, []
+        largest = max(stage.outputs * stage.size**2 for stage in self.architecture.generator_stages)
+        count = max(kernels.scratch_elements(self.device) // largest, 1)
+        labels = labels.to(self.averaged.output.weight) if labels.is_floating_point() else labels.to(self.device)
+        with self.inference(), self.averaged.fixed_weights(), progress_bar("Sampling", len(z), "pictures") as bar:
+            for start in range(0, len(z), count):
+                chunk = z[start : start + count].to(self.averaged.output.weight)
+                parts.append(self.averaged(chunk, labels[start : start + count]).float().contiguous())
+                bar.update(len(chunk))
+        return torch.cat(parts) if parts else torch.empty(0, 3, side, side, device=self.device)
+
+    def _noise(self, labels: np.ndarray, z: _Noise | None, truncation: float | None, seed: int | None) -> Tensor:
+        size = self.architecture.noise_size
+        if z is None:
+            return sampling.noise(labels, sampling.count_variants(labels), size, seed, truncation)
+        if truncation is not None or seed is not None:
+            raise InputError("z is used as it is, so truncation and seed would do nothing. Leave those out, or z.")
+        given: Tensor = torch.atleast_2d(z.detach() if isinstance(z, Tensor) else torch.tensor(np.array(z, np.float32)))
+        if given.shape not in ((len(labels), size), (1, size)):
+            raise InputError(f"z must be [{len(labels)}, {size}], or one row for all, but it is {list(given.shape)}.")
+        return given.expand(len(labels), size)
+
+    def sample(
+        self, labels: Labels, *, z: _Noise | None = None, truncation: float | None = None, seed: int | None = None
+    ) -> Tensor:
+        """A picture of the averaged generator for each label, as [count, 3, side, side] in [-1, 1].
+
+        Args:
+            labels: Classes, by name or number.
+            z: The noise, in place of drawing it: a row for each label, or one for all.
+            truncation: Draw z from within this many deviations. Less gives cleaner, more alike pictures.
+            seed: With it, the n-th picture of a class is always the same. Without, each call gives new ones.
+        """
+        numbers = Classes(self.class_names).numbers(labels)
+        return self._generate(self._noise(numbers, z, truncation, seed), torch.from_numpy(numbers))
+
+    def interpolate(
+        self,
+        start: Label,
+        end: Label,
+        steps: int = 10,
+        *,
+        z: _Noise | None = None,
+        truncation: float | None = None,
+        seed: int | None = None,
+    ) -> Tensor:
+        """`steps` pictures along the straight line between the two of `sample([start, end], ...)`.
+
+        The same class twice moves z alone, and one row of `z` moves the class alone.
+        """
+        if steps < 2:
+            raise InputError(f"steps counts both ends, so it must be at least 2, but it is {steps}.")
+        numbers = Classes(self.class_names).numbers([start, end])
+        ends = self._noise(numbers, z, truncation, seed).float().cpu()
+        return self._generate(*sampling.between(ends, numbers, len(self.class_names), steps))
+
+    def take_standing_statistics(self, batches: int = 16) -> None:
+        """Give the averaged generator the batch-norm statistics of its own pictures, in place of averaged ones."""
+        if batches < 1:
+            raise InputError(f"Standing statistics need at least one batch, not {batches}.")
+        count, size = self.rules.g_batch_size or _STANDING_BATCH, self.architecture.noise_size
+        random = torch.Generator().manual_seed(0)
+        z = torch.randn(batches, count, size, generator=random).to(self.averaged.output.weight)
+        labels = torch.randint(len(self.class_names), (batches, count), generator=random).to(self.device)
+        with self.inference():
+            self.averaged.take_standing_statistics(zip(z, labels, strict=True))

@@ -1,0 +1,61 @@
+"""Many pictures on one, to look at."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from PIL import Image, ImageDraw, ImageFont
+from torch import Tensor
+
+from lightning_models.biggan.sampling import as_bytes, between, count_variants, noise
+
+COLUMNS = 10
+MAX_ROWS = 50
+_GRID_SIDE, _INTERPOLATION_ROWS = 8, 16
+_GAP, _FONT_SIZE, _MAX_CAPTION = 2, 11, 24
+
+
+def sheet(rows: Sequence[Sequence[np.ndarray] | np.ndarray], captions: Sequence[str] = ()) -> np.ndarray:
+    """Rows of [3, side, side] bytes as one [height, width, 3] picture, each row after its caption."""
+    font, captions = ImageFont.load_default(_FONT_SIZE), [" ".join(text.split())[:_MAX_CAPTION] for text in captions]
+    captions = [text.encode(errors="replace").decode() for text in captions]
+    margin = max((int(font.getlength(text)) + 3 * _GAP for text in captions), default=_GAP)
+    pitch = rows[0][0].shape[1] + _GAP
+    canvas = Image.new("RGB", (margin + pitch * max(map(len, rows)), _GAP + pitch * len(rows)), "white")
+    for row, pictures in enumerate(rows):
+        for column, picture in enumerate(pictures):
+            canvas.paste(Image.fromarray(picture.transpose(1, 2, 0)), (margin + column * pitch, _GAP + row * pitch))
+    for row, text in enumerate(captions):
+        ImageDraw.Draw(canvas).text((_GAP, row * pitch + (pitch - _FONT_SIZE) // 2), text, "black", font)
+    return np.array(canvas)
+
+
+def progress_sheets(
+    generate: Callable[[Tensor, Tensor], Tensor], names: Sequence[str], noise_size: int, shown: int
+) -> dict[str, np.ndarray]:
+    """The grid, the first `shown` classes and three interpolations, from the same noise at every step."""
+
+    def noise_for(labels: np.ndarray, purpose: str) -> Tensor:
+        return noise(labels, count_variants(labels), noise_size, purpose)
+
+    def rows_of(z: Tensor, labels: Tensor, columns: int) -> list[np.ndarray]:
+        return list(as_bytes(generate(z, labels)).cpu().unflatten(0, (-1, columns)).numpy())
+
+    labels = np.arange(_GRID_SIDE**2) * len(names) // _GRID_SIDE**2
+    sheets = {"grid": sheet(rows_of(noise_for(labels, "grid"), torch.from_numpy(labels), _GRID_SIDE))}
+    for page, first in enumerate(range(0, min(shown, len(names)), MAX_ROWS), 1):
+        numbers = np.arange(first, min(first + MAX_ROWS, shown, len(names)))
+        labels = numbers.repeat(COLUMNS)
+        rows = rows_of(noise_for(labels, "classes"), torch.from_numpy(labels), COLUMNS)
+        sheets["classes" if page == 1 else f"classes-{page}"] = sheet(
+            rows, [names[number] for number in numbers.tolist()]
+        )
+    starts = np.arange(_INTERPOLATION_ROWS) * len(names) // _INTERPOLATION_ROWS
+    pairs = np.stack([starts, (starts + 1 + len(names) // 3) % len(names)], 1)
+    z = noise_for(pairs.flatten(), "interpolation").unflatten(0, (-1, 2))
+    held, moving = [0, 0], [0, 1]
+    for name, of_z, of_class in (("z", moving, held), ("class", held, moving), ("both", moving, moving)):
+        lines = [between(ends[of_z], pair[of_class], len(names), COLUMNS) for ends, pair in zip(z, pairs, strict=True)]
+        inputs, weights = (torch.cat(parts) for parts in zip(*lines, strict=True))
+        sheets[f"interpolation-{name}"] = sheet(rows_of(inputs, weights, COLUMNS))
+    return sheets

@@ -1,0 +1,182 @@
+import hashlib
+import pickle
+import struct
+import sys
+import tarfile
+import zlib
+
+import h5py
+import numpy as np
+import pytest
+from PIL import Image
+from pytorch_lightning import Trainer
+
+from lightning_models import InputError
+from lightning_models.datamodules import BigGANDataModule, survey
+from lightning_models.datamodules.biggan import packed
+from lightning_models.datamodules.biggan.batches import labels_like
+from lightning_models.datamodules.biggan.decoding import read_picture
+from tests.biggan.conftest import QUIET, tiny
+from tests.kits.biggan import drawing, save
+
+PLANES = np.random.default_rng(0).integers(256, size=(6, 3, 32, 32), dtype=np.uint8)
+LABELS = [0, 0, 1, 1, 1, 2]
+
+
+def prepared(path, **settings):
+    data = BigGANDataModule(path, **{"batch_size": 2} | settings)
+    data.setup("fit")
+    return data
+
+
+def contents(data, split="val"):
+    pictures = pickle.loads(pickle.dumps(data.reference(split)))
+    return pictures.read(np.arange(len(pictures))).transpose(0, 3, 1, 2), pictures.labels.tolist(), pictures.names
+
+
+def write_cifar(path, labels=LABELS):
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(b"".join(bytes([label]) + planes.tobytes() for label, planes in zip(labels, PLANES, strict=True)))
+
+
+def write_folders(folder, names):
+    for number, (planes, label) in enumerate(zip(PLANES, LABELS, strict=True)):
+        (folder / names[label]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(planes.transpose(1, 2, 0)).save(folder / names[label] / f"{number}.png")
+    return folder
+
+
+def test_all_three_formats_give_the_same_pictures(tmp_path, monkeypatch):
+    monkeypatch.setattr(survey, "_CHUNK", 4)
+    write_folders(tmp_path / "folders", ["car", "ship", "train"])
+    write_cifar(tmp_path / "cifar/data_batch_1.bin")
+    (tmp_path / "cifar/batches.meta.txt").write_bytes(b"\xef\xbb\xbfcar\r\nship \r\ntrain\r\n\r\n")
+    with h5py.File("all.HDF5", "w") as file:
+        file["imgs"], file["labels"] = PLANES, LABELS
+    for place in ("folders", "cifar", "cifar/data_batch_1.bin", "all.HDF5"):
+        planes, labels, names = contents(prepared(place))
+        assert np.array_equal(planes, PLANES) and labels == LABELS
+        assert names == (["0", "1", "2"] if place == "all.HDF5" else ["car", "ship", "train"])
+        assert np.array_equal(*(contents(prepared(name, resolution=64))[0] for name in (place, "folders")))
+
+
+def test_a_flat_folder_is_one_class_in_every_split(tmp_path):
+    for split in ("Train", "valid"):
+        write_folders(tmp_path / "data" / split, ["."] * 3)
+    data = prepared("data")
+    assert data.class_names() == (["pictures"], True) and data.reference("val").kind == "validation"
+    assert Trainer(**QUIET, max_steps=1, limit_val_batches=1).fit(tiny(classes=None), data) is None
+
+
+@pytest.mark.parametrize("style", range(8))
+def test_a_picture_is_the_same_however_it_was_saved(tmp_path, style):
+    save(tmp_path / "picture", levels := drawing(3, 0), style)
+    assert np.array_equal(read_picture(next(tmp_path.iterdir()), 32), np.stack([levels] * 3, 2))
+
+
+def test_transparency_is_white_and_sizes_are_free(tmp_path):
+    Image.new("RGBA", (1, 77), (255, 0, 0, 128)).save("half.png")
+    Image.new("LA", (301, 5), (9, 0)).save("clear.png")
+    Image.new("P", (40, 40), 0).save("palette.png", transparency=0)
+    Image.new("CMYK", (3000, 2001), (0, 255, 255, 0)).save("print.jpg")
+    expected = {"half.png": [255, 127, 127], "clear.png": [255] * 3, "palette.png": [255] * 3, "print.jpg": [255, 0, 0]}
+    for name, colour in expected.items():
+        assert np.abs(read_picture(tmp_path / name, 32) - np.array(colour)).max() <= 1
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize("side", [12_500, 100_000])
+def test_a_picture_past_the_limit_is_refused_unread(tmp_path, side):
+    Image.new("L", (1, 1)).save(path := tmp_path / "huge.png")
+    header = b"IHDR" + struct.pack(">II", side, side) + (small := path.read_bytes())[24:29]
+    path.write_bytes(small[:12] + header + struct.pack(">I", zlib.crc32(header)) + small[33:])
+    with pytest.raises(InputError, match=r"huge\.png has over 150,000,000 pixels"):
+        read_picture(path, 32)
+
+
+@pytest.mark.parametrize("suffix", [".png", ".jpg", ".gif", ".tif", ".bmp"])
+@pytest.mark.filterwarnings("ignore")
+def test_any_damage_gives_a_picture_or_our_error(tmp_path, suffix):
+    Image.fromarray(drawing(1, 1)).save(path := tmp_path / f"picture{suffix}")
+    whole, random, refused = path.read_bytes(), np.random.default_rng(0), 0
+    for _ in range(40):
+        damaged = bytearray(whole[: random.integers(1, 2 * len(whole))])
+        damaged[random.integers(len(damaged))] = random.integers(256)
+        path.write_bytes(damaged)
+        try:
+            assert read_picture(path, 32).shape == (32, 32, 3)
+        except InputError:
+            refused += 1
+    assert refused
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda folder: (folder / "d").mkdir(), "class .*/d has no pictures"),
+        (lambda folder: save(folder / "loose", drawing(0, 0)), r"loose\.png is in no class"),
+        (lambda folder: (folder / "a/9.jpg").touch(), r"9\.jpg is damaged"),
+        (lambda folder: write_folders(folder / "val", "abz"), "val has the class 'z'"),
+        (lambda folder: (folder / "c/5.png").rename(folder / "c/5.txt"), "/c has no pictures"),
+        (lambda folder: (folder / "b/2.png").unlink(), "has 5 pictures, and one iteration takes 6"),
+        (lambda folder: (folder / "data_batch_1.bin").write_bytes(bytes(4000)), r"data_batch_1\.bin is cut short"),
+        (lambda folder: write_cifar(folder / "data_batch_1.bin", [0, 10, 0, 0, 0, 0]), "record 2: the label is 10"),
+        (lambda folder: (folder / "all.h5").write_text("No."), r"all\.h5 is damaged"),
+        (lambda folder: h5py.File(folder / "all.h5", "w").close(), "lacks `imgs`"),
+    ],
+)
+def test_bad_data_is_refused_before_training(tmp_path, damage, words):
+    damage(write_folders(tmp_path / "data", "abc"))
+    trainer = Trainer(**QUIET, max_steps=1, num_sanity_val_steps=0)
+    with pytest.raises(InputError, match=words):
+        trainer.fit(tiny(classes=None, d_steps=3), BigGANDataModule("data", batch_size=2))
+    assert trainer.global_step == 0
+
+
+def test_hdf5_without_the_extra_gives_the_install_command(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "h5py", None)
+    (tmp_path / "all.h5").touch()
+    with pytest.raises(InputError, match=r"lightning-models\[hdf5\]"):
+        prepared("all.h5")
+
+
+def test_a_models_classes_win_over_the_datas_order(tmp_path):
+    pictures = prepared(write_folders(tmp_path / "data", "abc")).reference("val")
+    assert pictures.labels_for(list("xcba"), named=True).tolist() == [3, 3, 2, 2, 2, 1]
+    assert pictures.labels_for(list("012"), named=False).tolist() == LABELS
+
+
+def test_cifar_downloads_once_and_has_its_test_set(tmp_path, monkeypatch):
+    for name in ("data_batch_1.bin", "test_batch.bin"):
+        write_cifar(tmp_path / packed.CIFAR_FOLDER / name)
+    with tarfile.open(archive := tmp_path / "cifar.tar.gz", "w:gz") as tar:
+        tar.add(packed.CIFAR_FOLDER)
+    settings = {"dataset": "cifar10", "download": True, "download_url": archive.as_uri()}
+    with pytest.raises(InputError, match="checksum"):
+        prepared("data", **settings)
+    monkeypatch.setattr(packed, "CIFAR_MD5", hashlib.md5(archive.read_bytes()).hexdigest())
+    assert prepared("data", **settings).class_names()[0][3] == "cat"
+    archive.unlink()
+    (data := prepared("data", **settings)).setup("test")
+    assert data.reference("test").kind == "test" and np.array_equal(contents(data, "test")[0], PLANES)
+
+
+def test_flips_and_crops_are_of_the_picture_and_vary(tmp_path):
+    data = prepared(write_folders(tmp_path / "data", "abc"), flips=True, crop_padding=1, batch_size=6)
+    padded, loader, used = np.pad(PLANES, [(0, 0), (0, 0), (1, 1), (1, 1)], "reflect"), data.train_dataloader(), set()
+    options = {
+        padded[number, :, :, ::step][:, top : top + 32, left : left + 32].tobytes(): (LABELS[number], step, top, left)
+        for number, top, left in np.ndindex(6, 3, 3)
+        for step in (1, -1)
+    }
+    for _ in range(25):
+        for picture, label in zip(*next(iter(loader)), strict=True):
+            assert (option := options[picture.numpy().tobytes()])[0] == label
+            used.add(option[1:])
+    assert len(used) == 18
+
+
+def test_scored_labels_are_even_or_in_the_datas_proportions():
+    real = np.array([5, 2, 2, 2])
+    assert np.bincount(labels_like(real, 100, False))[[2, 5]].tolist() == [50, 50]
+    assert np.bincount(labels_like(real, 100, True))[[2, 5]].tolist() == [75, 25]

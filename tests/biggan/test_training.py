@@ -1,0 +1,171 @@
+import copy
+import csv
+
+import pytest
+import torch
+import torch.distributed as dist
+from pytorch_lightning import Callback, Trainer
+
+from lightning_models import InputError
+from lightning_models.biggan.losses import hinges, lecam_penalty, orthogonal_gradient
+from lightning_models.biggan.norms import OutputNorm
+from lightning_models.training.randomness import derive_seed
+from tests.biggan.conftest import QUIET, tiny
+from tests.commands import call, load, run
+from tests.kits import kit_for
+
+KIT = kit_for("biggan")
+
+
+def batches(count, size):
+    random = torch.Generator().manual_seed(1)
+    return [(torch.rand(size, 3, 32, 32, generator=random) * 2 - 1, torch.arange(size) % 3) for _ in range(count)]
+
+
+def fit(model, data, **options):
+    trainer = Trainer(**QUIET | {"limit_val_batches": 0, "max_epochs": 1} | options)
+    trainer.fit(model, torch.utils.data.DataLoader(data, batch_size=None))
+    return trainer
+
+
+def test_an_iteration_is_the_plain_loop_and_one_trainer_step():
+    rules = {"d_steps": 2, "d_accumulation": 3, "g_accumulation": 2, "g_batch_size": 5, "lecam": 0.3, "lecam_start": 1}
+    extras = {"g_orthogonal": 0.1, "d_orthogonal": 0.2, "gradient_clip_val": 2.0, "ema_decay": 0.75, "ema_start": 2}
+    model = tiny(optimizer={"name": "sgd", "lr": 0.01}, d_lr=0.02, **rules, **extras).double()
+    plain, data = copy.deepcopy(model), [(pictures.double(), labels) for pictures, labels in batches(3, 12)]
+    assert fit(model, data, precision="64-true").global_step == 3
+    generator, discriminator, anchors = plain.generator, plain.discriminator, plain.lecam_anchors
+
+    def generated(count):
+        z, labels = torch.randn(count, 8), torch.randint(3, (count,))
+        return generator(z, labels), labels
+
+    @torch.no_grad()
+    def descend(network, rate, strength):
+        for weight in network.parameters():
+            if weight.dim() > 1 and weight is not generator.embedding.weight:
+                weight.grad += strength * orthogonal_gradient(weight)
+        torch.nn.utils.clip_grad_norm_(network.parameters(), 2.0)
+        torch.optim.SGD(network.parameters(), rate).step()
+        plain.zero_grad()
+
+    torch.set_default_dtype(torch.float64)
+    try:
+        for step, (pictures, labels) in enumerate(data):
+            torch.manual_seed(derive_seed(model.seed, 0, 0, step))
+            for update in torch.arange(12).view(2, 3, 2):
+                means = []
+                for part in update:
+                    fakes, classes = generated(2)
+                    both = torch.cat([fakes.detach(), pictures[part]]), torch.cat([classes, labels[part]])
+                    fake, real = discriminator(*both).chunk(2)
+                    ((hinges(real, fake).sum() + 0.3 * (step >= 1) * lecam_penalty(real, fake, anchors)) / 3).backward()
+                    means.append([real.mean().item(), fake.mean().item()])
+                descend(discriminator, 0.02, 0.2)
+                anchors.lerp_(torch.tensor(means).mean(0), 0.1)
+            for _ in range(2):
+                (-discriminator(*generated(5)).mean() / 2).backward()
+            descend(generator, 0.01, 0.1)
+            for name, average in plain.averaged.state_dict().items():
+                average.lerp_(generator.state_dict()[name], 0.25 if step >= 2 else 1)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), atol=1e-6, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("option", "words"), [("accumulate_grad_batches", "--model.d_accumulation"), ("gradient_clip_val", "--model.grad")]
+)
+def test_the_trainers_own_options_are_refused_with_the_alternative(model, option, words):
+    with pytest.raises(InputError, match=words):
+        fit(model, batches(1, 4), **{option: 2})
+
+
+def test_a_batch_that_does_not_fit_an_iteration_is_refused():
+    with pytest.raises(InputError, match=r"\(3\) divides"):
+        fit(tiny(d_steps=3), batches(1, 4))
+
+
+def test_generated_labels_can_follow_the_data():
+    model, seen = tiny(label_prior="data"), []
+    model.generator.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[1].tolist()))
+    fit(model, [(pictures, labels * 0 + 2) for pictures, labels in batches(2, 6)])
+    assert set(seen) == {2}
+
+
+class _Exchanges(Callback):
+    def on_train_start(self, trainer, pl_module):
+        self.sizes, self.z, self.reduce = [], [], dist.all_reduce
+        dist.all_reduce = lambda tensor, **options: self.sizes.append(tensor.numel()) or self.reduce(tensor, **options)
+        trainer.strategy.model.register_comm_hook(None, lambda state, bucket: pytest.fail("DDP exchanged gradients"))
+        pl_module.generator.register_forward_pre_hook(lambda _, inputs: self.z.append(inputs[0]))
+
+    def on_train_end(self, trainer, pl_module):
+        dist.all_reduce = self.reduce
+
+
+def _train_on_two_ranks(synchronised):
+    model, watch = tiny(d_steps=2, d_accumulation=2, g_accumulation=3), _Exchanges()
+    fit(model, batches(2, 8), devices=2, strategy="ddp", callbacks=watch, sync_batchnorm=synchronised)
+    g_size, d_size = (sum(map(torch.numel, network.parameters())) for network in (model.generator, model.discriminator))
+    assert [size for size in watch.sizes if size > 100] == [d_size, d_size, g_size]
+    states = [None, None]
+    dist.all_gather_object(
+        states, (watch.z[0], dict(model.named_parameters()), model.averaged.output_norm.running_mean)
+    )
+    assert not torch.equal(states[0][0], states[1][0])
+    torch.testing.assert_close(states[0][1], states[1][1], rtol=0, atol=0)
+    assert torch.equal(states[0][2], states[1][2]) == synchronised
+
+
+@pytest.mark.parametrize("synchronised", [False, True])
+def test_ranks_draw_their_own_noise_and_exchange_one_network_once_an_update(synchronised):
+    call(_train_on_two_ranks, synchronised, ranks=2).succeeded()
+
+
+def _normalise_on_two_ranks():
+    import os
+
+    rank = int(os.environ["LOCAL_RANK"])
+    dist.init_process_group("gloo", rank=rank, world_size=2)
+    torch.manual_seed(0)
+    image, weights = torch.randn(2, 6, 3, 4, 4) + torch.arange(6.0).view(6, 1, 1, 1)
+    results = []
+    for part in (slice(None), slice(3 * rank, 3 * rank + 3)):
+        norm, given = OutputNorm(3), image[part].clone().requires_grad_()
+        norm.synchronised = len(given) == 3
+        ((standard := norm(given)) * weights[part]).sum().backward()
+        own = slice(None) if norm.synchronised else slice(3 * rank, 3 * rank + 3)
+        results.append((standard[own], given.grad[own], norm.running_mean, norm.running_var))
+    torch.testing.assert_close(*results)
+
+
+def test_a_synchronised_batch_norm_is_one_batch_norm_over_all_ranks():
+    call(_normalise_on_two_ranks, ranks=2).succeeded()
+
+
+def test_a_run_logs_its_losses_singular_values_and_sheets(tmp_path):
+    KIT.write_data(tmp_path / "data")
+    flags = ["--model.d_steps=3", "--model.diff_augment=[color,translation,cutout]", "--model.lecam=0.3"]
+    limits = ["--trainer.max_steps=4", "--trainer.log_every_n_steps=2", "--checkpoint.every_n_steps=2"]
+    result = run("fit", *KIT.flags("data"), *flags, *limits, "--trainer.default_root_dir=run", device="simulated")
+    assert "--input" not in result.succeeded().err
+    assert [load("run", f"step-0000000{step}")["global_step"] for step in (2, 4)] == [2, 4]
+    with (tmp_path / "run/metrics.csv").open() as stream:
+        rows = [row for row in csv.DictReader(stream) if row["train/loss"]]
+    for name in ("train/d_fake_loss", "singular_value/generator.input", "singular_value/discriminator.embedding"):
+        assert len(rows) == 2 and all(float(row[name]) > 0 for row in rows)
+    names = {path.stem.removeprefix("val-00000004-") for path in tmp_path.glob("run/samples/*.png")}
+    assert names == {"grid", "classes", "interpolation-z", "interpolation-class", "interpolation-both"}
+
+
+def test_fine_tuning_keeps_the_rows_of_classes_with_the_same_name(tmp_path):
+    (old := tiny(conditioning="per_layer")).save_checkpoint("old.ckpt")
+    new = tiny(classes=["bird", "cat"], init_from="old.ckpt")
+    for name in (
+        "generator.blocks.1.norms.0.gain.weight",
+        "averaged.blocks.0.norms.1.shift.weight",
+        "discriminator.embedding.weight",
+    ):
+        assert torch.equal(new.get_parameter(name)[1], old.get_parameter(name)[0])
+        assert len(new.get_parameter(name)) == 2

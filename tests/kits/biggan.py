@@ -1,0 +1,102 @@
+import shutil
+import unicodedata
+from typing import ClassVar
+
+import numpy as np
+from PIL import Image
+
+from lightning_models.biggan.sampling import as_bytes
+from tests.biggan import parity
+from tests.kits import Kit
+from tests.kits.sound import Close
+
+NAMES = [f"é {letter}" for letter in "abcdefghijkl"]
+
+
+def drawing(label, number, flavour=0):
+    """A synthetic grey picture: a bar whose place shows the class."""
+    random = np.random.default_rng([label, number, flavour])
+    levels = np.full((32, 32), random.integers(20, 70), np.uint8)
+    levels[2 * label : 2 * label + 8, random.integers(8) : random.integers(24, 33)] = 230 - 20 * flavour
+    return levels
+
+
+def save(path, levels, style=0):
+    """Each style is another lossless way to save the same picture."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    picture, turned = Image.fromarray(levels), Image.Exif()
+    turned[0x0112] = 6
+    match style % 8:
+        case 0:
+            picture.convert("RGB").save(f"{path}.png")
+        case 1:
+            picture.save(f"{path}.PNG")
+        case 2:
+            picture.convert("P").save(f"{path}.gif")
+        case 3:
+            picture.convert("RGBA").save(f"{path}.webp", lossless=True)
+        case 4:
+            picture.convert("CMYK").save(f"{path}.tif")
+        case 5:
+            Image.fromarray(levels.astype(np.uint16) * 257).save(f"{path}.png")
+        case 6:
+            picture.transpose(Image.Transpose.ROTATE_90).save(f"{path}.png", exif=turned)
+        case 7:
+            Image.fromarray(np.pad(levels, [(0, 0), (4, 5)])).save(f"{path}.bmp")
+
+
+class ModelKit(Kit):
+    name = "biggan"
+    tiny: ClassVar = {
+        "model": {"g_channels": 1, "d_channels": 1, "z_size": 4, "sheet_classes": 1, "ema_start": 3, "ema_decay": 0.7},
+        "data": {"batch_size": 4, "val_samples": 130, "test_samples": 130, "flips": True},
+    }
+    deterministic = ()
+    reduced = (
+        *("--model.g_channels=4", "--model.d_channels=4", "--model.extractor=pixels", "--model.sheet_classes=0"),
+        *("--data.batch_size=1", "--data.val_samples=2"),
+    )
+    sgd_rate = 0.01
+    splits_batches, batches_per_update = False, 1
+    clipping = "--model.gradient_clip_val"
+    nan_gradient_words = "loss is not finite at step 4"  # The generator's, which comes after the ruined update.
+    many_items = 3000
+    learning_steps, learning_margin = 60, 5.0
+
+    def accumulating(self, batches):
+        return [f"--model.d_accumulation={batches}", f"--model.g_accumulation={batches}"]
+
+    def write_data(self, folder, *, flavour=0, items=None, messy=False):
+        if items:
+            for number in range(items):
+                save(folder / NAMES[number % 3] / str(number), drawing(number % 3, number))
+            return
+        for split, numbers in (("train", range(48)), ("val", range(100, 125)), ("test", range(200, 225))):
+            for number in numbers:
+                name = unicodedata.normalize("NFD" if messy else "NFC", NAMES[number % 12])
+                save(folder / split / name / str(number), drawing(number % 12, number, flavour), number * messy)
+                if messy:
+                    (folder / split / name / f"._{number}.png").write_text("A resource fork.")
+                    (folder / split / name / "Thumbs.db").touch()
+
+    def break_data(self, folder):
+        path = folder / "train" / NAMES[1] / "13.png"
+        path.write_bytes(path.read_bytes()[:70])
+        return [path, "damaged"]
+
+    def remove_training_split(self, folder):
+        shutil.rmtree(folder / "train")
+
+    def write_inputs(self, path, numbers):
+        path.write_text("".join(f"{NAMES[number]}\n" for number in numbers))
+
+    def read_outputs(self, path):
+        return [Close(np.asarray(Image.open(file), float), 1.5) for file in sorted(path.glob("[0-9]*.png"))]
+
+    def infer(self, model, numbers):
+        pictures = as_bytes(model.sample(list(numbers), seed=0)).permute(0, 2, 3, 1)
+        return [Close(picture.double().numpy(), 1.5) for picture in pictures]
+
+    def check_against_original(self, reference):
+        for name in ("biggan", "biggan-deep"):
+            parity.check_networks(reference / "parity" / name)
