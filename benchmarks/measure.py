@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lightning_models import keep_freed_memory
 from lightning_models.kernels import peak_memory_bytes
 from lightning_models.optim.optimizers import OptimizerSettings, build_optimizer
 
@@ -62,7 +63,8 @@ def machine_limit() -> float:
 
 
 def in_new_process(function: Callable[..., _Result], *args: object) -> _Result:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    """With the allocator set as the command line sets it."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), keep_freed_memory) as pool:
         return pool.submit(function, *args).result()
 
 

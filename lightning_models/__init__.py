@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from lightning_models import catalog
+from lightning_models.allocator import keep_freed_memory
 from lightning_models.catalog import load_recipe
 from lightning_models.errors import InputError, LightningModelsError, TrainingDivergedError
 
@@ -22,6 +23,7 @@ __all__ = [
     "TrainingDivergedError",
     "Transformer",
     "WaveGlow",
+    "keep_freed_memory",
     "load_recipe",
 ]
 

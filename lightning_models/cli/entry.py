@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from lightning_models import catalog
+from lightning_models.allocator import keep_freed_memory
 from lightning_models.errors import LightningModelsError
 
 _COMMANDS = {
@@ -60,6 +61,7 @@ def _run(command: str, args: list[str]) -> None:
     from lightning_models.cli import doctor, importing, mels, running
     from lightning_models.cli.quiet import without_chatter
 
+    keep_freed_memory()
     with without_chatter():
         if command == "import":
             importing.run(args)
