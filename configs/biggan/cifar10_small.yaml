@@ -6,11 +6,12 @@ model:
     g_channels: 8
     d_channels: 8
     z_size: 64
-    conditioning: per_layer
-    optimizer: {name: muon, lr: 0.002, momentum: 0.5, betas: [0.0, 0.99]}
-    d_lr: null
+    embedding_size: 16
+    g_spectral_norm: false
+    optimizer: {name: muon, lr: 0.002, momentum: 0.8, betas: [0.0, 0.99]}
+    d_lr: 0.004
     schedule: {name: linear, warmup_steps: 20, decay_fraction: 0.7}
-    ema_decay: 0.99
+    ema_decay: 0.995
     ema_start: 100
     extractor: resnet18
 data:
@@ -22,6 +23,6 @@ data:
     val_samples: 4000
     test_samples: 4000
 trainer:
-  max_steps: 6000
-  val_check_interval: 2000
+  max_steps: 5000
+  val_check_interval: 2500
   check_val_every_n_epoch: null

@@ -4,12 +4,14 @@ model:
   init_args:
     resolution: 32
     g_channels: 4
-    d_channels: 4
-    z_size: 16
-    conditioning: per_layer
-    optimizer: {name: muon, lr: 0.004, momentum: 0.5, betas: [0.0, 0.99]}
+    d_channels: 8
+    z_size: 8
+    embedding_size: 16
+    g_spectral_norm: false
+    optimizer: {name: muon, lr: 0.002, adam_lr: 0.008, momentum: 0.8, betas: [0.0, 0.99]}
     d_lr: null
-    schedule: {name: inverse_sqrt, warmup_steps: 20}
+    schedule: {name: linear, warmup_steps: 10, decay_fraction: 0.5}
+    label_prior: data
     ema_decay: 0.95
     ema_start: 50
 data:
@@ -20,7 +22,7 @@ data:
     val_samples: 500
     test_samples: 2000
 trainer:
-  max_steps: 600
+  max_steps: 800
   val_check_interval: 200
   check_val_every_n_epoch: null
   log_every_n_steps: 20

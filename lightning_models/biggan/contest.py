@@ -63,13 +63,15 @@ class Iteration:
         self.logits = torch.zeros(2, device=pixels.device)
         """The means for real and for generated pictures in the discriminator's latest update."""
 
-    def _generate(self, count: int) -> tuple[Tensor, Tensor]:
+    def _generate(self, count: int, real_labels: Tensor | None = None) -> tuple[Tensor, Tensor]:
         device = self.labels.device
         z = torch.randn(count, self.generator.architecture.noise_size).to(device, self._dtype)
-        if self.rules.label_prior == "data":
-            labels = self.labels[torch.randint(len(self.labels), (count,)).to(device)]
-        else:
+        if self.rules.label_prior == "uniform":
             labels = torch.randint(len(self.discriminator.embedding.weight), (count,)).to(device)
+        elif real_labels is None:
+            labels = self.labels[torch.randint(len(self.labels), (count,)).to(device)]
+        else:  # With equal labels on both sides, what all pictures share cancels in the class embeddings' gradient.
+            labels = real_labels
         return self.generator(z, labels).to(self._dtype), labels
 
     def _judge(self, pictures: Tensor, labels: Tensor) -> Tensor:
@@ -82,7 +84,7 @@ class Iteration:
             pixels, labels = next(self._real)
             pictures = pixels.to(self._dtype) / 127.5 - 1 if pixels.dtype == torch.uint8 else pixels.to(self._dtype)
             with torch.no_grad():
-                generated, generated_labels = self._generate(len(pixels))
+                generated, generated_labels = self._generate(len(pixels), labels)
             both = torch.cat([generated, kernels.in_image_layout(pictures)])
             fake, real = self._judge(both, torch.cat([generated_labels, labels])).float().chunk(2)
             losses = hinges(real, fake)

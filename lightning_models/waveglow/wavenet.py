@@ -93,9 +93,8 @@ class WaveNet(nn.Module):
                 )
                 layers.append(FoldedLayer(2**index, *inner, residual, self.end.weight @ layer.skip.matrix()))
                 skip_biases.append(layer.skip.bias)
-            return FoldedWaveNet(
-                (self.start.matrix(), self.start.bias), layers, self.end(torch.stack(skip_biases).sum(0))
-            )
+            # Summing a stack would leave the biases' gradients in one storage, to be clipped and scaled many times.
+            return FoldedWaveNet((self.start.matrix(), self.start.bias), layers, self.end(sum(skip_biases)))
 
     def forward(self, inputs: Tensor, conditions: Tensor) -> Tensor:
         """Float32 under any precision."""

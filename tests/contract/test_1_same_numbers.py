@@ -1,7 +1,7 @@
 import math
 
 import torch
-from pytorch_lightning import Trainer
+from pytorch_lightning import Callback, Trainer
 
 from lightning_models import kernels
 
@@ -22,3 +22,15 @@ def test_the_other_matrix_library_gives_the_same_training(kit, data, monkeypatch
         )
         weights.append(model.state_dict())
         torch.testing.assert_close(weights[-1], weights[0])
+
+
+class _GradientPlaces(Callback):
+    def on_before_optimizer_step(self, trainer, pl_module, optimizer):
+        self.places = [weight.grad.data_ptr() for weight in pl_module.parameters() if weight.grad is not None]
+
+
+def test_no_two_gradients_share_memory(kit, data):
+    """Clipping, accumulating and unscaling work in place, and would then be applied twice."""
+    quiet, watch = {"logger": False, "enable_checkpointing": False}, _GradientPlaces()
+    Trainer(accelerator="cpu", max_steps=1, limit_val_batches=0, callbacks=watch, **quiet).fit(*kit.build(data))
+    assert len(set(watch.places)) == len(watch.places) > 0

@@ -45,4 +45,4 @@ def test_frozen_parts_do_not_move(kit, fit, best, trained, tmp_path):
     names = [name for name, _ in catalog.model_class(kit.name).load_from_checkpoint(best).named_parameters()]
     fit(tmp_path, "--model.init_from", best, f"--model.freeze=[{names[0]}]").succeeded()
     before, after = load(trained, "best")["state_dict"], load(tmp_path)["state_dict"]
-    assert [name for name in names if torch.equal(before[name], after[name])] == [names[0], *kit.unmoved]
+    assert [name for name in names if torch.equal(before[name], after[name])] == names[:1]

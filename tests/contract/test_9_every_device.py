@@ -37,7 +37,12 @@ def train(kit, fit, tmp_path_factory):
         chosen = HALF_ON_CPU if is_plugin else f"--trainer.precision={precision}"
         limits = [*kit.accumulating(2 // ranks), f"--trainer.limit_train_batches={4 // ranks}"]
         folder, flags = tmp_path_factory.mktemp(device), [*kit.deterministic, *sgd, *limits, chosen]
-        result = fit(folder, *flags, f"{kit.clipping}=1", steps=steps, device=device, ranks=ranks)
+        flags.append(f"{kit.clipping}=1")
+        if precision == "16-mixed" and kit.loss_scale:
+            fit(folder, *flags, steps=0, device=device, ranks=ranks).succeeded()
+            (checkpoint := load(folder))["MixedPrecision"]["scale"] = kit.loss_scale
+            torch.save(checkpoint, folder / "checkpoints/last.ckpt")
+        result = fit(folder, *flags, steps=steps, device=device, ranks=ranks)
         banner = f"{ranks} x {device.replace('simulated', 'npu')}, precision {precision}"
         assert banner in result.succeeded().err or steps == 0
         return folder
@@ -89,7 +94,8 @@ def test_a_run_moves_between_devices_with_its_loss_scale(fit, tmp_path, device, 
         fit(tmp_path, "--trainer.precision=null", half[name], steps=steps, device=name).succeeded()
         checkpoint = load(tmp_path)
         assert checkpoint["global_step"] == steps
-        assert checkpoint["MixedPrecision"]["scale"] == (2**16 if steps == 1 else 4)
+        scale = checkpoint["MixedPrecision"]["scale"]
+        assert scale in (2**16, 2**15, 2**14) if steps == 1 else scale == 4  # Each optimiser's overflow halves it.
         checkpoint["MixedPrecision"]["scale"] = 4.0
         torch.save(checkpoint, tmp_path / "checkpoints/last.ckpt")
 

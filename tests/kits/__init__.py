@@ -25,10 +25,10 @@ class Kit(ABC):
     """Whether two ranks train as one does on their batches together. Not so if each draws noise of its own."""
     batches_per_update = 2
     """How many of the loader's batches make an update under `accumulating(2)`."""
+    loss_scale = None
+    """Where the fp16 scale should start, if the usual one would skip the first updates while it adapts."""
     clipping = "--trainer.gradient_clip_val"
     nan_gradient_words = "weights are not finite at step 4"
-    unmoved = ()
-    """Parameters whose gradient is zero in a few steps of the tiny model."""
     many_items: int
     """Enough training items to show memory growing with them, if it does."""
     learning_steps: int

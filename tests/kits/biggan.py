@@ -48,7 +48,10 @@ def save(path, levels, style=0):
 class ModelKit(Kit):
     name = "biggan"
     tiny: ClassVar = {
-        "model": {"g_channels": 1, "d_channels": 1, "z_size": 4, "sheet_classes": 1, "ema_start": 3, "ema_decay": 0.7},
+        "model": {
+            **{"g_channels": 1, "d_channels": 1, "z_size": 4, "embedding_size": 4, "sheet_classes": 1},
+            **{"ema_start": 3, "ema_decay": 0.7, "schedule": {"name": "fixed"}, "optimizer": {"adam_lr": 0.002}},
+        },
         "data": {"batch_size": 4, "val_samples": 130, "test_samples": 130, "flips": True},
     }
     deterministic = ()
@@ -61,7 +64,7 @@ class ModelKit(Kit):
     clipping = "--model.gradient_clip_val"
     nan_gradient_words = "loss is not finite at step 4"  # The generator's, which comes after the ruined update.
     many_items = 3000
-    learning_steps, learning_margin = 60, 5.0
+    learning_steps, learning_margin = 120, 10.0
 
     def accumulating(self, batches):
         return [f"--model.d_accumulation={batches}", f"--model.g_accumulation={batches}"]

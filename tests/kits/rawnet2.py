@@ -23,7 +23,7 @@ class ModelKit(Kit):
     }
     deterministic = ("--model.freeze=['*norm']",)
     reduced = ("--model.window=6000", "--model.overlap=1000", "--data.batch_size=2")
-    sgd_rate = 0.01
+    sgd_rate, loss_scale = 0.01, 256.0
     many_items = 2000
     learning_steps, learning_margin = 60, 8.0
 
