@@ -13,6 +13,7 @@ _SUITES = {
     "biggan": lambda: compare(biggan.WORKLOADS),
     "overhead": overhead.run,
     "corpus": corpus.run,
+    "binary": corpus.binary,
     "vocoding": waveglow.memory,
     "voxceleb": voxceleb.run,
 }

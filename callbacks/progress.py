@@ -1,13 +1,14 @@
 """Progress bars that count updates over the whole run."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
 from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.callbacks import ProgressBar
 from tqdm import tqdm
 
 from lightning_models.reporting import progress_bar
+from lightning_models.training.module import BaseModule
 
 
 class StepProgressBar(ProgressBar):
@@ -35,7 +36,8 @@ class StepProgressBar(ProgressBar):
         self._bars[-1].update()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._open("Training", trainer.estimated_stepping_batches, "steps", initial=trainer.global_step, smoothing=0.05)
+        total = cast(BaseModule[Any], pl_module).accumulation.total_steps(trainer)
+        self._open("Training", total, "steps", initial=trainer.global_step, smoothing=0.05)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         bar = self._bars[-1]

@@ -72,15 +72,18 @@ class RunReport(Callback):
             )
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.state.fn != "fit" or trainer.sanity_checking:
+        if trainer.state.fn != "fit":
             return
         model = cast(BaseModule[Any], pl_module)
         results = flat_results(model.evaluations)
+        scores = ", ".join(f"{name} {value:.4g}" for name, value in results.items() if isinstance(value, float))
+        if trainer.sanity_checking:
+            say(f"Before training, on {sum(trainer.num_sanity_val_batches):,} batches: {scores}")
+            return
         self._latest = {"step": trainer.global_step, "scores": results, "preview": model.evaluations["val"].preview}
         score, best = float(results[model.monitor]), self._best.get("scores", {}).get(model.monitor)
         if best is None or (score >= best if model.monitor_mode == "max" else score <= best):
             self._best = self._latest
-        scores = ", ".join(f"{name} {value:.4g}" for name, value in results.items() if isinstance(value, float))
         say(f"Step {trainer.global_step}: {scores}")
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -15,3 +15,8 @@ class TrainingDivergedError(LightningModelsError, RuntimeError):
 
 class RunInterrupted(SystemExit):
     """A signal stopped training, after `last.ckpt` was saved. The exit status is 128 plus the signal's number."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Torch has a class for this on a GPU, but only words on a CPU or an NPU."""
+    return isinstance(error, MemoryError) or "out of memory" in str(error) or "can't allocate memory" in str(error)

@@ -4,26 +4,39 @@ import itertools
 import json
 import tempfile
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lightning_models.datamodules.transformer.corpora import Pair
-from lightning_models.datamodules.transformer.preparation import Sentences
 from lightning_models.transformer.batch import Lines, Pairs
+from lightning_models.transformer.vocabulary import UNK
 
 _Numbers = NDArray[np.integer[Any]]
 _EVALUATION_CHARACTERS, _EVALUATION_LINES = 16_000, 128
 _PREDICTION_LINES = 1000
 
 
-def batch_starts(descending_lengths: _Numbers, budget: int, most: int | None) -> list[int]:
-    """Where each batch begins, so that its size times its first length is within `budget`, or it has one item."""
+class Sentences(Protocol):
+    """One side's ids."""
+
+    @property
+    def lengths(self) -> NDArray[np.int32]: ...
+
+    def __getitem__(self, number: int, /) -> _Numbers: ...
+
+
+def batch_starts(descending_lengths: _Numbers, budget: int, most: int | None, multiple: int = 1) -> list[int]:
+    """Where each batch begins, so that its size times its first length is within `budget`, or it has one item.
+
+    All but the last have a multiple of `multiple` items, where as many fit.
+    """
     starts, start = [], 0
     while start < len(descending_lengths):
         starts.append(start)
-        start += max(min(budget // int(descending_lengths[start]), most or budget), 1)
+        size = max(min(budget // int(descending_lengths[start]), most or budget), 1)
+        start += size - size % multiple or size
     return starts
 
 
@@ -36,16 +49,34 @@ class TokenBatches:
     """
 
     def __init__(
-        self, sources: Sentences, targets: Sentences, *, max_tokens: int, max_pairs: int | None, max_length: int
+        self,
+        sources: Sentences,
+        targets: Sentences,
+        *,
+        max_tokens: int,
+        max_pairs: int | None,
+        max_length: int,
+        multiple: int = 1,
+        is_left_out: NDArray[np.bool_] | None = None,
     ) -> None:
         self.sources, self.targets = sources, targets
         longer = np.maximum(sources.lengths, targets.lengths)
-        self.kept = np.flatnonzero(longer <= min(max_length, max_tokens))
-        self._keys = -longer[self.kept]
-        self._starts = batch_starts(-np.sort(self._keys), max_tokens, max_pairs)
+        limit, is_wanted = min(max_length, max_tokens), True if is_left_out is None else ~is_left_out
+        self.too_long = int(((longer > limit) & is_wanted).sum())
+        self.kept = np.flatnonzero((longer <= limit) & is_wanted).astype(np.min_scalar_type(len(longer)))
+        self._keys = -longer[self.kept].astype(np.min_scalar_type(-limit - 1))  # NumPy sorts 16 bits in linear time.
+        lengths = -np.sort(self._keys, kind="stable")
+        self._starts = batch_starts(lengths, max_tokens, max_pairs, multiple)
+        self._shapes = list(zip(np.diff([*self._starts, len(lengths)]), lengths[self._starts].tolist(), strict=False))
 
     def __len__(self) -> int:
         return len(self._starts)
+
+    def largest(self) -> list[Pairs]:
+        """Stand-ins for the batches that need most memory: the fullest, and that of the longest sentences."""
+        shapes = {max(self._shapes, key=lambda shape: shape[0] * shape[1]), self._shapes[0]}
+        sides = [int(side.lengths[self.kept].max()) for side in (self.sources, self.targets)]
+        return [Pairs.of(*([[UNK] * min(length, most)] * rows for most in sides)) for rows, length in sorted(shapes)]
 
     def plan(self, random: np.random.Generator) -> list[_Numbers]:
         shuffled = random.permutation(len(self.kept))
@@ -57,10 +88,18 @@ class TokenBatches:
 
 
 class EvaluationBatches:
-    """Every pair of a validation or test set as raw text, in batches of similar length."""
+    """Every pair of a validation or test set as raw text, in batches of similar length.
 
-    def __init__(self, pairs: Sequence[Pair]) -> None:
-        self.pairs = pairs
+    Each of `more_references` has a line for every pair. `ids` are there for pairs that did not come as raw text.
+    """
+
+    def __init__(
+        self,
+        pairs: Sequence[Pair],
+        more_references: Sequence[Sequence[str]] = (),
+        ids: Sequence[tuple[list[int], list[int]]] = (),
+    ) -> None:
+        self.pairs, self.more_references, self.ids = pairs, more_references, ids
         lengths = np.array([max(len(source), len(target), 1) for source, target in pairs])
         order = (-lengths).argsort(kind="stable")
         starts = batch_starts(lengths[order], _EVALUATION_CHARACTERS, _EVALUATION_LINES)
@@ -74,13 +113,16 @@ class EvaluationBatches:
         return self._plan
 
     def load(self, entry: list[int], random: np.random.Generator) -> Lines:
-        return Lines(entry, [self.pairs[number][0] for number in entry], [self.pairs[number][1] for number in entry])
+        sources, references = ([self.pairs[number][side] for number in entry] for side in range(2))
+        source_ids, target_ids = ([self.ids[number][side] for number in entry if self.ids] for side in range(2))
+        more = [[lines[number] for lines in self.more_references] for number in entry]
+        return Lines(entry, sources, references, more, source_ids, target_ids)
 
 
 class PredictionBatches:
-    """Runs of consecutive lines. They are spooled to disk, so that all are checked first and memory stays flat."""
+    """Runs of lines, as text or ids. They are spooled to disk, so that all are checked first and memory stays flat."""
 
-    def __init__(self, lines: Iterable[str]) -> None:
+    def __init__(self, lines: Iterable[str | list[int]]) -> None:
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115
         self._offsets = []
         lines = iter(lines)
@@ -97,4 +139,5 @@ class PredictionBatches:
     def load(self, entry: int, random: np.random.Generator) -> Lines:
         self._spool.seek(self._offsets[entry])
         sources = json.loads(self._spool.readline())
-        return Lines([entry * _PREDICTION_LINES + offset for offset in range(len(sources))], sources)
+        numbers = [entry * _PREDICTION_LINES + offset for offset in range(len(sources))]
+        return Lines(numbers, sources) if isinstance(sources[0], str) else Lines(numbers, [], source_ids=sources)

@@ -7,23 +7,48 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from lightning_models.errors import InputError
 from lightning_models.storage.cache import digest, file_digest
 from lightning_models.storage.text import MAX_LINE_LENGTH, read_lines
+from lightning_models.transformer.tokenizers import CONTINUES, WORD_START
 
 Pair = tuple[str, str]
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 _COLUMN_NAMES = [("source", "target"), ("src", "tgt"), ("src", "trg")]
+_HEAD_LINES, _LEAST_MARKED = 200, 0.1
+
+
+class Place(NamedTuple):
+    folder: Path
+    split: str
+
+
+def looks_split(lines: Iterable[str]) -> bool:
+    """Whether the first lines have the marks of BPE or sentencepiece."""
+    head = [line.strip() for line in itertools.islice(lines, _HEAD_LINES) if line.strip()]
+    marked = sum(bool(re.search(rf"^{WORD_START}|[^\s@]{CONTINUES} ", line)) for line in head)
+    return marked > _LEAST_MARKED * len(head)
 
 
 class Corpus(ABC):
     """Sentence pairs that can be read any number of times."""
 
     name: str
+    place: Place | None = None
+    pre_split = False
+    """Whether the text is symbols of a dictionary, with spaces between them."""
 
     @abstractmethod
     def __iter__(self) -> Iterator[Pair]: ...
+
+    def _rows(self) -> Iterator[Pair]:
+        """The pairs, perhaps with a header and quotes, but without a pass over them all first."""
+        return iter(self)
+
+    def looks_split(self) -> bool:
+        return looks_split(itertools.chain.from_iterable(self._rows()))
 
     @property
     @abstractmethod
@@ -32,8 +57,8 @@ class Corpus(ABC):
 
 
 class TwoFiles(Corpus):
-    def __init__(self, source: Path, target: Path) -> None:
-        self.source, self.target = source, target
+    def __init__(self, source: Path, target: Path, place: Place | None = None) -> None:
+        self.source, self.target, self.place = source, target, place
         self.name = f"{source} and {target.name}"
 
     @cached_property
@@ -60,7 +85,7 @@ class TabSeparated(Corpus):
 
     def __init__(self, path: Path, languages: tuple[str, str]) -> None:
         self.path, self.languages = path, languages
-        self.name = str(path)
+        self.name, self.place = str(path), Place(path.parent, path.name.rpartition(".")[0] or path.name)
 
     @cached_property
     def digest(self) -> str:
@@ -111,8 +136,8 @@ def _unquoted(cell: str) -> str:
 
 
 class InMemory(Corpus):
-    def __init__(self, pairs: Iterable[Iterable[str]], name: str) -> None:
-        self.name = name
+    def __init__(self, pairs: Iterable[Iterable[str]], name: str, pre_split: bool = False) -> None:
+        self.name, self.pre_split = name, pre_split
         self.pairs: list[Pair] = []
         for number, pair in enumerate(pairs):
             sides = () if isinstance(pair, str | dict) or not isinstance(pair, Iterable) else tuple(pair)

@@ -1,7 +1,8 @@
 """The Transformer's LightningDataModule."""
 
+import itertools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Literal
@@ -9,34 +10,41 @@ from typing import Literal
 from lightning_models.datamodules.base import AnyPath, BaseDataModule, absolute
 from lightning_models.datamodules.loader import ResumableLoader
 from lightning_models.datamodules.transformer import builtin, layout
-from lightning_models.datamodules.transformer.batching import EvaluationBatches, PredictionBatches, TokenBatches
-from lightning_models.datamodules.transformer.corpora import Corpus, InMemory
-from lightning_models.datamodules.transformer.preparation import TrainingText
+from lightning_models.datamodules.transformer.batching import PredictionBatches, TokenBatches
+from lightning_models.datamodules.transformer.corpora import Corpus, InMemory, looks_split
+from lightning_models.datamodules.transformer.evaluation import EvaluationSet
+from lightning_models.datamodules.transformer.layout import AnyCorpus
+from lightning_models.datamodules.transformer.training import TrainingSet, training_set
 from lightning_models.errors import InputError
-from lightning_models.reporting import first_few, say, warn
+from lightning_models.reporting import say, warn
 from lightning_models.settings import check_range
 from lightning_models.storage.atomic import atomic_write
 from lightning_models.storage.listing import SPLIT_KINDS
 from lightning_models.storage.text import decode_lines, read_lines
 from lightning_models.transformer import Transformer, Vocabulary
-from lightning_models.transformer.batch import Lines
+from lightning_models.transformer.batch import Lines, Pairs
 
 _Split = Literal["train", "val", "test"]
 _FILE_NAMES = {"train": ["train"], "val": ["valid", "val", "validation", "dev"], "test": ["test"]}
 
 
 class TransformerDataModule(BaseDataModule):
-    """Raw parallel text, one sentence a line.
+    """Parallel text, one sentence a line, or a data folder of fairseq or of NVIDIA's Transformer.
 
     Args:
         data_dir: A folder with `train`, and perhaps `valid` and `test`, each as `.<language>` files or one `.tsv`,
-            gzipped or not. Or one tab-separated file.
-        source_lang: The ending of the source files. Null means the model's language, or else `en`.
-        target_lang: The ending of the target files. Null means the model's language, or else `de`.
+            gzipped or not, or as binary files. Or one tab-separated file.
+        source_lang: The ending of the source files. Null means the model's language, the binary files', or `en`.
+        target_lang: The ending of the target files. Null means the model's language, the binary files', or `de`.
         train_path: The training set: a tab-separated file, or the common start of two files' paths.
         val_path: The validation set, likewise. With none here or in `data_dir`, part of the training set is held out.
         test_path: The test set, likewise.
+        train_subset: The name of the training set in `data_dir`, if it is not `train`.
         val_subsets: The names of validation sets in `data_dir`. Each is reported, and the first steers training.
+        test_subset: The name of the test set in `data_dir`, if it is not `test`.
+        report_test: Score the test set at each validation too, as `val/test/bleu`. It steers nothing.
+        pre_split: Whether the sets' text is split into subwords already. Null tells by the subwords' marks.
+        pre_split_input: Whether the input of `predict` is.
         train_pairs: The training set as (source, target) strings, from Python.
         val_pairs: The validation set, likewise.
         test_pairs: The test set, likewise.
@@ -45,12 +53,13 @@ class TransformerDataModule(BaseDataModule):
         vocab_size: The most subwords in a newly learnt vocabulary, for both languages together.
         max_tokens: The most tokens in a training batch on one device: pairs times the longest sentence.
         batch_size: The most pairs in a training batch on one device.
+        batch_multiple: Training batches hold a multiple of this many pairs, where as many fit. Tensor cores like 8.
         max_length: Training pairs with more tokens on a side are skipped. Null means the model's `max_positions`.
         cache_dir: Where prepared data is kept. Null means `LIGHTNING_MODELS_CACHE` or the user's cache.
         num_workers: Loader processes for each device.
     """
 
-    data_dir_settings = ("download", "val_subsets")
+    data_dir_settings = ("download", "train_subset", "val_subsets", "test_subset", "pre_split", "report_test")
     build_settings = ("vocab_size",)
     in_memory = ("train_pairs", "val_pairs", "test_pairs")
 
@@ -63,7 +72,12 @@ class TransformerDataModule(BaseDataModule):
         train_path: str | Path | None = None,
         val_path: str | Path | None = None,
         test_path: str | Path | None = None,
+        train_subset: str | None = None,
         val_subsets: Sequence[str] = (),
+        test_subset: str | None = None,
+        report_test: bool = False,
+        pre_split: bool | None = None,
+        pre_split_input: bool = False,
         train_pairs: Sequence[tuple[str, str]] | None = None,
         val_pairs: Sequence[tuple[str, str]] | None = None,
         test_pairs: Sequence[tuple[str, str]] | None = None,
@@ -72,16 +86,19 @@ class TransformerDataModule(BaseDataModule):
         vocab_size: int = 32_000,
         max_tokens: int = 4096,
         batch_size: int | None = None,
+        batch_multiple: int = 1,
         max_length: int | None = None,
         cache_dir: str | Path | None = None,
         num_workers: int = 0,
     ) -> None:
         super().__init__(data_dir=data_dir, cache_dir=cache_dir, batch_size=batch_size, num_workers=num_workers)
         self.source_lang, self.target_lang = source_lang, target_lang
-        self.val_subsets = [val_subsets] if isinstance(val_subsets, str) else list(val_subsets)
+        self.report_test, self.pre_split, self.pre_split_input = report_test, pre_split, pre_split_input
         self.dataset, self.download = dataset, download
         self.vocab_size, self.max_tokens, self.max_length = vocab_size, max_tokens, max_length
         check_range(self, "vocab_size", "max_tokens", "max_length", low=2, below=1 << 30)
+        self.batch_multiple = batch_multiple
+        check_range(self, "batch_multiple", low=1)
         if download and dataset != "multi30k":
             raise InputError("download needs a public data set to fetch. Set --data.dataset multi30k.")
         paths = {"train": train_path, "val": val_path, "test": test_path}
@@ -90,12 +107,18 @@ class TransformerDataModule(BaseDataModule):
         self._lists = {split: InMemory(pairs, f"{split}_pairs") for split, pairs in lists.items() if pairs is not None}
         if both := self._paths.keys() & self._lists.keys():
             raise InputError(f"Give {min(both)}_path or {min(both)}_pairs, not both.")
-        if self.val_subsets and ("val" in self._paths | self._lists or data_dir is None):
-            raise InputError(
-                "val_subsets names sets in data_dir, so give data_dir, and neither val_path nor val_pairs."
-            )
-        self._text: TrainingText | None = None
-        self._sets: dict[str, dict[str, EvaluationBatches]] = {}
+        subsets = {"train": train_subset, "val": val_subsets, "test": test_subset}
+        self._subsets = {
+            key: [names] if isinstance(names, str) else [*names] for key, names in subsets.items() if names
+        }
+        for split in self._subsets:
+            if split in self._paths | self._lists or data_dir is None:
+                raise InputError(
+                    f"{split}_subset{'s' * (split == 'val')} names what is in data_dir, so give data_dir, and neither "
+                    f"{split}_path nor {split}_pairs."
+                )
+        self._training: TrainingSet | None = None
+        self._sets: dict[str, dict[str, EvaluationSet]] = {}
 
     @property
     def _model(self) -> Transformer | None:
@@ -104,25 +127,40 @@ class TransformerDataModule(BaseDataModule):
 
     @property
     def languages(self) -> tuple[str, str]:
-        source, target = (self._model and self._model.languages) or ("en", "de")
+        usual = self._model and self._model.languages
+        if not usual and self.data_dir is not None and (usual := layout.languages_in(self.data_dir)):
+            usual = usual[::-1] if self.source_lang == usual[1] or self.target_lang == usual[0] else usual
+        source, target = usual or ("en", "de")
         return self.source_lang or source, self.target_lang or target
 
-    def _find(self, split: _Split) -> Corpus | None:
+    def _locate(self, split: _Split) -> AnyCorpus | None:
+        is_training = split == "train"
         if split in self._lists:
             return self._lists[split]
         if split in self._paths:
-            return layout.open_path(self._paths[split], self.languages)
+            return layout.open_path(self._paths[split], self.languages, sharded=is_training)
         if self.data_dir is None:
             if self.dataset == "numbers" and "train" not in self._paths | self._lists:
                 return InMemory(builtin.number_words(_FILE_NAMES[split][0]), "the synthetic number words")
             return None
         if self.data_dir.is_file():
-            return layout.open_path(self.data_dir, self.languages) if split == "train" else None
-        corpus = layout.find_split(self.data_dir, _FILE_NAMES[split], self.languages)
-        if corpus is None and split == "train":
-            others = [*_FILE_NAMES["val"], *_FILE_NAMES["test"], *self.val_subsets]
+            return layout.open_path(self.data_dir, self.languages, sharded=True) if is_training else None
+        if split in self._subsets:
+            return layout.open_path(self.data_dir / self._subsets[split][0], self.languages, sharded=is_training)
+        corpus = layout.find_split(self.data_dir, _FILE_NAMES[split], self.languages, sharded=is_training)
+        if corpus is None and is_training:
+            others = [*_FILE_NAMES["val"], *_FILE_NAMES["test"], *itertools.chain(*self._subsets.values())]
             return layout.only_table(self.data_dir, self.languages, others)
         return corpus
+
+    def _recognised(self, corpus: AnyCorpus) -> AnyCorpus:
+        if isinstance(corpus, Corpus):
+            corpus.pre_split = (corpus.pre_split or corpus.looks_split()) if self.pre_split is None else self.pre_split
+        return corpus
+
+    def _find(self, split: _Split) -> AnyCorpus | None:
+        corpus = self._locate(split)
+        return None if corpus is None else self._recognised(corpus)
 
     def _missing(self, split: _Split) -> InputError:
         name, (source, target) = _FILE_NAMES[split][0], self.languages
@@ -135,24 +173,27 @@ class TransformerDataModule(BaseDataModule):
         if not self.data_dir.exists():
             return InputError(f"The data folder {self.data_dir} does not exist. Check --data.data_dir.")
         return InputError(
-            f"There is no {kind} split: expected {name}.{source} and {name}.{target}, or {name}.tsv. Add it, give "
+            f"There is no {kind} split: expected {name}.{source} and {name}.{target}, {name}.tsv, or "
+            f"{name}.{source}-{target}.*.idx. Add it, give --data.{split}_subset{'s' * (split == 'val')} or "
             f"--data.{split}_path, or set --data.source_lang and --data.target_lang. "
             f"{layout.describe_folder(self.data_dir)}"
         )
 
-    def _validation_corpora(self) -> dict[str, Corpus]:
-        if self.data_dir is not None and self.val_subsets:
-            return {name: layout.open_path(self.data_dir / name, self.languages) for name in self.val_subsets}
+    def _validation_corpora(self) -> dict[str, AnyCorpus]:
+        if self.data_dir is not None and "val" in self._subsets:
+            found = {name: layout.open_path(self.data_dir / name, self.languages) for name in self._subsets["val"]}
+            return {name: self._recognised(corpus) for name, corpus in found.items()}
         corpus = self._find("val")
         return {} if corpus is None else {"valid": corpus}
 
-    def _training_text(self) -> TrainingText | None:
-        if self._text is None and (corpus := self._find("train")) is not None:
-            self._text = TrainingText(corpus, self.cache_dir / "transformer", hold_out=not self._validation_corpora())
-        return self._text
+    def _training_set(self) -> TrainingSet | None:
+        if self._training is None and (corpus := self._find("train")) is not None:
+            folder, hold_out = self.cache_dir / "transformer", not self._validation_corpora()
+            self._training = training_set(corpus, self.languages, folder, hold_out)
+        return self._training
 
     def prepare(self, stage: str) -> None:
-        self._text = None
+        self._training, self._sets = None, {}
         if stage == "predict":
             return
         if self.languages[0] == self.languages[1] and self.data_dir is not None and self.data_dir.is_dir():
@@ -161,83 +202,98 @@ class TransformerDataModule(BaseDataModule):
             self.data_dir = self.data_dir or self.cache_dir / "multi30k"
             builtin.download_multi30k(self.data_dir)
         if stage == "fit":
-            self._set_up_training()
+            if (training := self._training_set()) is None:
+                raise self._missing("train")
+            self.fingerprint = training.check()
         if stage in ("fit", "validate"):
-            self._sets["val"] = {name: _batches(corpus) for name, corpus in self._validation_or_held_out().items()}
+            self._sets["val"] = self._validation_or_held_out()
         if stage in ("fit", "test"):
             if (corpus := self._find("test")) is not None:
-                self._sets["test"] = {"test": _batches(corpus)}
-            elif stage == "test":
+                self._sets["test"] = {"test": EvaluationSet(corpus, self.languages)}
+            elif stage == "test" or self.report_test:
                 raise self._missing("test")
+        if stage == "fit" and self.report_test:
+            self._sets["val"] |= self._sets["test"]
 
-    def _set_up_training(self) -> None:
-        if (text := self._training_text()) is None:
-            raise self._missing("train")
-        if empty := text.survey.empty:
-            lines = first_few(text.survey.first_empty_lines) + (", ..." if empty > 5 else "")
-            say(f"Skipping {empty:,} training pairs with an empty side (lines {lines}).")
-        self.fingerprint = text.corpus.digest
-
-    def _validation_or_held_out(self) -> dict[str, Corpus]:
+    def _validation_or_held_out(self) -> dict[str, EvaluationSet]:
         if corpora := self._validation_corpora():
-            return corpora
-        if (text := self._training_text()) is None:
+            return {name: EvaluationSet(corpus, self.languages) for name, corpus in corpora.items()}
+        if (training := self._training_set()) is None:
             raise self._missing("val")
-        say(f"With no validation set, {len(text.survey.held_out):,} of {text.survey.usable:,} pairs are held out.")
-        return {"valid": InMemory(text.survey.held_out, "the held-out pairs")}
+        return {"valid": training.held_out()}
 
     def learn_vocabulary(self) -> Vocabulary | None:
-        if (text := self._training_text()) is None:
-            return None
-        vocabulary = text.learn_vocabulary(self.vocab_size)
-        if (size := len(vocabulary.target_symbols)) < self.vocab_size:
-            say(f"The vocabulary has {size:,} subwords: the text is too small for {self.vocab_size:,}.")
+        training = self._training_set()
+        return None if training is None else training.vocabulary(self.vocab_size)
+
+    def _vocabulary(self) -> Vocabulary:
+        """The model's, wherever that came from."""
+        vocabulary = self._model.vocabulary if self._model else self.learn_vocabulary()
+        if vocabulary is None:
+            raise self._missing("train")
         return vocabulary
 
     def training_batches(self) -> TokenBatches:
-        """Encoded with the model's vocabulary, wherever that came from."""
-        model, text = self._model, self._training_text()
-        vocabulary = model.vocabulary if model else self.learn_vocabulary()
-        if text is None or vocabulary is None:
+        model, training, vocabulary = self._model, self._training_set(), self._vocabulary()
+        if training is None:
             raise self._missing("train")
-        sources, targets, unknown = text.encode(vocabulary)
+        for one in itertools.chain.from_iterable(sets.values() for sets in self._sets.values()):
+            one.check(vocabulary)
+        sources, targets, is_left_out = training.encode(vocabulary)
         limits = [self.max_tokens, self.max_length, model.architecture.max_positions if model else None]
         limit = min(filter(None, limits))
         batches = TokenBatches(
-            sources, targets, max_tokens=self.max_tokens, max_pairs=self.batch_size, max_length=limit
+            sources,
+            targets,
+            max_tokens=self.max_tokens,
+            max_pairs=self.batch_size,
+            max_length=limit,
+            multiple=self.batch_multiple,
+            is_left_out=is_left_out,
         )
         cure = "Split the text into sentences, or raise --data.max_tokens, --data.max_length or --model.max_positions."
         if not len(batches):
-            raise InputError(f"Every pair in {text.corpus.name} is longer than {limit:,} tokens. {cure}")
-        if skipped := len(sources.lengths) - len(batches.kept):
-            say(f"Skipping {skipped:,} training pairs that are longer than {limit:,} tokens. {cure}")
-        if unknown:
-            warn(
-                f"{unknown:,} training tokens are not in the model's vocabulary, and become <unk>. "
-                "When fine-tuning, --model.new_vocabulary true learns one for this text."
-            )
-        say(f"Training on {len(batches.kept):,} pairs from {text.corpus.name}, in {len(batches):,} batches.")
+            raise InputError(f"Every pair in {training.name} is longer than {limit:,} tokens. {cure}")
+        if batches.too_long:
+            say(f"Skipping {batches.too_long:,} training pairs that are longer than {limit:,} tokens. {cure}")
+        say(f"Training on {len(batches.kept):,} pairs from {training.name}, in {len(batches):,} batches.")
         return batches
 
+    def largest_batches(self) -> list[Pairs]:
+        batches = self._training_batches
+        return batches.largest() if isinstance(batches, TokenBatches) else []
+
     def val_dataloader(self) -> dict[str, ResumableLoader[Lines]]:
-        return {name: self.loader(batches) for name, batches in self._sets["val"].items()}
+        return {name: self.loader(one.batches(self._vocabulary)) for name, one in self._sets["val"].items()}
 
     def test_dataloader(self) -> ResumableLoader[Lines]:
-        return self.loader(self._sets["test"]["test"])
+        return self.loader(self._sets["test"]["test"].batches(self._vocabulary))
 
     def predict_dataloader(self) -> ResumableLoader[Lines]:
         """The lines of `predict_input` or, if that is not set, the test set's sources."""
-        if self.predict_input == "-":
-            lines = decode_lines(sys.stdin.buffer, "Standard input")
-        elif self.predict_input is not None:
-            lines = read_lines(Path(self.predict_input))
+        lines: Iterable[str | list[int]]
+        if self.predict_input is not None:
+            path = Path(self.predict_input)
+            text = decode_lines(sys.stdin.buffer, "Standard input") if self.predict_input == "-" else read_lines(path)
+            lines = self._sources(text)
         elif (corpus := self._find("test")) is not None:
-            lines = (source for source, _ in corpus)
+            test = EvaluationSet(corpus, self.languages).batches(self._vocabulary)
+            lines = [source for source, _ in test.ids] or [source for source, _ in test.pairs]
         else:
             raise InputError("There is nothing to translate. Set the datamodule's predict_input to a text file.")
         loader = self.loader(PredictionBatches(lines))
         loader.num_workers = 0  # Workers would share the spool's file position.
         return loader
+
+    def _sources(self, lines: Iterator[str]) -> Iterable[str | list[int]]:
+        if self.pre_split_input:
+            vocabulary = self._vocabulary()
+            return (vocabulary.encode([line], "source", pre_split=True)[0] for line in lines)
+        if looks_split(head := list(itertools.islice(lines, 100))):
+            warn(
+                "The input is taken as raw text, but looks split into subwords. If so, set --data.pre_split_input true."
+            )
+        return itertools.chain(head, lines)
 
     @contextmanager
     def prediction_writer(self, output: AnyPath) -> Iterator[Callable[[list[str]], object]]:
@@ -252,10 +308,3 @@ class TransformerDataModule(BaseDataModule):
     @property
     def batch_budget(self) -> tuple[int, str]:
         return self.max_tokens, "tokens"
-
-
-def _batches(corpus: Corpus) -> EvaluationBatches:
-    pairs = list(corpus)
-    if not any(source.strip() for source, _ in pairs):
-        raise InputError(f"There are no sentences in {corpus.name}. Fill that set in, or remove it.")
-    return EvaluationBatches(pairs)

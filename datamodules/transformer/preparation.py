@@ -11,20 +11,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from lightning_models.datamodules.transformer.corpora import Corpus, Pair
 from lightning_models.errors import InputError
 from lightning_models.reporting import progress_bar, say
 from lightning_models.storage.cache import cached_folder, digest
 from lightning_models.transformer.subwords import learn_subwords
-from lightning_models.transformer.vocabulary import UNK, Side, Vocabulary, normalize
+from lightning_models.transformer.vocabulary import SIDES, UNK, Vocabulary, normalize
 
 _CACHE_VERSION = 1
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 1000
 _SAMPLE_CHARACTERS = 20_000_000  # Bounds the time and memory of learning a vocabulary.
 _ENCODING_CHUNK = 5000
-_SIDES: tuple[Side, Side] = ("source", "target")
 
 
 def _source_hash(source: str) -> int:
@@ -33,6 +32,14 @@ def _source_hash(source: str) -> int:
 
 def _is_empty(pair: Pair) -> bool:
     return not (pair[0].strip() and pair[1].strip())
+
+
+def held_out_bound(source_hashes: ArrayLike, corpus: str) -> int:
+    """The hash below which sources are kept for validation."""
+    distinct = np.unique(source_hashes)
+    if len(distinct) < 2:
+        raise InputError(f"{corpus}: at least 2 different pairs are needed, one being for validation.")
+    return int(distinct[min(max(round(len(distinct) * _HELD_OUT_SHARE), 1), _MOST_HELD_OUT)])
 
 
 @dataclass(frozen=True)
@@ -49,7 +56,7 @@ class _Survey:
 class Sentences:
     """One side's ids, end to end in a memory-mapped file."""
 
-    def __init__(self, folder: Path, side: Side, dtype: type[np.integer[Any]]) -> None:
+    def __init__(self, folder: Path, side: str, dtype: type[np.integer[Any]]) -> None:
         self._place = folder, side, dtype
         self.lengths: NDArray[np.int32] = np.fromfile(folder / f"{side}.lengths", dtype=np.int32)
         self._ends = self.lengths.cumsum(dtype=np.int64)
@@ -94,12 +101,7 @@ class TrainingText:
         below = 0
         held_out: dict[int, list[str]] = {}
         if self._hold_out:
-            distinct = np.unique(hashes)
-            if len(distinct) < 2:
-                raise InputError(
-                    f"{self.corpus.name}: at least 2 different pairs are needed, one being for validation."
-                )
-            below = int(distinct[min(max(round(len(distinct) * _HELD_OUT_SHARE), 1), _MOST_HELD_OUT)])
+            below = held_out_bound(hashes, self.corpus.name)
             for pair in self._read("Holding out", len(hashes) + len(empty_lines)):
                 if not _is_empty(pair) and _source_hash(pair[0]) < below:
                     held_out.setdefault(_source_hash(pair[0]), list(pair))
@@ -118,7 +120,7 @@ class TrainingText:
         def build(folder: Path) -> None:
             stride = self.survey.characters // _SAMPLE_CHARACTERS + 1
             sample = itertools.islice(self._pairs("Sampling for the vocabulary"), 0, None, stride)
-            sentences = [normalize(text, side) for pair in sample for text, side in zip(pair, _SIDES, strict=True)]
+            sentences = [normalize(text, side) for pair in sample for text, side in zip(pair, SIDES, strict=True)]
             say(f"Learning up to {size:,} subwords from {len(sentences):,} sentences.")
             (folder / "sentencepiece.model").write_bytes(learn_subwords(sentences, size))
 
@@ -133,8 +135,8 @@ class TrainingText:
         def build(folder: Path) -> None:
             pairs, unknown = self._pairs("Encoding"), 0
             while chunk := list(itertools.islice(pairs, _ENCODING_CHUNK)):
-                for side, texts in zip(_SIDES, zip(*chunk, strict=True), strict=True):
-                    sentences = vocabulary.encode(texts, side)
+                for side, texts in zip(SIDES, zip(*chunk, strict=True), strict=True):
+                    sentences = vocabulary.encode(texts, side, pre_split=self.corpus.pre_split)
                     ids = np.fromiter(itertools.chain.from_iterable(sentences), dtype=dtype)
                     unknown += int((ids == UNK).sum())
                     for ending, values in (("ids", ids), ("lengths", np.array([*map(len, sentences)], dtype=np.int32))):
@@ -142,6 +144,6 @@ class TrainingText:
                             stream.write(values.tobytes())
             (folder / "unknown").write_text(str(unknown))
 
-        folder = cached_folder(self._folder("ids", vocabulary.digest), build)
+        folder = cached_folder(self._folder("ids", vocabulary.digest, self.corpus.pre_split), build)
         unknown = int((folder / "unknown").read_text())
         return Sentences(folder, "source", dtype), Sentences(folder, "target", dtype), unknown

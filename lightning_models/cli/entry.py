@@ -10,7 +10,7 @@ from importlib.metadata import version
 
 from lightning_models import catalog
 from lightning_models.allocator import keep_freed_memory
-from lightning_models.errors import LightningModelsError
+from lightning_models.errors import LightningModelsError, is_out_of_memory
 
 _COMMANDS = {
     "fit": "train a model, or continue the run in its folder",
@@ -98,7 +98,7 @@ def _plain_message(error: Exception) -> str | None:
     if isinstance(error, OSError) and error.strerror:
         place = f"{error.filename}: " if error.filename else ""
         return f"{place}{error.strerror}. Files written earlier are whole. Mend this, and run the command again."
-    if isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text:
+    if is_out_of_memory(error):
         return (
             "Out of memory. Checkpoints written earlier are whole. Make the batch smaller, "
             "and raise --trainer.accumulate_grad_batches to keep the total."

@@ -7,12 +7,12 @@ from typing import Any
 from jsonargparse import Namespace
 from pytorch_lightning import Callback, LightningModule, Trainer
 
-from lightning_models.cli.sources import RUN_SETTINGS, Sources, run_settings, same_path
+from lightning_models.cli.sources import Sources, run_settings, same_path
 from lightning_models.errors import InputError
 from lightning_models.reporting import say
 from lightning_models.settings import flatten
 from lightning_models.storage.atomic import write_text
-from lightning_models.storage.checkpoint import RECORD
+from lightning_models.storage.checkpoint import RECORD, RUN_SETTINGS
 from lightning_models.training.persistent import FINE_TUNE_HINT
 from lightning_models.training.position import is_dry_run
 

@@ -13,11 +13,9 @@ from lightning_models.callbacks.folder import saved_checkpoints
 from lightning_models.datamodules.base import BaseDataModule
 from lightning_models.errors import InputError
 from lightning_models.settings import accepted_by
-from lightning_models.storage.checkpoint import RECORD, read_checkpoint
+from lightning_models.storage.checkpoint import RECORD, RUN_SETTINGS, read_checkpoint
 from lightning_models.training.module import BaseModule
 
-RUN_SETTINGS = "settings"
-"""The key in a checkpoint's record under which `fit` stores the rest of its config."""
 RUN_OPTIONS = ("checkpoint", "averaging", "stopping", "save_predictions", "loss_scale", "original_batch")
 """The options of `fit` that go to `trainer_arguments`."""
 # Only these are ever taken from a checkpoint. The others describe the machine, or name classes, which would run code.

@@ -17,6 +17,7 @@ from lightning_models.storage.atomic import atomic_write
 
 FORMAT_VERSION = 1
 RECORD = "lightning_models"  # The key of all that we add to Lightning's checkpoint.
+RUN_SETTINGS = "settings"  # And the key in that, under which `fit` stores the rest of its config.
 
 
 def _load(path: Path) -> dict[str, Any]:
@@ -33,7 +34,8 @@ def _load(path: Path) -> dict[str, Any]:
     except Exception as error:  # A damaged file fails in any of a dozen ways.
         if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
             raise InputError(
-                f"{path} holds Python objects, and opening them could run code. Give a checkpoint of plain tensors."
+                f"{path} holds Python objects, and opening them could run code. Give a checkpoint of plain tensors "
+                "or, if this is an original's, convert it: lightning-models import MODEL OLD_FILE NEW.ckpt"
             ) from error
         raise InputError(f"{path} is damaged, cut short or not a checkpoint. Copy it again, or use another.") from error
     if not isinstance(contents, dict):

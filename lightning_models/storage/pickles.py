@@ -58,6 +58,7 @@ def _tensor(storage: Tensor, offset: int, shape: Any, strides: Any, *_: Any) -> 
 
 _REBUILDERS: dict[str, Callable[..., Any]] = {
     "collections.OrderedDict": OrderedDict,
+    "collections.defaultdict": lambda *_: {},
     "torch._utils._rebuild_tensor": _tensor,
     "torch._utils._rebuild_tensor_v2": _tensor,
     "torch._utils._rebuild_parameter": lambda data, *_: data,

@@ -1,8 +1,48 @@
-"""Gradient accumulation that weighs every token or frame alike, over micro-batches and ranks."""
+"""Gradient accumulation that may change by epoch, and weighs every token or frame alike over batches and ranks."""
+
+import math
+from collections.abc import Sequence
 
 import torch
 from pytorch_lightning import Trainer
 from torch import Tensor
+
+from lightning_models.errors import InputError
+
+
+class AccumulationByEpoch:
+    """The batches in an update for each epoch, the last count repeating. With no counts, the Trainer's stands.
+
+    Lightning's `GradientAccumulationScheduler` misses the first epoch of a run that resumes in the middle of it.
+    """
+
+    def __init__(self, counts: Sequence[int] = ()) -> None:
+        self.counts, self._is_applied = list(counts), False
+        if not all(isinstance(count, int) and count >= 1 for count in self.counts):
+            raise InputError(f"update_freq must be whole numbers from 1 up, one for each epoch, not {self.counts}.")
+
+    def apply(self, trainer: Trainer, epoch: int) -> None:
+        if not self.counts:
+            return
+        if not self._is_applied and trainer.accumulate_grad_batches != 1:
+            raise InputError(
+                "Give --trainer.accumulate_grad_batches or --model.update_freq, not both. Set the first to 1, or the "
+                "second to []."
+            )
+        trainer.accumulate_grad_batches, self._is_applied = self.counts[min(epoch, len(self.counts) - 1)], True
+
+    def withdraw(self, trainer: Trainer) -> None:
+        if self._is_applied:
+            trainer.accumulate_grad_batches, self._is_applied = 1, False
+
+    def total_steps(self, trainer: Trainer) -> float:
+        """The number of updates in the whole run."""
+        estimate, epochs, batches = trainer.estimated_stepping_batches, trainer.max_epochs, trainer.num_training_batches
+        if not self.counts or epochs is None or epochs < 1 or batches == math.inf:
+            return estimate
+        first = [math.ceil(batches / count) for count in self.counts[:epochs]]
+        steps = sum(first) + first[-1] * (epochs - len(first))
+        return steps if trainer.max_steps < 0 else min(steps, trainer.max_steps)
 
 
 class CountWeighting:

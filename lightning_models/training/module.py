@@ -20,7 +20,7 @@ from lightning_models.reporting import say
 from lightning_models.settings import check_names, plain, suggest
 from lightning_models.storage.checkpoint import RECORD
 from lightning_models.training import position as loop
-from lightning_models.training.accumulation import CountWeighting
+from lightning_models.training.accumulation import AccumulationByEpoch, CountWeighting
 from lightning_models.training.evaluation import Evaluation, merge_in_order
 from lightning_models.training.persistent import FINE_TUNE_HINT, Assets, PersistentModule
 from lightning_models.training.position import Position
@@ -75,6 +75,7 @@ class BaseModule(PersistentModule[_Architecture]):
         self.position = Position()
         self.evaluations: dict[str, Evaluation] = {}
         """The latest validation or test, by the prefix of its scores."""
+        self.accumulation = AccumulationByEpoch()
         self._plateau = Plateau()
         self._resuming = False
         self._weighting = CountWeighting()
@@ -132,7 +133,7 @@ class BaseModule(PersistentModule[_Architecture]):
             self.optimizer_settings.lr,
             step=self.position.step,
             epoch=self.position.epoch,
-            total_steps=self.trainer.estimated_stepping_batches,
+            total_steps=self.accumulation.total_steps(self.trainer),
             plateau=self._plateau,
         )
 
@@ -162,6 +163,16 @@ class BaseModule(PersistentModule[_Architecture]):
         datamodule: Any = getattr(self.trainer, "datamodule", None)
         if hasattr(datamodule, "training_batches"):
             datamodule.train_dataloader()  # Encode now: a moment later, Lightning makes the process deaf to SIGTERM.
+        self.accumulation.apply(self.trainer, self.position.epoch if self._resuming else self.trainer.current_epoch)
+        if self._resuming and not self.position.ranks:  # An imported run: it resumes, but this is its first start.
+            loop.run_sanity_check(self.trainer)
+
+    def on_train_epoch_start(self) -> None:
+        self.accumulation.apply(self.trainer, self.trainer.current_epoch)
+
+    def teardown(self, stage: str) -> None:
+        super().teardown(stage)
+        self.accumulation.withdraw(self.trainer)
 
     def on_train_start(self) -> None:
         trainer = self.trainer

@@ -86,6 +86,11 @@ def align_logged_step(trainer: Trainer) -> None:
     trainer.fit_loop.epoch_loop._batches_that_stepped = trainer.global_step
 
 
+def run_sanity_check(trainer: Trainer) -> None:
+    """Run the `num_sanity_val_steps`, which Lightning leaves out on a resume. Call this before the loop is restored."""
+    trainer._run_sanity_check()
+
+
 def is_dry_run(trainer: Trainer) -> bool:
     """Whether `fast_dev_run` is on, under which nothing is written."""
     return bool(trainer.fast_dev_run)  # type: ignore[attr-defined]

@@ -7,6 +7,7 @@ from lightning_models.errors import InputError
 from lightning_models.settings import check_choices, check_range
 
 Norm = Literal["post", "pre"]
+FinalNorm = Literal["both", "encoder", "decoder", "none"]
 Tying = Literal["none", "decoder", "all"]
 Positions = Literal["sinusoidal", "learned"]
 Preset = Literal[
@@ -33,6 +34,7 @@ class Architecture:
     attention_dropout: float = 0.0
     activation_dropout: float = 0.0
     norm: Norm = "post"
+    final_norm: FinalNorm = "both"
     tie_embeddings: Tying = "none"
     positions: Positions = "sinusoidal"
     max_positions: int = 1024
@@ -43,6 +45,8 @@ class Architecture:
         check_range(self, "dim", "ffn_dim", "heads", "encoder_layers", "decoder_layers", low=1)
         check_range(self, "max_positions", low=2)
         check_range(self, "dropout", "attention_dropout", "activation_dropout", low=0, below=1)
+        if self.norm == "post" and self.final_norm != "both":
+            raise InputError("final_norm is for norm 'pre', since after 'post' no stack has one. Leave it out.")
         if self.dim % self.heads:
             raise InputError(f"dim ({self.dim}) must be a multiple of heads ({self.heads}). Change one of them.")
 

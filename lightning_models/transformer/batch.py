@@ -34,6 +34,9 @@ class Pairs:
     def of(cls, sources: Sequence[Ids], targets: Sequence[Ids]) -> "Pairs":
         return cls(pad(sources), pad(targets), sum(map(len, targets)))
 
+    def to(self, device: torch.device) -> "Pairs":
+        return Pairs(self.source.to(device), self.target.to(device), self.target_tokens)
+
     @property
     def previous(self) -> Tensor:
         """The decoder's input: the target with its `</s>` moved to the front."""
@@ -43,11 +46,15 @@ class Pairs:
 
 @dataclass
 class Lines:
-    """Raw text with its line numbers, from 0. The references are empty when predicting."""
+    """Raw text with its line numbers, from 0. The ids are there if the data did not come as raw text."""
 
     numbers: list[int]
     sources: list[str]
     references: list[str] = field(default_factory=list)
+    more_references: list[list[str]] = field(default_factory=list)
+    """For each line."""
+    source_ids: list[list[int]] = field(default_factory=list)
+    target_ids: list[list[int]] = field(default_factory=list)
 
 
 @runtime_checkable
@@ -59,3 +66,6 @@ class ParallelData(Protocol):
 
     def learn_vocabulary(self) -> Vocabulary | None:
         """A vocabulary for the training split; None if there is no such split."""
+
+    def largest_batches(self) -> list[Pairs]:
+        """Batches that need as much memory as any in training."""

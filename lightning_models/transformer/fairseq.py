@@ -1,158 +1,174 @@
-"""Reading a fairseq checkpoint."""
+"""Reading a checkpoint of fairseq, or of NVIDIA's fork of it."""
 
-import argparse
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lightning_models.errors import InputError
-from lightning_models.reporting import say, warn
-from lightning_models.storage.checkpoint import RECORD, read_tensors
-from lightning_models.training.position import Position
+from lightning_models.reporting import warn
+from lightning_models.storage.checkpoint import RECORD
+from lightning_models.storage.pickles import Inert, read_inert
+from lightning_models.training.importing import OptimizerStates, named_tensors, settle
+from lightning_models.transformer import fairseq_weights as layout
 from lightning_models.transformer.architecture import Architecture
-from lightning_models.transformer.fairseq_vocabulary import find_vocabulary
-from lightning_models.transformer.fairseq_weights import (
-    OUTPUT_TABLE,
-    SOURCE_TABLE,
-    TARGET_TABLE,
-    architecture_settings,
-    convert,
-    without_markers,
+from lightning_models.transformer.fairseq_training import OldRun
+from lightning_models.transformer.fairseq_vocabulary import (
+    find_dictionary,
+    placeholder_symbols,
+    read_dictionary,
+    with_tokenizer,
 )
-from lightning_models.transformer.vocabulary import Vocabulary
+from lightning_models.transformer.vocabulary import SIDES, SPECIAL_SYMBOLS, Vocabulary
 
-# Options that leave no trace in the weights' names, with the only value that we compute.
-_COMPUTED = {
-    "activation_fn": "relu",
-    "no_scale_embedding": False,
-    "no_token_positional_embeddings": False,
-    "cross_self_attention": False,
-}
+_SECTIONS = ("distributed_training", "dataset", "task", "criterion", "optimization", "optimizer", "lr_scheduler")
+_SWITCHES = (
+    *("no_scale_embedding", "no_token_positional_embeddings", "layernorm_embedding", "cross_self_attention"),
+    *("no_cross_attention", "adaptive_input", "adaptive_softmax_cutoff", "base_layers", "char_inputs"),
+    *("scale_attn", "scale_heads", "scale_fc", "scale_resids", "prepend_bos", "append_source_id"),
+)
+"""Options that we compute only when they are off."""
+_ALIKE = ("embed_dim", "ffn_embed_dim", "attention_heads", "normalize_before", "learned_pos")
+"""And those that must be the same in the encoder and the decoder."""
 _STORED_SETTINGS = {
-    "heads": "encoder_attention_heads",
     "max_positions": "max_target_positions",
     "dropout": "dropout",
     "attention_dropout": "attention_dropout",
     "activation_dropout": "activation_dropout",
 }
-_FILE_OPTIONS = ("source_dict", "target_dict", "tokenizer")
+_TEXT_OPTIONS = ("source_lang", "target_lang", "source_dict", "target_dict", "data_dir", "tokenizer", "moses")
 
 
 @dataclass
 class Original:
-    """A fairseq model in our terms."""
+    """An original's model in our terms."""
 
     settings: dict[str, Any]
     weights: dict[str, Tensor]
     vocabulary: Vocabulary
     languages: list[str] | None
-    position: Position
-    optimizer_states: dict[str, dict[str, Tensor]]
+    run: OldRun
+    optimizer_states: OptimizerStates
 
 
 def read(path: Path, given: Mapping[str, Any]) -> Original:
-    """Read a checkpoint, or safetensors under fairseq's names, with the vocabulary's files beside it."""
-    contents = read_tensors(path)
+    """Read a checkpoint, or safetensors under the originals' names, with the vocabulary's files beside it."""
+    contents = read_inert(path)
+    contents = contents if isinstance(contents, dict) else {}
     if RECORD in contents:
         raise InputError(f"{path} is already a lightning-models checkpoint. Use it as it is.")
-    stored = contents.get("model", contents)
-    needed = (SOURCE_TABLE, TARGET_TABLE, "encoder.layers.0.fc1.weight")
-    if not isinstance(stored, dict) or not all(isinstance(stored.get(name), Tensor) for name in needed):
-        raise InputError(f"{path} holds no fairseq Transformer. Give the checkpoint.pt that fairseq-train wrote.")
-    weights = without_markers(stored)
-    weights.setdefault(OUTPUT_TABLE, weights.pop("decoder.embed_out", weights[TARGET_TABLE]))
-    options = _options(contents)
+    stored = layout.without_markers(named_tensors(contents.get("model", contents)))
+    options, weights = _options(contents), layout.convert(stored)
+    if not {layout.SOURCE_TABLE, layout.TARGET_TABLE, layout.FIRST_FEED_FORWARD} <= weights.keys():
+        kind = f", but a {options['arch']}" if "arch" in options else ""
+        raise InputError(f"{path} holds no fairseq Transformer{kind}. Give a checkpoint of fairseq or NVIDIA's fork.")
+    _refuse_other_architectures(path, options)
+    weights.setdefault(layout.OUTPUT_TABLE, weights[layout.TARGET_TABLE])
 
-    given = dict(given)
-    files = {name: Path(value) for name in _FILE_OPTIONS if (value := given.pop(name, None)) is not None}
-    codes = [given.pop(name, None) or options.get(name) for name in ("source_lang", "target_lang")]
+    text = {name: given.get(name) for name in _TEXT_OPTIONS}
+    given = {name: value for name, value in given.items() if name not in text}
+    codes = [text[name] or options.get(name) for name in ("source_lang", "target_lang")]
     languages = [str(code) for code in codes] if all(codes) else None
-    rows = len(weights[SOURCE_TABLE]), len(weights[TARGET_TABLE])
-    vocabulary = find_vocabulary(path.parent, languages, rows, files)
+    rows = len(weights[layout.SOURCE_TABLE]), len(weights[layout.TARGET_TABLE])
+    vocabulary = _vocabulary(_folders(path, text["data_dir"], options), contents, languages, rows, text)
 
-    settings = _architecture(path, weights, options, given) | _training(options, rows[1]) | given
-    step = (contents.get("optimizer_history") or [{}])[-1].get("num_updates", 0)
-    epoch = max(((contents.get("extra_state") or {}).get("train_iterator") or {}).get("epoch", 1) - 1, 0)
-    states = _adam_states(contents, weights, settings["tie_embeddings"]) if options.get("optimizer") == "adam" else {}
-    return Original(settings, convert(weights), vocabulary, languages, Position(step, epoch), states)
+    run = OldRun(contents, options, layout.is_nvidias(stored))
+    norms_first = options.get("encoder_normalize_before", given.get("norm") == "pre")
+    determined = layout.architecture_settings(weights, norms_first)
+    optimizer_states = run.optimizer_states(stored, determined["tie_embeddings"])
+    if "encoder_attention_heads" in options:
+        determined["heads"] = options["encoder_attention_heads"]
+    if given.get("tie_embeddings") == "none":  # Equal tables may go their own ways.
+        del determined["tie_embeddings"]
+    recorded = {ours: options[theirs] for ours, theirs in _STORED_SETTINGS.items() if theirs in options}
+    assumed = {name: getattr(Architecture, name) for name in ("heads", *_STORED_SETTINGS) if name not in recorded}
+    recorded |= run.model_settings(rows[1])
+    settings = settle(path, determined=determined, assumed=assumed, given=given, recorded=recorded)
+    return Original(settings, weights, vocabulary, languages, run, optimizer_states)
+
+
+def _as_plain(value: Any, depth: int = 6) -> Any:
+    """An `argparse.Namespace`, or one of OmegaConf's nodes, as what it holds."""
+    if isinstance(value, Inert) and isinstance(value.state, dict):
+        value = next((value.state[key] for key in ("_content", "_val") if key in value.state), value.state)
+    if depth and isinstance(value, dict):
+        return {name: _as_plain(item, depth - 1) for name, item in value.items()}
+    return [_as_plain(item, depth - 1) for item in value] if depth and isinstance(value, list) else value
 
 
 def _options(contents: Mapping[str, Any]) -> dict[str, Any]:
     """The training command's options, which lie in `args` or in the sections of `cfg`."""
-    config = contents.get("cfg") or {}
-    names = ("task", "criterion", "optimization", "optimizer", "lr_scheduler", "model")
+    config = _as_plain(contents.get("cfg")) or {}
     options: dict[str, Any] = {}
-    for name, section in [("args", contents.get("args")), *((name, config.get(name)) for name in names)]:
-        values = dict(vars(section) if isinstance(section, argparse.Namespace) else section or {})
-        for stack in ("encoder", "decoder"):  # Hydra configs nest these.
+    # The model's section may be a copy of the whole command line, from before the other sections were settled.
+    sections = [
+        ("args", _as_plain(contents.get("args"))),
+        *((name, config.get(name)) for name in ("model", *_SECTIONS)),
+    ]
+    for name, section in sections:
+        values = dict(section) if isinstance(section, dict) else {}
+        for stack in ("encoder", "decoder", "quant_noise"):  # Hydra configs nest these.
             if isinstance(nested := values.get(stack), dict):
                 values |= {f"{stack}_{key}": value for key, value in nested.items()}
-        options |= {key: value for key, value in values.items() if value is not None}
-        if "_name" in values:
+        # A Hydra config may still hold a reference to another section.
+        options |= {key: value for key, value in values.items() if value is not None and "${" not in str(value)[:2]}
+        if values.get("_name"):
             options[name] = values["_name"]
+    if "relu_dropout" in options and not options.get("activation_dropout"):
+        options["activation_dropout"] = options["relu_dropout"]
     return options
 
 
-def _architecture(
-    path: Path, weights: Mapping[str, Tensor], options: Mapping[str, Any], given: Mapping[str, Any]
-) -> dict[str, Any]:
-    heads = options.get("encoder_attention_heads")
-    for name, value in (_COMPUTED | {"decoder_attention_heads": heads}).items():
+def _refuse_other_architectures(path: Path, options: Mapping[str, Any]) -> None:
+    computed = {"activation_fn": "relu"} | {name: False for name in _SWITCHES if options.get(name)}
+    computed |= {f"decoder_{name}": options[f"encoder_{name}"] for name in _ALIKE if f"encoder_{name}" in options}
+    if "decoder_embed_dim" in options:
+        computed |= dict.fromkeys(("decoder_input_dim", "decoder_output_dim"), options["decoder_embed_dim"])
+    for name, value in computed.items():
         if options.get(name, value) != value:
             raise InputError(f"{path} was trained with {name}={options[name]}, and only {value} is computed here.")
-    determined = architecture_settings(weights) | ({"heads": heads} if heads else {})
-    for name, value in determined.items():
-        if given.get(name, value) != value and (name, given[name]) != ("tie_embeddings", "none"):
-            raise InputError(f"{path} has {name} {value}, not {given[name]}. Leave that setting out.")
-    settings = {ours: options[theirs] for ours, theirs in _STORED_SETTINGS.items() if theirs in options} | determined
-    if assumed := [name for name in _STORED_SETTINGS if name not in settings and name not in given]:
-        listed = ", ".join(f"{name}={getattr(Architecture, name)}" for name in assumed)
-        say(f"{path} does not record every setting, so the original's defaults are used: {listed}.")
-    return settings
 
 
-def _training(options: Mapping[str, Any], ids: int) -> dict[str, Any]:
-    """The loss, optimiser and schedule, as far as they are stored and are ours too."""
-    settings: dict[str, Any] = {}
-    if "criterion" in options:  # fairseq spreads the smoothing over the other ids, and we over all of them.
-        settings["label_smoothing"] = options.get("label_smoothing", 0.0) * ids / (ids - 1)
-    if options.get("optimizer") == "adam":
-        betas = re.findall(r"[\d.]+(?:e-?\d+)?", str(options.get("adam_betas", "0.9, 0.999")))
-        settings["optimizer"] = {
-            "name": "adamw",  # fairseq's Adam decays weights as AdamW does.
-            "lr": options["lr"][0],
-            "betas": tuple(map(float, betas)),
-            "eps": options.get("adam_eps", 1e-8),
-            "weight_decay": options.get("weight_decay", 0.0),
-        }
-    warmup, start = options.get("warmup_updates", 0), options.get("warmup_init_lr", -1)
-    if options.get("lr_scheduler") == "inverse_sqrt":
-        start = start if start >= 0 else 0.0 if warmup else options["lr"][0]
-        settings["schedule"] = {"name": "inverse_sqrt", "warmup_steps": warmup, "warmup_init_lr": start}
-    elif "lr_scheduler" in options:
-        warn(f"The schedule {options['lr_scheduler']} is not carried over. To train on, set --model.schedule.")
-    return settings
+def _folders(path: Path, given: str | Path | None, options: Mapping[str, Any]) -> list[Path]:
+    """Where dictionaries and tokenizers are sought: beside the checkpoint, and in the run's data folder."""
+    if given is not None:
+        return [Path(given), path.parent]
+    data = options.get("data")
+    name = str(data[0] if isinstance(data, list) and data else data).partition(":")[0]
+    # The training command was usually run beside the folder of its checkpoints.
+    return [path.parent, *(folder / name for folder in path.absolute().parents[:2] if data)]
 
 
-def _adam_states(
-    contents: Mapping[str, Any], weights: Mapping[str, Tensor], tying: str
-) -> dict[str, dict[str, Tensor]]:
-    """Adam's state by our parameter names; empty where it is absent or, as after fp16 training, flattened."""
-    shared = {"all": (TARGET_TABLE, OUTPUT_TABLE), "decoder": (OUTPUT_TABLE,), "none": ()}[tying]
-    names = [name for name in weights if name not in shared]  # The optimiser numbers them in this order.
-    saved = contents.get("last_optimizer_state") or {}
-    numbers = [number for group in saved.get("param_groups", []) for number in group["params"]]
-    states = [saved["state"][number] for number in numbers if number in saved["state"]]
-    if [state["exp_avg"].shape for state in states] != [weights[name].shape for name in names]:
-        return {}
-    first, second = (
-        convert({name: state[moment] for name, state in zip(names, states, strict=True)})
-        for moment in ("exp_avg", "exp_avg_sq")
-    )
-    step = float(states[0]["step"])
-    return {name: {"step": torch.tensor(step), "exp_avg": first[name], "exp_avg_sq": second[name]} for name in first}
+def _vocabulary(
+    folders: list[Path],
+    contents: Mapping[str, Any],
+    languages: list[str] | None,
+    rows: tuple[int, int],
+    text: Mapping[str, Any],
+) -> Vocabulary:
+    """From the files that `text` names, the checkpoint itself, or `folders`. Without, the model works on ids."""
+    found: list[list[str] | None] = []
+    for side, key, language, size in zip(SIDES, ("src_dict", "tgt_dict"), languages or (None, None), rows, strict=True):
+        inside, given = getattr((contents.get("extra_state") or {}).get(key), "state", None), text[f"{side}_dict"]
+        symbols, origin = None, Path(given) if given else None if inside else find_dictionary(folders, language)
+        if origin is not None:
+            symbols = read_dictionary(origin)
+        elif inside:
+            symbols = [*SPECIAL_SYMBOLS, *map(str, inside["symbols"][len(SPECIAL_SYMBOLS) :])]
+        if symbols is not None and len(symbols) != size:
+            raise InputError(
+                f"{origin or 'The stored dictionary'} gives {len(symbols):,} ids, the four special ones included, but "
+                f"the model has {size:,}. Use the dictionary that the model was trained with: put it there, or name it "
+                f"with {side}_dict."
+            )
+        found.append(symbols)
+    source, target = found
+    if source is None or target is None:
+        names = " or ".join(f"dict.{language}.txt" for language in languages or ("<source>", "<target>"))
+        hint = "data_dir" if languages else "data_dir, source_lang and target_lang"
+        warn(f"{folders[0]} lacks {names}, so this model works on ids only, through `generate`. Give {hint}.")
+        return Vocabulary(source or placeholder_symbols(rows[0]), target or placeholder_symbols(rows[1]))
+    tokenizer = text["tokenizer"] and Path(text["tokenizer"])
+    return with_tokenizer(Vocabulary(source, target), folders, languages, tokenizer, text["moses"])

@@ -2,45 +2,40 @@
 
 import math
 import os
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from lightning_models.distributed import all_ranks_together, from_all_ranks
 from lightning_models.errors import InputError
 from lightning_models.optim import OptimizerSettings, ScheduleSettings
-from lightning_models.reporting import warn, warn_on_this_rank
+from lightning_models.reporting import say, warn, warn_on_this_rank
 from lightning_models.settings import check_range, with_changes
+from lightning_models.storage.checkpoint import RECORD, RUN_SETTINGS
+from lightning_models.training.accumulation import AccumulationByEpoch
 from lightning_models.training.evaluation import Evaluation
 from lightning_models.training.module import BaseModule
 from lightning_models.training.persistent import Assets
+from lightning_models.training.rehearsal import fits_in_memory
 from lightning_models.training.weights import RowNames
-from lightning_models.transformer import fairseq, translator
-from lightning_models.transformer.architecture import Architecture, Norm, Positions, Preset, Tying
+from lightning_models.transformer import fairseq
+from lightning_models.transformer.architecture import Architecture, FinalNorm, Norm, Positions, Preset, Tying
 from lightning_models.transformer.batch import Lines, Pairs, ParallelData
+from lightning_models.transformer.decoding import Hypothesis, Search
 from lightning_models.transformer.loss import Losses, projected_cross_entropy
 from lightning_models.transformer.network import TransformerNetwork
-from lightning_models.transformer.scores import bleu_metric, corpus_scores
-from lightning_models.transformer.search import Hypothesis, Search
-from lightning_models.transformer.vocabulary import PAD, Vocabulary
+from lightning_models.transformer.scores import Evaluated, bleu_metric, evaluate
+from lightning_models.transformer.translator import Speed, Translator, checked_text, report_limits
+from lightning_models.transformer.vocabulary import PAD, SIDES, Vocabulary
 
 _OPTIMIZER = OptimizerSettings(name="adamw", lr=5e-4, betas=(0.9, 0.98))
 _SCHEDULE = ScheduleSettings(name="inverse_sqrt", warmup_steps=4000)
-_PREVIEW_LINES = 5
-
-
-@dataclass(frozen=True)
-class _Evaluated:
-    number: int
-    source: str
-    reference: str
-    translation: translator.Translation
-    loss: float
-    nll: float
-    tokens: int
 
 
 class Transformer(BaseModule[Architecture]):
@@ -57,6 +52,7 @@ class Transformer(BaseModule[Architecture]):
         attention_dropout: Dropout on the attention weights.
         activation_dropout: Dropout after the ReLU.
         norm: Whether layer norm comes after each residual sum or before each block.
+        final_norm: Under `pre`, the stacks that end in a layer norm. fairseq's oldest models have none.
         tie_embeddings: `decoder` shares the decoder's input and output matrices; `all` adds the encoder's.
         positions: The kind of position vectors.
         max_positions: The most tokens in a sentence, on either side.
@@ -64,6 +60,7 @@ class Transformer(BaseModule[Architecture]):
         label_smoothing: The probability that is spread evenly over all ids.
         optimizer: The optimiser.
         schedule: The learning-rate schedule.
+        update_freq: The batches in an update for each epoch, the last repeating. Empty leaves it to the Trainer.
         monitor: The validation score that picks `best.ckpt` and stops training: val/bleu, val/chrf or val/loss.
         beam: How many hypotheses the search keeps.
         lenpen: Scores are divided by the length to this power, so more gives longer translations.
@@ -72,6 +69,13 @@ class Transformer(BaseModule[Architecture]):
         min_len: The fewest tokens before `</s>`.
         max_len_a: A translation has at most `max_len_a` times the source's tokens plus `max_len_b`.
         max_len_b: See `max_len_a`.
+        no_early_stop: Search on after `beam` hypotheses have ended, until none can be bettered.
+        sampling: Draw `beam` translations at random, instead of searching. The best is given.
+        sampling_topk: Draw each token from so many likeliest. Null means all.
+        sampling_temperature: Log-probabilities are divided by this before each draw.
+        sampling_seed: Decides the draws, together with each source.
+        ensemble: Checkpoints with the same dictionaries, whose probabilities are averaged with this model's.
+        prefix_size: When scoring, so many tokens at the start of each reference are forced.
         bleu_lowercase: Score lower-cased text.
         bleu_tokenizer: sacreBLEU's tokenizer. Null follows the target language.
         init_from: A checkpoint to fine-tune. Its architecture and tokenizer are used.
@@ -99,6 +103,7 @@ class Transformer(BaseModule[Architecture]):
         attention_dropout: float | None = None,
         activation_dropout: float | None = None,
         norm: Norm | None = None,
+        final_norm: FinalNorm | None = None,
         tie_embeddings: Tying | None = None,
         positions: Positions | None = None,
         max_positions: int | None = None,
@@ -106,6 +111,7 @@ class Transformer(BaseModule[Architecture]):
         label_smoothing: float = 0.1,
         optimizer: OptimizerSettings = _OPTIMIZER,
         schedule: ScheduleSettings = _SCHEDULE,
+        update_freq: Sequence[int] = (),
         monitor: str = "val/bleu",
         beam: int = Search.beam,
         lenpen: float = Search.lenpen,
@@ -114,6 +120,13 @@ class Transformer(BaseModule[Architecture]):
         min_len: int = Search.min_len,
         max_len_a: float = Search.max_len_a,
         max_len_b: int = Search.max_len_b,
+        no_early_stop: bool = Search.no_early_stop,
+        sampling: bool = Search.sampling,
+        sampling_topk: int | None = Search.sampling_topk,
+        sampling_temperature: float = Search.sampling_temperature,
+        sampling_seed: int = Search.sampling_seed,
+        ensemble: Sequence[str | Path] = (),
+        prefix_size: int = 0,
         bleu_lowercase: bool = False,
         bleu_tokenizer: str | None = None,
         init_from: str | Path | None = None,
@@ -131,6 +144,7 @@ class Transformer(BaseModule[Architecture]):
             attention_dropout=attention_dropout,
             activation_dropout=activation_dropout,
             norm=norm,
+            final_norm=final_norm,
             tie_embeddings=tie_embeddings,
             positions=positions,
             max_positions=max_positions,
@@ -148,7 +162,15 @@ class Transformer(BaseModule[Architecture]):
         )
         self.label_smoothing = label_smoothing
         check_range(self, "label_smoothing", low=0, below=1)
-        self.search = Search(beam, 1, lenpen, unkpen, unnormalized, min_len, max_len_a, max_len_b)
+        self.accumulation = AccumulationByEpoch(update_freq)
+        draws = sampling, sampling_topk, sampling_temperature, sampling_seed
+        self.search = Search(
+            beam, 1, lenpen, unkpen, unnormalized, min_len, max_len_a, max_len_b, no_early_stop, *draws
+        )
+        self.prefix_size, self._speed = prefix_size, Speed()
+        check_range(self, "prefix_size", low=0)
+        self._ensemble = self._members(ensemble)  # In a plain list, so that they stay out of the state dict.
+        self.hparams["ensemble"] = []  # A checkpoint must never need other files.
         self.bleu_lowercase, self.bleu_tokenizer = bleu_lowercase, bleu_tokenizer
         bleu_metric(None, bleu_tokenizer, bleu_lowercase)  # A wrong name fails now, and not after an epoch.
 
@@ -157,7 +179,9 @@ class Transformer(BaseModule[Architecture]):
         original = fairseq.read(Path(path), settings)
         assets = {"vocabulary": original.vocabulary.to_plain(), "languages": original.languages}
         model = cls.with_weights(original.settings, assets, original.weights, path)
-        return model, model.continuation_checkpoint(original.position, original.optimizer_states)
+        checkpoint = model.continuation_checkpoint(original.run.position, original.optimizer_states)
+        checkpoint[RECORD] |= {"plateau": asdict(original.run.plateau), RUN_SETTINGS: original.run.run_settings()}
+        return model, checkpoint | {"datamodule_hyper_parameters": original.run.data_settings()}
 
     def _assets_from_data(self, datamodule: Any) -> Assets | None:
         if not isinstance(datamodule, ParallelData) or (vocabulary := datamodule.learn_vocabulary()) is None:
@@ -166,8 +190,13 @@ class Transformer(BaseModule[Architecture]):
 
     def _build(self, assets: Assets) -> None:
         self.vocabulary = Vocabulary.from_plain(assets["vocabulary"])
-        sizes = len(self.vocabulary.source_symbols), len(self.vocabulary.target_symbols)
-        self.network = TransformerNetwork(self.architecture, *sizes)
+        source, target = self.vocabulary.source_symbols, self.vocabulary.target_symbols
+        if self.architecture.tie_embeddings == "all" and source != target:
+            raise InputError(
+                "tie_embeddings 'all' needs one dictionary, but the two languages have different ones. "
+                "Set --model.tie_embeddings decoder, or run the preprocessing with a joined dictionary."
+            )
+        self.network = TransformerNetwork(self.architecture, len(source), len(target))
 
     def _row_names(self, assets: Assets) -> RowNames:
         vocabulary = Vocabulary.from_plain(assets["vocabulary"])
@@ -187,9 +216,26 @@ class Transformer(BaseModule[Architecture]):
         return datamodule.languages if isinstance(datamodule, ParallelData) else self.languages
 
     def on_fit_start(self) -> None:
+        if self._ensemble:
+            raise InputError("An ensemble translates, and cannot be trained. Leave out --model.ensemble.")
         super().on_fit_start()
         if self.assets is not None and (languages := self._data_languages()):  # Fine-tuning may change them.
             self.assets = self.assets | {"languages": list(languages)}
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        datamodule = getattr(self.trainer, "datamodule", None)
+        with all_ranks_together():
+            for pairs in datamodule.largest_batches() if isinstance(datamodule, ParallelData) else ():
+                if not fits_in_memory(self.trainer, self._mean_loss, pairs.to(self.device)):
+                    rows, length = len(pairs.source), max(pairs.source.shape[1], pairs.target.shape[1])
+                    raise InputError(
+                        f"Out of memory on the largest batch, of {rows:,} pairs of {length:,} tokens, which is tried "
+                        "first. Lower --data.max_tokens, and raise --trainer.accumulate_grad_batches to keep the total."
+                    )
+
+    def _mean_loss(self, pairs: Pairs) -> Tensor:
+        return self._losses(pairs).total / pairs.target_tokens
 
     def forward(self, source: Tensor, previous: Tensor) -> Tensor:
         """Logits [batch, target length, target ids]; see `TransformerNetwork.forward`."""
@@ -207,60 +253,84 @@ class Transformer(BaseModule[Architecture]):
     def batch_counts(self, batch: Pairs) -> dict[str, int]:
         return {"items": len(batch.target), "tokens": batch.target_tokens}
 
-    def evaluate_batch(self, batch: Lines) -> dict[int, _Evaluated]:
+    def evaluate_batch(self, batch: Lines) -> dict[int, Evaluated]:
+        sources = batch.source_ids or self.vocabulary.encode(batch.sources, "source")
+        targets = batch.target_ids or self.vocabulary.encode(batch.references, "target")
         limit = self.architecture.max_positions  # The loss of a longer line is that of its beginning.
-        sources = [ids[:limit] for ids in self.vocabulary.encode(batch.sources, "source")]
-        targets = [ids[:limit] for ids in self.vocabulary.encode(batch.references, "target")]
-        pairs = Pairs.of(sources, targets)
-        losses = self._losses(Pairs(pairs.source.to(self.device), pairs.target.to(self.device), pairs.target_tokens))
+        losses = self._losses(Pairs.of(*([ids[:limit] for ids in side] for side in (sources, targets))).to(self.device))
         sums = torch.stack([losses.smoothed.sum(1), losses.nll.sum(1)], dim=1).tolist()
-        translations = translator.translate_all(self.network, self.vocabulary, batch.sources, self.search)
+        with self._translator({}, self._speed) as translator:
+            translations = translator.translate(sources, [ids[: min(self.prefix_size, limit)] for ids in targets])
         records = {}
         for row, number in enumerate(batch.numbers):
             is_blank = len(sources[row]) == len(targets[row]) == 1
-            loss, nll, tokens = (0.0, 0.0, 0) if is_blank else (*sums[row], len(targets[row]))
-            text = batch.sources[row], batch.references[row]
-            records[number] = _Evaluated(number, *text, translations[row], loss, nll, tokens)
+            loss, nll, tokens = (0.0, 0.0, 0) if is_blank else (*sums[row], min(len(targets[row]), limit))
+            references = [batch.references[row], *(batch.more_references[row] if batch.more_references else ())]
+            records[number] = Evaluated(number, batch.sources[row], references, translations[row], loss, nll, tokens)
         return records
 
-    def score(self, records: list[_Evaluated]) -> Evaluation:
-        translations = [record.translation for record in records]
+    def score(self, records: list[Evaluated]) -> Evaluation:
         if not self.trainer.sanity_checking:
-            translator.report_limits(translations, (record.number for record in records), warn)
-        hypotheses = [translation.text for translation in translations]
+            report_limits([record.translation for record in records], (record.number for record in records), warn)
         languages = self._data_languages()
         bleu = bleu_metric(languages[1] if languages else None, self.bleu_tokenizer, self.bleu_lowercase)
-        scores, signatures = corpus_scores(hypotheses, [record.reference for record in records], bleu)
-        bits = max(sum(record.tokens for record in records), 1) * self.loss_unit
-        scores |= {"loss": sum(r.loss for r in records) / bits, "nll": sum(r.nll for r in records) / bits}
-        preview = "\n\n".join(
-            f"source:      {record.source}\ntranslation: {record.translation.text}\nreference:   {record.reference}"
-            for record in records[:_PREVIEW_LINES]
-        )
-        return Evaluation(scores, signatures, preview, hypotheses)
+        return evaluate(records, bleu, self.loss_unit)
 
     def predict_step(self, batch: Lines, batch_idx: int) -> list[str]:
-        return self._translate(batch.sources, batch.numbers, self.search)
-
-    def _translate(self, sentences: list[str], numbers: Iterable[int], search: Search) -> list[str]:
-        with self.inference():
-            translations = translator.translate_all(self.network, self.vocabulary, sentences, search)
-        translator.report_limits(translations, numbers, warn_on_this_rank)
+        with self._translator({}, self._speed) as translator:
+            translations = translator.translate(batch.source_ids or self.vocabulary.encode(batch.sources, "source"))
+        report_limits(translations, batch.numbers, warn_on_this_rank)
         return [translation.text for translation in translations]
 
-    def translate(self, sentences: Iterable[str], **search: Any) -> list[str]:
-        """One translation for each sentence, in order. `search` overrides `beam` and the other search settings."""
-        sentences = [sentences] if isinstance(sentences, str) else list(sentences)
+    def _report_speed(self) -> None:
+        speed, self._speed = Speed.side_by_side(from_all_ranks(self._speed)), Speed()
+        if speed.sentences:
+            say(str(speed))
+
+    on_validation_end = on_test_end = on_predict_end = _report_speed
+
+    @contextmanager
+    def _translator(self, settings: dict[str, Any], speed: Speed) -> Iterator[Translator]:
+        changes = dict(settings)
+        others = self._members(changes.pop("ensemble")) if "ensemble" in changes else self._ensemble
+        with ExitStack() as modes:
+            for model in (self, *others):
+                modes.enter_context(model.inference())
+            for number, model in enumerate(others):
+                if any(model.vocabulary.symbols(side) != self.vocabulary.symbols(side) for side in SIDES):
+                    raise InputError(f"ensemble[{number}] has other dictionaries than this model. Leave it out.")
+            networks = [self.network, *(model.to(self.device).network for model in others)]
+            yield Translator(networks, self.vocabulary, with_changes(self.search, changes), speed)
+
+    @staticmethod
+    def _members(ensemble: Any) -> list["Transformer"]:
+        listed = [ensemble] if isinstance(ensemble, str | os.PathLike | Transformer) else ensemble
+        return [one if isinstance(one, Transformer) else Transformer.load_from_checkpoint(one) for one in listed]
+
+    def translate(
+        self, sentences: Iterable[str], *, prefixes: Iterable[str] | None = None, pre_split: bool = False, **search: Any
+    ) -> list[str]:
+        """One translation for each sentence, in order, each beginning with the words of its prefix.
+
+        `search` overrides `beam` and the other search settings. `pre_split` text is subwords with spaces between them.
+        """
         if search.get("nbest", 1) != 1:
             raise InputError("`translate` gives one translation a sentence. For n-best lists, use `generate`.")
-        return self._translate(sentences, range(len(sentences)), with_changes(self.search, search))
+        with self._translator(search, Speed()) as translator:
+            encode, starts = partial(self.vocabulary.encode, pre_split=pre_split), None
+            if prefixes is not None:
+                starts = [ids[:-1] for ids in encode(checked_text(prefixes, "prefixes"), "target")]
+            translations = translator.translate(encode(checked_text(sentences, "sentences"), "source"), starts)
+        report_limits(translations, range(len(translations)), warn_on_this_rank)
+        return [translation.text for translation in translations]
 
-    def generate(self, source_ids: Iterable[Any], **search: Any) -> list[list[Hypothesis]]:
-        """The `nbest` best hypotheses for each list of ids, which must end in `</s>`.
+    def generate(
+        self, source_ids: Iterable[Any], *, prefixes: Iterable[Any] | None = None, **search: Any
+    ) -> list[list[Hypothesis]]:
+        """The `nbest` best hypotheses for each list of ids, which must end in `</s>`, each beginning with its prefix.
 
-        `search` overrides the model's `beam`, `lenpen`, `unkpen`, `unnormalized`, `min_len`, `max_len_a` and
-        `max_len_b`, and may give `nbest`.
+        `search` overrides the model's settings from `beam` to `ensemble`, and may give `nbest`. Here `ensemble` takes
+        models as well as paths.
         """
-        with self.inference():
-            sources = translator.checked_ids(source_ids, self.network)
-            return translator.search_all(self.network, sources, with_changes(self.search, search))
+        with self._translator(search, Speed()) as translator:
+            return translator.generate(source_ids, prefixes)

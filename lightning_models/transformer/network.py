@@ -36,14 +36,19 @@ def _key_mask(ids: Tensor) -> Tensor:
 
 
 class _Stack(nn.Module):
+    side: str
+
     def __init__(self, tokens: nn.Embedding, layers: list[nn.Module], architecture: Architecture) -> None:
         super().__init__()
         self.embedding = InputEmbedding(tokens, architecture)
         self.layers = nn.ModuleList(layers)
-        self.norm = nn.LayerNorm(architecture.dim) if architecture.norm == "pre" else nn.Identity()
+        has_norm = architecture.norm == "pre" and architecture.final_norm in ("both", self.side)
+        self.norm = nn.LayerNorm(architecture.dim) if has_norm else nn.Identity()
 
 
 class Encoder(_Stack):
+    side = "encoder"
+
     def forward(self, source: Tensor) -> Tensor:
         """[batch, source length] ids, padded on either side, to [batch, source length, dim]."""
         states, mask = self.embedding(source), _key_mask(source)
@@ -53,6 +58,8 @@ class Encoder(_Stack):
 
 
 class Decoder(_Stack):
+    side = "decoder"
+
     def forward(self, previous: Tensor, state: DecoderState) -> Tensor:
         """[rows, length] ids to [rows, length, dim]. After the first call on a `state`, the length is 1."""
         states = self.embedding(previous, state.length)

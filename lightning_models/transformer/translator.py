@@ -1,20 +1,24 @@
 """From any number of sentences to their translations: checking, batching, and lines that are blank or too long."""
 
 import operator
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from lightning_models.errors import InputError
 from lightning_models.reporting import first_few, progress_bar
 from lightning_models.storage.text import MAX_LINE_LENGTH
 from lightning_models.transformer.batch import pad
+from lightning_models.transformer.decoding import Decoding, Hypothesis, Search
 from lightning_models.transformer.network import TransformerNetwork
-from lightning_models.transformer.search import Hypothesis, Search, beam_search
+from lightning_models.transformer.sampling import sample
+from lightning_models.transformer.search import beam_search
 from lightning_models.transformer.vocabulary import EOS, PAD, Vocabulary
 
 _TOKENS_PER_BATCH = 8192  # Source tokens times beam.
 _SENTENCE_ENDS = tuple(".!?。！？")
+_Ids = list[list[int]]
 
 
 @dataclass(frozen=True)
@@ -26,38 +30,113 @@ class Translation:
     """The source was longer than the network takes, and was translated in parts."""
 
 
-def checked_ids(sources: Iterable[Any], network: TransformerNetwork) -> list[list[int]]:
-    """Lists of source ids from lists, arrays or tensors, without their padding."""
-    size, limit = network.encoder.embedding.tokens.num_embeddings, network.architecture.max_positions
+@dataclass
+class Speed:
+    """What has been searched for, and how long that took."""
+
+    sentences: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+
+    @classmethod
+    def side_by_side(cls, ranks: Sequence["Speed"]) -> "Speed":
+        counts = sum(rank.sentences for rank in ranks), sum(rank.tokens for rank in ranks)
+        return cls(*counts, max(rank.seconds for rank in ranks))
+
+    def __str__(self) -> str:
+        return (
+            f"Translated {self.sentences:,} sentences into {self.tokens:,} tokens in {self.seconds:.1f} s: "
+            f"{self.sentences / self.seconds:,.1f} sentences/s, {self.tokens / self.seconds:,.0f} tokens/s."
+        )
+
+
+def checked_text(sentences: Iterable[str], name: str) -> list[str]:
+    listed = [sentences] if isinstance(sentences, str) else list(sentences)
+    for number, sentence in enumerate(listed):
+        if not isinstance(sentence, str):
+            raise InputError(f"{name}[{number}] is a {type(sentence).__name__}, not text. For ids, use `generate`.")
+        if len(sentence) > MAX_LINE_LENGTH:
+            raise InputError(f"{name}[{number}] has over {MAX_LINE_LENGTH:,} characters. Split it into sentences.")
+    return listed
+
+
+def _checked_ids(lists: Iterable[Any], name: str, size: int, limit: int) -> _Ids:
+    """From lists, arrays or tensors, without their padding."""
     checked = []
-    for number, source in enumerate(sources):
+    for number, given in enumerate(lists):
         try:
-            ids = [operator.index(token) for token in (source.tolist() if hasattr(source, "tolist") else source)]
+            ids = [operator.index(token) for token in (given.tolist() if hasattr(given, "tolist") else given)]
         except TypeError:
-            raise InputError(f"source_ids[{number}] is not a list of integers. For text, use `translate`.") from None
+            raise InputError(f"{name}[{number}] is not a list of integers. For text, use `translate`.") from None
         ids = [token for token in ids if token != PAD]
-        if not ids or ids[-1] != EOS:
-            raise InputError(f"source_ids[{number}] must end in </s>, which is id {EOS}.")
-        if min(ids) < 0 or max(ids) >= size:
-            raise InputError(f"source_ids[{number}] has an id outside 0 to {size - 1}. Use this model's vocabulary.")
+        if ids and (min(ids) < 0 or max(ids) >= size):
+            raise InputError(f"{name}[{number}] has an id outside 0 to {size - 1}. Use this model's vocabulary.")
         if len(ids) > limit:
-            raise InputError(f"source_ids[{number}] has {len(ids):,} ids, and the model takes {limit:,}. Split it.")
+            raise InputError(f"{name}[{number}] has {len(ids):,} ids, and the model takes {limit:,}. Split it.")
         checked.append(ids)
     return checked
 
 
-def search_all(network: TransformerNetwork, sources: list[list[int]], search: Search) -> list[list[Hypothesis]]:
-    """Search in batches of similar length, and answer in the order given."""
-    order = sorted(range(len(sources)), key=lambda index: -len(sources[index]))
-    found: dict[int, list[Hypothesis]] = {}
-    with progress_bar("Translating", len(sources), "sentences") as bar:
-        while len(found) < len(order):
-            size = max(_TOKENS_PER_BATCH // (search.beam * max(len(sources[order[len(found)]]), 16)), 1)
-            indices = order[len(found) : len(found) + size]
-            source = pad([sources[index] for index in indices]).to(network.output.weight.device)
-            found.update(zip(indices, beam_search(network, source, search), strict=True))
-            bar.update(len(indices))
-    return [found[index] for index in range(len(sources))]
+@dataclass
+class Translator:
+    """Networks that share a vocabulary, and how to search with them."""
+
+    networks: Sequence[TransformerNetwork]
+    vocabulary: Vocabulary
+    search: Search
+    speed: Speed = field(default_factory=Speed)
+
+    @property
+    def _limit(self) -> int:
+        return min(network.architecture.max_positions for network in self.networks)
+
+    def generate(self, source_ids: Iterable[Any], prefixes: Iterable[Any] | None) -> list[list[Hypothesis]]:
+        sources = _checked_ids(source_ids, "source_ids", len(self.vocabulary.source_symbols), self._limit)
+        for number, ids in enumerate(sources):
+            if ids[-1:] != [EOS]:
+                raise InputError(f"source_ids[{number}] must end in </s>, which is id {EOS}.")
+        return self._search(sources, self._checked_prefixes(prefixes, len(sources)))
+
+    def _checked_prefixes(self, prefixes: Iterable[Any] | None, count: int) -> _Ids:
+        if prefixes is None:
+            return [[]] * count
+        checked = _checked_ids(prefixes, "prefixes", len(self.vocabulary.target_symbols), self._limit)
+        if len(checked) != count:
+            raise InputError(
+                f"There are {count:,} sources and {len(checked):,} prefixes. Give each one, if only empty."
+            )
+        return checked
+
+    def _search(self, sources: _Ids, prefixes: _Ids) -> list[list[Hypothesis]]:
+        """Search in batches of similar length, and answer in the order given."""
+        search, start = self.search, time.perf_counter()
+        order = sorted(range(len(sources)), key=lambda index: -len(sources[index]))
+        found: dict[int, list[Hypothesis]] = {}
+        with progress_bar("Translating", len(sources), "sentences") as bar:
+            while len(found) < len(order):
+                size = max(_TOKENS_PER_BATCH // (search.beam * max(len(sources[order[len(found)]]), 16)), 1)
+                indices = order[len(found) : len(found) + size]
+                source = pad([sources[index] for index in indices]).to(self.networks[0].output.weight.device)
+                decoding = Decoding(self.networks, source, search, [prefixes[index] for index in indices])
+                found.update(zip(indices, sample(decoding) if search.sampling else beam_search(decoding), strict=True))
+                bar.update(len(indices))
+        self.speed.sentences += len(sources)
+        self.speed.tokens += sum(len(hypotheses[0].tokens) for hypotheses in found.values())
+        self.speed.seconds += time.perf_counter() - start
+        return [found[index] for index in range(len(sources))]
+
+    def translate(self, sources: _Ids, prefixes: _Ids | None = None) -> list[Translation]:
+        """Exactly one translation for each source, of any length; a blank one gives a blank one."""
+        lines = [list(_parts(ids, self._limit, self.vocabulary.source_symbols)) for ids in sources]
+        starts = zip(lines, self._checked_prefixes(prefixes, len(lines)), strict=True)
+        forced = [[] if number else prefix for parts, prefix in starts for number in range(len(parts))]
+        results = iter(self._search([part for parts in lines for part in parts], forced))
+        translations = []
+        for parts in lines:
+            best = [next(results)[0] for _ in parts]
+            text = self.vocabulary.decode([token for hypothesis in best for token in hypothesis.tokens])
+            translations.append(Translation(text, any(hypothesis.truncated for hypothesis in best), len(parts) > 1))
+        return translations
 
 
 def _parts(ids: list[int], limit: int, symbols: list[str]) -> Iterator[list[int]]:
@@ -72,26 +151,6 @@ def _parts(ids: list[int], limit: int, symbols: list[str]) -> Iterator[list[int]
             yield [*part, EOS]
             part = []
     yield from [[*part, EOS]] if part else []
-
-
-def translate_all(
-    network: TransformerNetwork, vocabulary: Vocabulary, sentences: Sequence[str], search: Search
-) -> list[Translation]:
-    """Exactly one translation for each sentence; a blank sentence gives a blank one."""
-    for number, sentence in enumerate(sentences):
-        if not isinstance(sentence, str):
-            raise InputError(f"sentences[{number}] is a {type(sentence).__name__}, not text. For ids, use `generate`.")
-        if len(sentence) > MAX_LINE_LENGTH:
-            raise InputError(f"sentences[{number}] has over {MAX_LINE_LENGTH:,} characters. Split it into sentences.")
-    limit = network.architecture.max_positions
-    lines = [list(_parts(ids, limit, vocabulary.source_symbols)) for ids in vocabulary.encode(sentences, "source")]
-    results = iter(search_all(network, [part for parts in lines for part in parts], search))
-    translations = []
-    for parts in lines:
-        best = [next(results)[0] for _ in parts]
-        text = vocabulary.decode([token for hypothesis in best for token in hypothesis.tokens])
-        translations.append(Translation(text, any(hypothesis.truncated for hypothesis in best), len(parts) > 1))
-    return translations
 
 
 def report_limits(translations: Sequence[Translation], numbers: Iterable[int], warn: Callable[[str], object]) -> None:

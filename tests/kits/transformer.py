@@ -18,6 +18,7 @@ class ModelKit(Kit):
         "data": {"max_tokens": 128},
     }
     deterministic = ("--model.dropout=0",)
+    reduced = ("--model.encoder_layers=1", "--model.decoder_layers=1", "--model.max_len_b=2", "--model.max_len_a=0")
     many_items = 10_000
     learning_steps, learning_margin = 150, 40.0
 
@@ -61,4 +62,5 @@ class ModelKit(Kit):
         return model.translate([_source(number) for number in numbers])
 
     def check_against_original(self, reference):
-        parity.check_forward_and_backward(reference / "parity" / "transformer")
+        for name in ("transformer", "transformer_nvidia"):
+            parity.check_forward_and_backward(reference / "parity" / name)

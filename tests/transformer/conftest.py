@@ -18,5 +18,21 @@ def fairseq_folder(reference):
 
 
 @pytest.fixture(scope="session")
+def nvidia_folder(reference):
+    return reference / "parity" / "transformer_nvidia"
+
+
+@pytest.fixture(scope="session")
+def nvidia_model(nvidia_folder):
+    return Transformer.from_original(nvidia_folder / "checkpoint.pt")
+
+
+@pytest.fixture(params=["fairseq", "nvidia"])
+def original(request):
+    """Each fixture's folder, and its model."""
+    return request.getfixturevalue(f"{request.param}_folder"), request.getfixturevalue(f"{request.param}_model")
+
+
+@pytest.fixture(scope="session")
 def fairseq_model(fairseq_folder):
     return Transformer.from_original(fairseq_folder / "checkpoint.pt")

@@ -25,4 +25,5 @@ def check_forward_and_backward(folder):
     close(torch.stack([parameter.grad.norm() for parameter in model.parameters()]).norm(), case["grad_norm"])
     close(network.decoder.layers[1].feed_forward.contract.weight.grad, case["grad.decoder.layers.1.fc2.weight"], 1e-6)
     queries = network.encoder.layers[0].self_attention.query_key_value.weight.grad.chunk(3)[0]
-    close(queries, case["grad.encoder.layers.0.self_attn.q_proj.weight"], 1e-6)
+    transposed = case.get("grad.encoder.layers.0.self_attn.in_proj_weight_q")
+    close(queries, case["grad.encoder.layers.0.self_attn.q_proj.weight"] if transposed is None else transposed.T, 1e-6)

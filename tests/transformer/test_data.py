@@ -169,15 +169,19 @@ def test_token_batches_hold_every_pair_once_within_their_limits(seed, tmp_path, 
     text = TrainingText(InMemory(pairs, "pairs"), tmp_path, hold_out=False)
     sources, targets, _ = text.encode(text.learn_vocabulary(20))
     budget, cap = draw.randint(25, 300), draw.choice([None, 3])
-    batches = TokenBatches(sources, targets, max_tokens=budget, max_pairs=cap, max_length=28)
+    batches = TokenBatches(
+        sources, targets, max_tokens=budget, max_pairs=cap, max_length=28, multiple=(multiple := draw.choice([1, 8]))
+    )
     fitting = [index for index, pair in enumerate(pairs) if max(map(len, pair)) // 2 + 1 <= min(budget, 28)]
     plans = [batches.plan(np.random.default_rng(epoch)) for epoch in range(2)]
     assert np.concatenate(plans[0]).tolist() != np.concatenate(plans[1]).tolist()
     for plan in plans:
         assert len(plan) == len(batches)
         assert sorted(np.concatenate(plan)) == fitting
+        assert sum(len(entry) > multiple and len(entry) % multiple > 0 for entry in plan) <= 1
         for entry in plan:
             batch = batches.load(entry, None)
+            assert batch.target.numel() <= max(pairs.target.numel() for pairs in batches.largest())
             assert max(batch.source.numel(), batch.target.numel()) <= budget and len(entry) <= (cap or budget)
             assert batch.target_tokens == sum(len(pairs[index][1]) // 2 + 1 for index in entry)
 

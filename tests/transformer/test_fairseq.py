@@ -1,6 +1,8 @@
 import argparse
+import collections
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -64,7 +66,9 @@ def test_a_dictionary_saved_on_windows_reads_the_same(copy, fairseq_model):
     assert Transformer.from_original(copy / "checkpoint.pt").vocabulary == fairseq_model.vocabulary
 
 
-@pytest.mark.parametrize(("extra", "words"), [("more 1\n", ["705", "704"]), ("no count\n", ["line 701"])])
+@pytest.mark.parametrize(
+    ("extra", "words"), [("more 1\n", ["705", "704"]), ("no count\n", ["line 701"]), (". 5\n", ["line 701", "already"])]
+)
 def test_a_dictionary_that_does_not_fit_is_refused(copy, tmp_path, extra, words):
     with (copy / "dict.de.txt").open("a") as stream:
         stream.write(extra)
@@ -97,7 +101,7 @@ def test_untied_pre_norm_weights_with_learned_positions_are_recognised(copy):
 
 
 def test_what_we_would_compute_wrongly_is_refused(copy):
-    with pytest.raises(InputError, match="has heads 4, not 8"):
+    with pytest.raises(InputError, match="has heads 4, so it cannot be 8"):
         Transformer.from_original(copy / "checkpoint.pt", heads=8)
     run("import", "transformer", copy / "checkpoint.pt", "new.ckpt", "--haeds", 4).refused("Did you mean heads")
     checkpoint = _read(copy / "checkpoint.pt")
@@ -138,3 +142,111 @@ def test_fine_tuning_an_imported_model_takes_its_architecture_and_tokenizer(copy
     tuned = Transformer.load_from_checkpoint(tmp_path / "run/checkpoints/last.ckpt")
     assert (tuned.architecture.dim, tuned.architecture.norm) == (48, "post")
     assert tuned.vocabulary == fairseq_model.vocabulary
+
+
+def _edited(folder, change, name="edited.pt"):
+    checkpoint = _read(folder / "checkpoint.pt")
+    change(checkpoint)
+    torch.save(checkpoint, folder / name, _use_new_zipfile_serialization=False)
+    return folder / name
+
+
+def _to_old_layout(checkpoint):
+    weights, renames = (
+        checkpoint["model"],
+        {"self_attn_layer_norm": "layer_norms.0", "final_layer_norm": "layer_norms.1"},
+    )
+    del weights["decoder.output_projection.weight"]
+    for name in [name for name in weights if ".q_proj." in name]:
+        parts = [weights.pop(name.replace("q_proj", f"{letter}_proj")) for letter in "qkv"]
+        weights[name.replace("q_proj.", "in_proj_")] = torch.cat(parts)
+    for old, new in renames.items():
+        for name in [name for name in weights if name.startswith("encoder") and old in name]:
+            weights[name.replace(old, new)] = weights.pop(name)
+    checkpoint["args"] = checkpoint.pop("cfg")["model"]
+    checkpoint["extra_state"]["meters"] = collections.defaultdict(list, loss=[np.float64(1)])
+
+
+def test_older_key_layouts_give_the_same_model(copy, fairseq_model):
+    model = Transformer.from_original(_edited(copy, _to_old_layout))
+    torch.testing.assert_close(model.state_dict(), fairseq_model.state_dict(), rtol=0, atol=0)
+
+
+def test_an_old_pre_norm_model_has_no_final_norms(copy):
+    def change(checkpoint):
+        vars(checkpoint["cfg"]["model"]).update(encoder_normalize_before=True, decoder_normalize_before=True)
+
+    model = Transformer.from_original(_edited(copy, change))
+    assert (model.architecture.norm, model.architecture.final_norm) == ("pre", "none")
+    assert model.network.encoder.layers[0].pre_norm and not list(model.network.decoder.norm.parameters())
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("no_scale_embedding", True),
+        ("adaptive_softmax_cutoff", "100,200"),
+        ("decoder_attention_heads", 2),
+        ("decoder_normalize_before", True),
+        ("decoder_ffn_embed_dim", 64),
+        ("decoder_output_dim", 24),
+    ],
+)
+def test_a_setting_that_we_do_not_compute_is_refused_by_name(copy, name, value):
+    with pytest.raises(InputError, match=f"{name}={value}"):
+        Transformer.from_original(_edited(copy, lambda checkpoint: setattr(checkpoint["cfg"]["model"], name, value)))
+
+
+def _states(path):
+    (optimizer,) = Transformer.import_original(path)[1]["optimizer_states"]
+    return dict(zip(optimizer["param_groups"][0]["param_names"], optimizer["state"].values(), strict=True))
+
+
+def test_the_flat_state_of_an_fp16_run_is_taken_apart(copy):
+    def flatten(checkpoint):
+        saved = checkpoint["last_optimizer_state"]
+        moments = ("exp_avg", "exp_avg_sq")
+        flat = {kind: torch.cat([state[kind].flatten() for state in saved["state"].values()]) for kind in moments}
+        saved["state"], saved["param_groups"][0]["params"] = {0: flat}, [0]
+
+    states = _states(copy / "checkpoint.pt")
+    assert len(states) > 30
+    torch.testing.assert_close(_states(_edited(copy, flatten)), states, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "moment", "factor"),
+    [("nag", "momentum_buffer", -40), ("sgd", "momentum_buffer", 1), ("adagrad", "sum", 1)],
+)
+def test_the_other_optimisers_and_a_plateau_go_on(copy, text, tmp_path, kind, moment, factor):
+    def change(checkpoint):
+        config, saved = checkpoint["cfg"], checkpoint["last_optimizer_state"]
+        config["optimizer"] = {"_name": kind, "momentum": 0.9}
+        config["lr_scheduler"] = {"_name": "reduce_lr_on_plateau", "lr_shrink": 0.1, "warmup_updates": 0}
+        config["optimization"] |= {"lr": [0.25], "max_update": 1301, "clip_norm": 0.1, "update_freq": [1, 2]}
+        saved["param_groups"][0]["lr"] = 0.025
+        saved["state"] = {number: {moment: state["exp_avg_sq"]} for number, state in saved["state"].items()}
+
+    path, name = _edited(copy, change), "network.decoder.layers.1.feed_forward.expand.weight"
+    torch.testing.assert_close(
+        _states(path)[name][moment], factor * _states(copy / "checkpoint.pt")[name]["exp_avg_sq"]
+    )
+    run("import", "transformer", path, "new.ckpt").succeeded()
+    flags = ["--data.data_dir", text, "--trainer.default_root_dir", "run"]
+    assert "total batch 2,048 tokens" in run("fit", "--ckpt_path", "new.ckpt", *flags).succeeded().err
+    last = load(tmp_path / "run")
+    (group,) = last["optimizer_states"][0]["param_groups"]
+    assert (last["global_step"], group["lr"], group.get("nesterov", False)) == (1301, 0.025, kind == "nag")
+    assert last["lightning_models"]["settings"]["trainer"]["gradient_clip_val"] == 0.1
+
+
+def test_dictionaries_are_found_in_the_runs_data_folder(copy, fairseq_model):
+    (copy / "checkpoints").mkdir()
+    (copy / "data-bin").mkdir()
+    path = _edited(copy, lambda checkpoint: checkpoint["cfg"]["task"].update(data="data-bin"), "checkpoints/best.pt")
+    for file in copy.glob("dict.*"):
+        file.rename(copy / "data-bin" / file.name)
+    (copy / "sentencepiece.model").rename(copy / "data-bin/sentencepiece.bpe.model")
+    assert Transformer.from_original(path).vocabulary == fairseq_model.vocabulary
+    (copy / "data-bin").rename(copy / "moved")
+    assert Transformer.from_original(path, data_dir=copy / "moved").vocabulary == fairseq_model.vocabulary

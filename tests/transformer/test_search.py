@@ -1,6 +1,7 @@
 import json
 import math
 import random
+import re
 
 import numpy as np
 import pytest
@@ -8,51 +9,71 @@ import torch
 
 from lightning_models import InputError, Transformer
 from lightning_models.transformer.batch import pad
-from lightning_models.transformer.search import Search, beam_search
+from lightning_models.transformer.decoding import Decoding, Search
+from lightning_models.transformer.sampling import sample
+from lightning_models.transformer.search import beam_search
+from tests.commands import run
 from tests.transformer.conftest import tiny_network
 
 
-@pytest.mark.parametrize("name", ["greedy", "beam4_lenpen0.6", "beam5_unkpen_minlen", "beam4_max_len"])
-def test_n_best_lists_are_fairseqs(fairseq_folder, fairseq_model, name):
-    recorded = json.loads((fairseq_folder / "beams.json").read_text())
-    (run,) = (run for run in recorded["runs"] if run["name"] == name)
-    settings = {key: value for key, value in run["settings"].items() if key != "prefix_size"}
-    found = fairseq_model.generate(
-        [item["source"] for item in recorded["sentences"]], nbest=settings["beam"], **settings
-    )
-    for ours, theirs in zip(found, run["nbest"], strict=True):
-        assert [hypothesis.tokens for hypothesis in ours] == [hypothesis["tokens"] for hypothesis in theirs]
-        for hypothesis, expected in zip(ours, theirs, strict=True):
-            assert hypothesis.score == pytest.approx(expected["score"], abs=2e-5)
-            assert hypothesis.positional_scores == pytest.approx(expected["positional_scores"], abs=1e-4)
+def test_every_recorded_n_best_list_is_ours(original):
+    folder, model = original
+    recorded = json.loads((folder / "beams.json").read_text())
+    for case in recorded["runs"]:
+        settings = dict(case["settings"])
+        forced = settings.pop("prefix_size")
+        found = model.generate(
+            [item["source"] for item in recorded["sentences"]],
+            prefixes=[item["target"][:forced] for item in recorded["sentences"]],
+            nbest=settings["beam"],
+            **settings,
+        )
+        for ours, theirs in zip(found, case["nbest"], strict=True):
+            assert [hypothesis.tokens for hypothesis in ours] == [hypothesis["tokens"] for hypothesis in theirs]
+            for hypothesis, expected in zip(ours, theirs, strict=True):
+                assert hypothesis.score == pytest.approx(expected["score"], abs=2e-5, rel=2e-6)
+                assert hypothesis.positional_scores == pytest.approx(expected["positional_scores"], abs=1e-4)
 
 
-def _plain_search(network, source, search):
+def _next(networks, source, tokens):
+    logits = [network(torch.tensor([source]), torch.tensor([[2, *tokens]]))[0, -1] for network in networks]
+    return torch.stack(logits).softmax(1).mean(0).log()
+
+
+def _plain_search(networks, source, search, prefix):
     """The rules as they are stated, for one sentence, with no cache and no batch."""
-    limit = min(int(search.max_len_a * len(source) + search.max_len_b), network.architecture.max_positions - 1)
+    limit = max(int(search.max_len_a * len(source) + search.max_len_b), len(prefix))
+    limit = min(limit, networks[0].architecture.max_positions - 1)
+    power = 0 if search.unnormalized else search.lenpen
     live, finished = [(0.0, [])], []
     for step in range(limit + 1):
         candidates = []
         for total, tokens in live:
-            log_probs = network(torch.tensor([source]), torch.tensor([[2, *tokens]]))[0, -1].log_softmax(0).tolist()
+            log_probs = _next(networks, source, tokens).tolist()
             log_probs[3] -= search.unkpen
-            allowed = {2} if step == limit else {*range(len(log_probs))} - {1} - ({2} if step < search.min_len else {1})
+            free = {*range(len(log_probs))} - {1} - ({2} if step < search.min_len else set())
+            allowed = {2} if step == limit else {prefix[step]} if step < len(prefix) else free
             candidates += [(total + log_probs[word], [*tokens, word]) for word in allowed]
         candidates.sort(reverse=True)
-        finished += [candidate for candidate in candidates[: search.beam] if candidate[1][-1] == 2]
+        finished += [(total / len(path) ** power, path) for total, path in candidates[: search.beam] if path[-1] == 2]
+        finished = sorted(finished if search.no_early_stop else finished[: search.beam], reverse=True)[: search.beam]
         live = [candidate for candidate in candidates if candidate[1][-1] != 2][: search.beam]
-        if len(finished) >= search.beam:
+        if not live:
             break
-    divisor = 0 if search.unnormalized else search.lenpen
-    return sorted(((total / len(tokens) ** divisor, tokens) for total, tokens in finished[: search.beam]), reverse=True)
+        if len(finished) == search.beam and (not search.no_early_stop or finished[-1][0] >= live[0][0] / limit**power):
+            break
+    return finished
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(20))
 @torch.no_grad()
 def test_batched_search_follows_the_rules_for_each_sentence(seed):
     draw = random.Random(seed)
-    ids, beam = draw.choice([5, 8, 12]), draw.randint(1, 7)
-    network = tiny_network(ids, seed, max_positions=draw.choice([6, 20]), encoder_layers=1).double()
+    ids, beam, positions = draw.choice([5, 8, 12]), draw.randint(1, 7), draw.choice([6, 20])
+    networks = [
+        tiny_network(ids, seed + member, max_positions=positions, encoder_layers=1).double()
+        for member in range(draw.choice([1, 1, 2]))
+    ]
     search = Search(
         beam=beam,
         nbest=beam,
@@ -62,12 +83,78 @@ def test_batched_search_follows_the_rules_for_each_sentence(seed):
         min_len=draw.randint(0, 4),
         max_len_a=draw.choice([0, 0.7]),
         max_len_b=draw.randint(0, 6),
+        no_early_stop=bool(seed % 2),
     )
     sources = [[*(draw.randrange(3, ids) for _ in range(draw.randint(0, 5))), 2] for _ in range(4)]
-    for source, found in zip(sources, beam_search(network, pad(sources), search), strict=True):
-        expected = _plain_search(network, source, search)
+    prefixes = [[draw.randrange(2, ids) for _ in range(draw.choice([0, 0, 1, 3]))] for _ in sources]
+    results = beam_search(Decoding(networks, pad(sources), search, prefixes))
+    for source, prefix, found in zip(sources, prefixes, results, strict=True):
+        expected = _plain_search(networks, source, search, prefix)
         assert [hypothesis.tokens for hypothesis in found] == [tokens for _, tokens in expected]
         assert [hypothesis.score for hypothesis in found] == pytest.approx([score for score, _ in expected], abs=1e-4)
+
+
+def test_searching_on_finds_better_hypotheses_and_no_worse(nvidia_folder, nvidia_model):
+    sources = [item["source"] for item in json.loads((nvidia_folder / "beams.json").read_text())["sentences"]]
+    early, late = (nvidia_model.generate(sources, nbest=4, no_early_stop=switch) for switch in (False, True))
+    gains = [
+        new.score - old.score
+        for one, other in zip(early, late, strict=True)
+        for old, new in zip(one, other, strict=True)
+    ]
+    assert min(gains) > -1e-5 and max(gains) > 0.01
+
+
+@pytest.mark.parametrize(("topk", "temperature"), [(None, 1.0), (3, 1.0), (None, 0.5), (4, 3.0)])
+@torch.no_grad()
+def test_samples_follow_the_distribution_and_carry_their_true_scores(topk, temperature):
+    network, count = tiny_network(9), 1000
+    settings = {"sampling_topk": topk, "sampling_temperature": temperature, "max_len_a": 0, "max_len_b": 2}
+    search = Search(count, count, min_len=0, sampling=True, **settings)
+    (found,) = sample(Decoding([network], pad([[5, 6, 2]]), search, [[7]]))
+    log_probs = _next([network], [5, 6, 2], [7])
+    allowed = log_probs[2:].topk(topk or 7).indices + 2
+    expected = torch.zeros(9).index_put((allowed,), (log_probs[allowed] / temperature).softmax(0))
+    drawn = torch.tensor([hypothesis.tokens[1] for hypothesis in found])
+    assert {hypothesis.tokens[0] for hypothesis in found} == {7} and set(drawn.tolist()) <= set(allowed.tolist())
+    torch.testing.assert_close(drawn.bincount(minlength=9) / count, expected, atol=0.05, rtol=0)
+    torch.testing.assert_close(
+        torch.tensor([hypothesis.positional_scores[1] for hypothesis in found]), log_probs[drawn]
+    )
+
+
+def test_a_sample_follows_from_its_source_and_the_seed_alone(fairseq_folder, fairseq_model):
+    lines = (fairseq_folder / "text/valid.raw.en").read_text().splitlines()[:8]
+    settings, state = {"sampling": True, "beam": 2, "sampling_topk": 20}, torch.get_rng_state()
+    together = fairseq_model.translate(lines, **settings)
+    assert together == [fairseq_model.translate([line], **settings)[0] for line in lines]
+    assert together != fairseq_model.translate(lines, **settings, sampling_seed=1)
+    assert fairseq_model.translate(lines, **settings | {"sampling_topk": 1}) == fairseq_model.translate(lines, beam=1)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_translations_begin_with_their_prefixes(original):
+    _, model = original
+    found = model.translate(["A dog runs.", "", "A dog runs."], prefixes=["Zwei kleine", "", ""])
+    assert found[0].startswith("Zwei kleine") and found[1:] == ["", *model.translate(["A dog runs."])]
+
+
+def test_an_ensemble_takes_models_or_files_and_stays_out_of_checkpoints(fairseq_folder, fairseq_model, nvidia_model):
+    other = Transformer.from_original(fairseq_folder / "checkpoint.pt")
+    other.network.decoder.layers[0].feed_forward.contract.weight.data.mul_(-1)
+    other.save_checkpoint("other.ckpt")
+    fairseq_model.save_checkpoint("one.ckpt")
+    lines = (fairseq_folder / "text/valid.raw.en").read_text().splitlines()[:6]
+    together = fairseq_model.translate(lines, ensemble=[other])
+    assert together not in (fairseq_model.translate(lines), other.translate(lines))
+    flags = ["--ckpt_path", "one.ckpt", "--model.ensemble", "[other.ckpt]"]
+    result = run("predict", *flags, "--input", "-", "--output", "-", stdin="\n".join(lines).encode()).succeeded()
+    assert result.out.splitlines() == together
+    assert re.search(r"Translated 6 sentences .* sentences/s, .* tokens/s", result.err)
+    Transformer.load_from_checkpoint("one.ckpt", ensemble=["other.ckpt"]).save_checkpoint("again.ckpt")
+    assert Transformer.load_from_checkpoint("again.ckpt").translate(lines) == fairseq_model.translate(lines)
+    with pytest.raises(InputError, match="other dictionaries"):
+        fairseq_model.translate(lines, ensemble=[nvidia_model])
 
 
 def test_translate_takes_raw_text(fairseq_model):
@@ -102,6 +189,9 @@ def test_a_line_longer_than_the_model_takes_is_translated_in_parts(fairseq_folde
         ([[7, 2]], {"nbest": 5}, "cannot exceed beam"),
         ([[7, 2]], {"beams": 2}, "Did you mean beam"),
         ([[7, 2]], {"lenpen": math.nan}, "lenpen"),
+        ([[7, 2]], {"sampling_topk": 5}, "need sampling"),
+        ([[7, 2]], {"prefixes": [[7], [8]]}, "1 sources and 2 prefixes"),
+        ([[7, 2]], {"prefixes": [[704]]}, "prefixes.0. has an id outside"),
     ],
 )
 def test_bad_requests_are_refused(fairseq_model, sources, settings, words):

@@ -11,6 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from lightning_models import InputError, Transformer
 from lightning_models.callbacks import trainer_arguments
 from lightning_models.datamodules import TransformerDataModule
+from lightning_models.transformer import TransformerNetwork
 from lightning_models.transformer.scores import bleu_metric, corpus_scores
 from tests.commands import run
 from tests.transformer.conftest import TINY
@@ -133,3 +134,74 @@ def test_predict_on_empty_and_on_broken_input(fairseq_model, tmp_path):
     (tmp_path / "out").write_text("earlier")
     run(*command, stdin=b"fine\nf\xfcnf\n").refused("Standard input, line 2", "UTF-8")
     assert (tmp_path / "out").read_text() == "earlier"
+
+
+class _Windows(Callback):
+    """Notes the epoch, the batch and the rate at which each update ends."""
+
+    def __init__(self):
+        self.ends = []
+
+    def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
+        self.batch = batch_idx
+
+    def on_before_optimizer_step(self, trainer, pl_module, optimizer):
+        self.ends.append((trainer.current_epoch, self.batch, optimizer.param_groups[0]["lr"]))
+
+
+def _accumulate(folder, start=None, **limits):
+    torch.manual_seed(0)
+    schedule = {"name": "linear", "warmup_steps": 0}
+    model, windows = Transformer(**TINY, update_freq=[1, 3, 2], optimizer={"lr": 0.015}, schedule=schedule), _Windows()
+    limits |= {"max_epochs": 4, "limit_train_batches": 6, "limit_val_batches": 0, "enable_progress_bar": False}
+    trainer = Trainer(**trainer_arguments(model, folder, accelerator="cpu", callbacks=[windows], **limits))
+    trainer.fit(model, TransformerDataModule(train_pairs=PAIRS, max_tokens=23), ckpt_path=start)
+    assert trainer.accumulate_grad_batches == 1
+    return model, windows.ends
+
+
+def test_accumulation_follows_its_list_of_epochs_also_after_a_resume_within_one(tmp_path):
+    whole, ends = _accumulate(tmp_path / "whole", checkpoint={"every_n_steps": 1, "keep_last": -1})
+    batches = [range(6), (2, 5), (1, 3, 5), (1, 3, 5)]
+    assert [end[:2] for end in ends] == [(epoch, batch) for epoch, listed in enumerate(batches) for batch in listed]
+    assert [end[2] for end in ends] == pytest.approx([0.015 * (1 - step / 14) for step in range(14)])
+    for step in (6, 7, 9):
+        start = tmp_path / f"whole/checkpoints/step-{step:08d}.ckpt"
+        resumed, later = _accumulate(tmp_path / str(step), start)
+        assert later == ends[step:]
+        torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
+    with pytest.raises(InputError, match="not both"):
+        _accumulate(tmp_path / "both", accumulate_grad_batches=2)
+
+
+def test_too_large_a_budget_fails_before_the_first_step(monkeypatch):
+    features = TransformerNetwork.features
+
+    def limited(network, source, previous):
+        if source.numel() > 100:
+            torch.empty(1 << 60, dtype=torch.uint8)
+        return features(network, source, previous)
+
+    monkeypatch.setattr(TransformerNetwork, "features", limited)
+    recorder = _Recorder()
+    trainer = Trainer(max_steps=1, limit_val_batches=0, callbacks=[recorder], **QUIET)
+    with pytest.raises(InputError, match=r"Out of memory on the largest batch.*max_tokens"):
+        trainer.fit(Transformer(**TINY), TransformerDataModule(train_pairs=PAIRS, max_tokens=200))
+    assert not recorder.batches
+
+
+def test_the_test_set_is_reported_on_request_and_steers_nothing(tmp_path):
+    def fit(name, **data):
+        torch.manual_seed(0)
+        model = Transformer(**TINY, max_len_b=2, monitor="val/loss", schedule={"name": "plateau", "warmup_steps": 0})
+        arguments = trainer_arguments(model, tmp_path / name, accelerator="cpu", max_steps=6, val_check_interval=2)
+        Trainer(**arguments).fit(model, TransformerDataModule(train_pairs=PAIRS, max_tokens=23, **data))
+        return json.loads((tmp_path / name / "summary.json").read_text()), model.state_dict()
+
+    plain, weights = fit("plain", test_pairs=PAIRS[:3])
+    reported, same_weights = fit("reported", test_pairs=PAIRS[:3], report_test=True)
+    assert "val/test/bleu" in reported["last_scores"] and "val/test/bleu" not in plain["last_scores"]
+    assert plain["best_scores"].items() <= reported["best_scores"].items()
+    torch.testing.assert_close(weights, same_weights, rtol=0, atol=0)
+    with pytest.raises(InputError, match="no test data"):
+        fit("none", report_test=True)

@@ -1,0 +1,89 @@
+"""A validation or test set, whatever form it came in, with its raw references."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from lightning_models.datamodules.transformer import project
+from lightning_models.datamodules.transformer.batching import EvaluationBatches
+from lightning_models.datamodules.transformer.binary import BinaryCorpus
+from lightning_models.datamodules.transformer.corpora import Corpus
+from lightning_models.datamodules.transformer.layout import Languages
+from lightning_models.errors import InputError
+from lightning_models.reporting import say, warn
+from lightning_models.storage.text import read_lines
+from lightning_models.transformer.vocabulary import EOS, SIDES, UNK, Vocabulary
+
+_UNKNOWN_IN_REFERENCE = "UNKNOWNWORD"  # A translation's `<unk>` must not count as a match.
+_MOST_UNKNOWN = 0.2
+
+
+class EvaluationSet:
+    """Making it reads and checks the files. `held_out` picks pairs from a binary training corpus."""
+
+    def __init__(self, corpus: Corpus | BinaryCorpus, languages: Languages, held_out: Sequence[int] = ()) -> None:
+        self._corpus, self._languages = corpus, languages
+        self._text = list(corpus) if isinstance(corpus, Corpus) else []
+        self._ids: list[tuple[list[int], list[int]]] = []
+        if isinstance(corpus, BinaryCorpus):
+            numbers = held_out or range(len(corpus.sources.lengths))
+            self._ids = [(corpus.sources[number].tolist(), corpus.targets[number].tolist()) for number in numbers]
+        has_source = [bool(source.strip()) for source, _ in self._text] + [len(source) > 1 for source, _ in self._ids]
+        if not any(has_source):
+            raise InputError(f"There are no sentences in {corpus.name}. Fill that set in, or remove it.")
+        paths = project.find_references(corpus.place, languages[1]) if corpus.place and not held_out else []
+        self._references = [self._read_references(path, has_source) for path in paths]
+        self._paths, self._batches = paths, dict[str | None, EvaluationBatches]()
+
+    def _read_references(self, path: Path, has_source: list[bool]) -> list[str]:
+        lines, count = list(read_lines(path)), len(has_source)
+        if any(line.strip() for line in lines[count:]) or any(has_source[len(lines) :]):
+            raise InputError(
+                f"{path} has {len(lines):,} lines but {self._corpus.name} has {count:,} pairs, so line "
+                f"{min(len(lines), count) + 1:,} has no partner. Give one reference for each pair, in order. If the "
+                "preprocessing dropped pairs, run it again without dropping any."
+            )
+        return lines[:count] + [""] * (count - len(lines))
+
+    @property
+    def _is_raw(self) -> bool:
+        return isinstance(self._corpus, Corpus) and not self._corpus.pre_split
+
+    def check(self, vocabulary: Vocabulary) -> None:
+        """Raise now what would otherwise be raised after an epoch."""
+        self.batches(lambda: vocabulary)
+        if self._is_raw:
+            vocabulary.decode(vocabulary.encode([""], "target")[0])
+
+    def batches(self, get_vocabulary: Callable[[], Vocabulary]) -> EvaluationBatches:
+        vocabulary = None if self._is_raw else get_vocabulary()
+        if (key := vocabulary and vocabulary.digest) not in self._batches:
+            self._batches[key] = self._make_batches(vocabulary)
+        return self._batches[key]
+
+    def _make_batches(self, vocabulary: Vocabulary | None) -> EvaluationBatches:
+        pairs, ids = (self._text, []) if vocabulary is None else self._joined_up(vocabulary)
+        if self._references:
+            say(f"References for {self._corpus.name}: {', '.join(map(str, self._paths))}")
+            pairs = [(source, reference) for (source, _), reference in zip(pairs, self._references[0], strict=True)]
+        elif vocabulary is not None:
+            split = self._corpus.place.split if self._corpus.place else "<split>"
+            warn(
+                f"There is no {split}.raw.{self._languages[1]} for {self._corpus.name}, so its own targets, joined up, "
+                "are the references. Such BLEU is not comparable with published scores."
+            )
+        return EvaluationBatches(pairs, self._references[1:], ids)
+
+    def _joined_up(self, vocabulary: Vocabulary) -> tuple[list[tuple[str, str]], list[tuple[list[int], list[int]]]]:
+        """The pairs as raw text, and as ids."""
+        if isinstance(self._corpus, BinaryCorpus):
+            project.check_ids(self._corpus, vocabulary, self._languages)
+            symbols = [*vocabulary.target_symbols[:UNK], _UNKNOWN_IN_REFERENCE, *vocabulary.target_symbols[UNK + 1 :]]
+            targets = (vocabulary.join([symbols[token] for token in ids if token > EOS]) for _, ids in self._ids)
+            sources = (vocabulary.decode(ids, "source") for ids, _ in self._ids)
+            return list(zip(sources, targets, strict=True)), self._ids
+        sides = zip(zip(*self._text, strict=True), SIDES, strict=True)
+        source_ids, target_ids = (vocabulary.encode(lines, side, pre_split=True) for lines, side in sides)
+        if (share := sum(ids.count(UNK) for ids in source_ids) / sum(map(len, source_ids))) > _MOST_UNKNOWN:
+            warn(f"{share:.0%} of the source subwords in {self._corpus.name} are unknown. Was it split for this model?")
+        text = [(vocabulary.join(one.split(), "source"), vocabulary.join(other.split())) for one, other in self._text]
+        return text, list(zip(source_ids, target_ids, strict=True))

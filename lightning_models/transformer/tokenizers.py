@@ -1,0 +1,93 @@
+"""The two steps between raw text and an older model's symbols: Moses's tokenizer, and BPE codes."""
+
+import importlib
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+from lightning_models.errors import InputError
+from lightning_models.storage.text import read_lines
+
+Side = Literal["source", "target"]
+CONTINUES = "@@"
+"""BPE's mark at the end of a subword that is not its word's last."""
+WORD_START = "▁"
+"""Sentencepiece's mark."""
+_WORD_END = "</w>"
+_CURRENT_VERSION, _FIRST_VERSION = "#version: 0.2", "#version: 0.1"
+
+
+def _from_extra(module: str, name: str) -> Any:
+    try:
+        return getattr(importlib.import_module(module), name)
+    except ImportError:
+        raise InputError(
+            f"This model's text needs {module.partition('.')[0]}. Install it: pip install 'lightning-models[moses]'"
+        ) from None
+
+
+@dataclass(frozen=True)
+class Moses:
+    """How raw text was cut into words."""
+
+    source_lang: str
+    target_lang: str
+    split_hyphens: bool
+    escape: bool
+    lowercase: bool
+
+    @classmethod
+    def behind(cls, symbols: Sequence[str], languages: Sequence[str]) -> "Moses":
+        """The settings that would have left these symbols, the special ones aside."""
+        text = " ".join(symbols)
+        has_quotes = '"' in text or "'" in text
+        return cls(languages[0], languages[1], "@-@" in symbols, escape=not has_quotes, lowercase=text.islower())
+
+    @cached_property
+    def _tokenizers(self) -> dict[Side, Any]:
+        kind = _from_extra("sacremoses", "MosesTokenizer")
+        return {"source": kind(self.source_lang), "target": kind(self.target_lang)}
+
+    @cached_property
+    def _detokenizers(self) -> dict[Side, Any]:
+        kind = _from_extra("sacremoses", "MosesDetokenizer")
+        return {"source": kind(self.source_lang), "target": kind(self.target_lang)}
+
+    def tokenize(self, sentence: str, side: Side) -> str:
+        words: str = self._tokenizers[side].tokenize(sentence, self.split_hyphens, return_str=True, escape=self.escape)
+        return words.lower() if self.lowercase else words
+
+    def detokenize(self, words: str, side: Side) -> str:
+        sentence: str = self._detokenizers[side].detokenize(words.split(), unescape=self.escape)
+        return sentence
+
+
+def read_bpe_codes(path: Path) -> str:
+    """The merges of subword-nmt or fastBPE, in subword-nmt's form."""
+    version, merges = None, []
+    for number, line in enumerate(read_lines(path), 1):
+        fields = [field for field in line.replace("\t", " ").split(" ") if field]  # Other spaces can be symbols.
+        if not merges and " ".join(fields) in (_CURRENT_VERSION, _FIRST_VERSION):
+            version = " ".join(fields)
+        elif len(fields) == 2 or (len(fields) == 3 and fields[2].isdigit()):  # fastBPE adds a count.
+            merges.append(fields[:2])
+        elif fields:
+            raise InputError(f"{path}, line {number}: expected two subwords, and perhaps a count. Restore the file.")
+    if not merges:
+        raise InputError(f"{path} holds no BPE codes. Restore the file.")
+    # In the first version the word's end is a symbol of its own. fastBPE follows the second, and does not say so.
+    version = version or (_FIRST_VERSION if any(right == _WORD_END for _, right in merges) else _CURRENT_VERSION)
+    return "\n".join([version, *map(" ".join, merges)])
+
+
+def bpe_symbols(codes: str) -> set[str]:
+    """The dictionary symbols that the merges make."""
+    merged = (line.replace(" ", "") for line in codes.split("\n")[1:])
+    return {text.removesuffix(_WORD_END) if text.endswith(_WORD_END) else text + CONTINUES for text in merged}
+
+
+def bpe_splitter(codes: str) -> Any:
+    return _from_extra("subword_nmt.apply_bpe", "BPE")(io.StringIO(codes))
