@@ -85,7 +85,7 @@ class BigGAN(BaseModule[Architecture]):
         diff_augment: Changes to all pictures that D sees, which keep it from learning a small data set by heart.
         lecam: The weight of the LeCam penalty, which serves the same end. Its authors use 0.3.
         lecam_start: The step at which that penalty starts.
-        label_prior: Generate all classes equally often, or those of the real batch, which suits classes of unequal size.
+        label_prior: Generate all classes equally often, or those of the real batch, which suits unequal classes.
         ema_decay: The share of the averaged generator that each step keeps.
         ema_start: Before this step, the averaged generator is a copy of G.
         standing_batches: Before scoring or predicting, take batch-norm statistics afresh from this many batches.

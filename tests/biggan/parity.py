@@ -46,7 +46,8 @@ def check_networks(folder):
     check("d_grad", "discriminator", lambda weight: weight.grad)
     check("d_after", "discriminator", torch.Tensor.detach)
 
-    model = BigGAN.from_original(folder)
-    close(loss := -model.discriminator(model(z, y), y).mean(), case["loss_g"].squeeze())
+    # One of the deep model's ReLU inputs is -1e-5, so in float32 its sign, and every gradient, depends on the processor.
+    model = BigGAN.from_original(folder).double()
+    close(loss := -model.discriminator(model(z.double(), y), y).mean(), case["loss_g"].squeeze())
     loss.backward()
     check("g_grad", "generator", lambda weight: weight.grad)

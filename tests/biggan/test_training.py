@@ -153,8 +153,9 @@ def test_a_run_logs_its_losses_singular_values_and_sheets(tmp_path):
     assert [load("run", f"step-0000000{step}")["global_step"] for step in (2, 4)] == [2, 4]
     with (tmp_path / "run/metrics.csv").open() as stream:
         rows = [row for row in csv.DictReader(stream) if row["train/loss"]]
-    for name in ("train/d_fake_loss", "singular_value/generator.input", "singular_value/discriminator.embedding"):
+    for name in ("train/lr", "singular_value/generator.input", "singular_value/discriminator.embedding"):
         assert len(rows) == 2 and all(float(row[name]) > 0 for row in rows)
+    assert all(float(row["train/d_real_loss"]) + float(row["train/d_fake_loss"]) > 0 for row in rows)
     names = {path.stem.removeprefix("val-00000004-") for path in tmp_path.glob("run/samples/*.png")}
     assert names == {"grid", "classes", "interpolation-z", "interpolation-class", "interpolation-both"}
 

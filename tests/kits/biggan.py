@@ -14,10 +14,10 @@ NAMES = [f"é {letter}" for letter in "abcdefghijkl"]
 
 
 def drawing(label, number, flavour=0):
-    """A synthetic grey picture: a bar whose place shows the class."""
+    """A synthetic grey picture: a bar whose place shows the class. It is dark, which even a tiny GAN learns."""
     random = np.random.default_rng([label, number, flavour])
-    levels = np.full((32, 32), random.integers(20, 70), np.uint8)
-    levels[2 * label : 2 * label + 8, random.integers(8) : random.integers(24, 33)] = 230 - 20 * flavour
+    levels = np.full((32, 32), random.integers(10) + 40 * flavour, np.uint8)
+    levels[2 * label : 2 * label + 4, random.integers(8) : random.integers(24, 33)] += 60
     return levels
 
 
@@ -49,14 +49,21 @@ class ModelKit(Kit):
     name = "biggan"
     tiny: ClassVar = {
         "model": {
-            **{"g_channels": 1, "d_channels": 1, "z_size": 4, "embedding_size": 4, "sheet_classes": 1},
-            **{"ema_start": 3, "ema_decay": 0.7, "schedule": {"name": "fixed"}, "optimizer": {"adam_lr": 0.002}},
+            "g_channels": 1,
+            "d_channels": 4,
+            "z_size": 4,
+            "embedding_size": 4,
+            "sheet_classes": 1,
+            "ema_start": 3,
+            "ema_decay": 0.7,
+            "schedule": {"name": "fixed"},
+            "optimizer": {"adam_lr": 0.008},
         },
         "data": {"batch_size": 4, "val_samples": 130, "test_samples": 130, "flips": True},
     }
     deterministic = ()
     reduced = (
-        *("--model.g_channels=4", "--model.d_channels=4", "--model.extractor=pixels", "--model.sheet_classes=0"),
+        *("--model.g_channels=4", "--model.d_channels=8", "--model.extractor=pixels", "--model.sheet_classes=0"),
         *("--data.batch_size=1", "--data.val_samples=2"),
     )
     sgd_rate = 0.01
