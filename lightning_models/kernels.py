@@ -3,6 +3,7 @@
 import functools
 import math
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 _ONEDNN_MIN_MULTIPLIES = 1 << 23  # Below this, oneDNN's set-up costs more than it saves.
-_PHASES = 16
+_LONG_SEQUENCE, _LONG_MULTIPLIES = 200, 1 << 22
+_FAR_DILATION = 16  # From here a convolution's taps evict each other from the cache.
 
 
 @functools.cache
@@ -27,14 +29,11 @@ def _onednn_min_width() -> float:
 
 def _may_use_onednn(rows: Tensor, weight: Tensor) -> bool:
     return (
-        rows.is_cpu
-        and not torch.compiler.is_compiling()
+        is_eager_float32_on_cpu(rows)
         and max(weight.shape) >= _onednn_min_width()
-        and rows.dtype == weight.dtype == torch.float32
+        and weight.dtype == torch.float32
         and rows.dim() > 1
         and rows.numel() * len(weight) >= _ONEDNN_MIN_MULTIPLIES
-        and not torch.is_autocast_enabled("cpu")
-        and not torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
     )
 
 
@@ -107,29 +106,80 @@ def _as_sequence(image: Tensor) -> Tensor:
     return image.permute(0, 2, 3, 1).squeeze(1)
 
 
+def is_eager_float32_on_cpu(values: Tensor) -> bool:
+    """Whether `values` may take a hand-written path, which a compiler or an exporter could not follow."""
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    return values.is_cpu and compute_dtype(values) == values.dtype == torch.float32 and not is_traced
+
+
+def _convolve_as_image(sequence: Tensor, weight: Tensor, bias: Tensor | None, padding: int, dilation: int) -> Tensor:
+    return _as_sequence(F.conv2d(_as_image(sequence), weight.unsqueeze(2), bias, 1, (0, padding), (1, dilation)))
+
+
+def _overlaps(taps: int, inputs: int, padding: int, dilation: int) -> Iterator[tuple[int, slice, slice]]:
+    """Each tap that meets the input, with the times of the output and of the input that it joins."""
+    outputs = inputs + 2 * padding - dilation * (taps - 1)
+    for tap in range(taps):
+        shift = tap * dilation - padding
+        if (first := max(-shift, 0)) < (last := min(outputs, inputs - shift)):
+            yield tap, slice(first, last), slice(first + shift, last + shift)
+
+
+def _convolve_long(sequence: Tensor, weight: Tensor, bias: Tensor | None, padding: int, dilation: int) -> Tensor:
+    if dilation < _FAR_DILATION or _onednn_min_width() == 0:
+        return _convolve_as_image(sequence, weight, bias, padding, dilation)
+    (outputs, _, taps), length = weight.shape, sequence.shape[1]
+    shape = len(sequence), length + 2 * padding - dilation * (taps - 1), outputs
+    result = sequence.new_zeros(shape) if bias is None else bias.expand(shape).clone()
+    matrices = weight.permute(2, 0, 1).contiguous()
+    for tap, written, read in _overlaps(taps, length, padding, dilation):
+        for total, rows in zip(result, sequence, strict=True):
+            add_product_(total[written], rows[read], matrices[tap].T)
+    return result
+
+
+class _LongConvolution(torch.autograd.Function):
+    """On a long sequence oneDNN takes a weight's gradient at a third of the speed of one matrix product a tap."""
+
+    @staticmethod
+    def forward(ctx: Any, sequence: Tensor, weight: Tensor, bias: Tensor | None, padding: int, dilation: int) -> Tensor:
+        ctx.save_for_backward(sequence, weight)
+        ctx.padding, ctx.dilation = padding, dilation
+        return _convolve_long(sequence, weight, bias, padding, dilation).detach()  # No view, so it may be overwritten.
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (sequence, weight), grad = ctx.saved_tensors, grad.contiguous()
+        (outputs, inputs, taps), grads = weight.shape, list[Tensor | None]([None] * 5)
+        if ctx.needs_input_grad[0]:
+            padding = ctx.dilation * (taps - 1) - ctx.padding
+            grads[0] = _convolve_long(grad, weight.flip(2).transpose(0, 1), None, padding, ctx.dilation)
+        if ctx.needs_input_grad[1]:
+            matrices = weight.new_zeros(taps, outputs, inputs)
+            for tap, written, read in _overlaps(taps, sequence.shape[1], ctx.padding, ctx.dilation):
+                for changes, rows in zip(grad, sequence, strict=True):
+                    add_product_(matrices[tap], changes[written].T, rows[read])
+            grads[1] = matrices.permute(1, 2, 0).contiguous()
+        if ctx.needs_input_grad[2]:
+            grads[2] = grad.sum((0, 1))
+        return tuple(grads)
+
+
 def convolve(
     sequence: Tensor, weight: Tensor, bias: Tensor | None = None, *, padding: int = 0, dilation: int = 1
 ) -> Tensor:
     """`F.conv1d` from [batch, time, in] to [batch, time, out], with a weight of [out, in, taps]."""
-    return _as_sequence(F.conv2d(_as_image(sequence), weight.unsqueeze(2), bias, 1, (0, padding), (1, dilation)))
-
-
-def filter_bank(waveform: Tensor, filters: Tensor) -> Tensor:
-    """[batch, samples] through each of [count, 1, taps] without padding, as [batch, time, count]."""
-    if not waveform.is_cpu:
-        return F.conv1d(waveform[:, None], filters).mT
-    # With one input channel the CPU's kernels crawl. So blocks of samples become channels, and each filter is copied
-    # for every offset within a block; the outputs then fall into place.
-    taps, length = filters.shape[2], waveform.shape[1] - filters.shape[2] + 1
-    reach, steps = math.ceil((taps - 1) / _PHASES) + 1, math.ceil(length / _PHASES)
-    copies = torch.cat([F.pad(filters, (offset, reach * _PHASES - taps - offset)) for offset in range(_PHASES)])
-    blocks = F.pad(waveform, (0, (steps + reach - 1) * _PHASES - waveform.shape[1])).unflatten(1, (-1, _PHASES))
-    bands = convolve(blocks, copies.view(-1, reach, _PHASES).mT)
-    return bands.reshape(len(waveform), -1, len(filters))[:, :length]
+    is_long = sequence.shape[1] >= _LONG_SEQUENCE and sequence.shape[1] * weight[:, :, 0].numel() >= _LONG_MULTIPLIES
+    if is_eager_float32_on_cpu(sequence) and is_long and padding <= dilation * (weight.shape[2] - 1):
+        return _LongConvolution.apply(sequence.contiguous(), weight, bias, padding, dilation)  # type: ignore[no-any-return, no-untyped-call]
+    return _convolve_as_image(sequence, weight, bias, padding, dilation)
 
 
 def max_pool(sequence: Tensor, size: int, *, stride: int, padding: int = 0) -> Tensor:
     """`F.max_pool1d` over the time of [batch, time, channels]."""
+    if size == stride and not padding and not sequence.requires_grad:  # Without the indices.
+        return functools.reduce(torch.maximum, sequence.unfold(1, size, size).unbind(3))
     return _as_sequence(F.max_pool2d(_as_image(sequence), (1, size), (1, stride), (0, padding)))
 
 

@@ -48,7 +48,8 @@ class BinaryCorpus:
     @property
     def is_empty(self) -> NDArray[np.bool_]:
         """Which pairs have a side that is `</s>` alone."""
-        return np.minimum(self.sources.lengths, self.targets.lengths) < 2
+        shorter: Numbers = np.minimum(self.sources.lengths, self.targets.lengths)
+        return shorter < 2
 
     @cached_property
     def hold_out(self) -> tuple[list[int], NDArray[np.bool_]]:

@@ -56,7 +56,7 @@ class EvaluationSet:
 
     def batches(self, get_vocabulary: Callable[[], Vocabulary]) -> EvaluationBatches:
         vocabulary = None if self._is_raw else get_vocabulary()
-        if (key := vocabulary and vocabulary.digest) not in self._batches:
+        if (key := None if vocabulary is None else vocabulary.digest) not in self._batches:
             self._batches[key] = self._make_batches(vocabulary)
         return self._batches[key]
 

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_models import kernels
-from lightning_models.rawnet2.architecture import POOL, Architecture
+from lightning_models.rawnet2.architecture import Architecture
+from lightning_models.rawnet2.peaks import band_peaks
 
 _ENERGY_FLOOR = 1e-11  # Of a waveform whose variance is one.
 
@@ -59,8 +60,7 @@ class PeakFront(nn.Module):
         self.filters = SincFilters(architecture)
 
     def forward(self, waveform: Tensor) -> Tensor:
-        bands = kernels.filter_bank(torch.addcmul(self.offset, self.gain, standardised(waveform)), self.filters())
-        return kernels.max_pool(bands.abs() if bands.requires_grad else bands.abs_(), POOL, stride=POOL)
+        return band_peaks(torch.addcmul(self.offset, self.gain, standardised(waveform)), self.filters())
 
 
 class EnergyFront(nn.Module):

@@ -24,6 +24,14 @@ def _convolved(layer: nn.Conv1d, sequence: Tensor) -> Tensor:
     return kernels.convolve(sequence, layer.weight, layer.bias, padding=layer.kernel_size[0] // 2)
 
 
+def _convolved_and_activated(layer: nn.Conv1d, norm: nn.BatchNorm1d, sequence: Tensor) -> Tensor:
+    if norm.training or norm.running_var is None or norm.running_mean is None or layer.bias is None:
+        return _activated(norm, _convolved(layer, sequence))
+    gains = norm.weight * (norm.running_var + norm.eps).rsqrt()  # Fixed statistics go into the weights.
+    weight, bias = layer.weight * gains[:, None, None], (layer.bias - norm.running_mean) * gains + norm.bias
+    return F.leaky_relu_(kernels.convolve(sequence, weight, bias, padding=layer.kernel_size[0] // 2), _SLOPE)
+
+
 class _Block(nn.Module):
     """A residual block, and then feature-map scaling."""
 
@@ -38,8 +46,8 @@ class _Block(nn.Module):
         self.scaling = nn.Linear(outputs, outputs)
 
     def forward(self, sequence: Tensor) -> Tensor:
-        hidden = _convolved(self.first, _activated(self.input_norm, sequence) if self.input_norm else sequence)
-        hidden = _convolved(self.second, _activated(self.inner_norm, hidden))
+        hidden = _activated(self.input_norm, sequence) if self.input_norm else sequence
+        hidden = _convolved(self.second, _convolved_and_activated(self.first, self.inner_norm, hidden))
         kept = _convolved(self.shortcut, sequence) if self.shortcut else sequence
         hidden = hidden + kept if hidden.requires_grad else hidden.add_(kept)
         if self.pool > 1:

@@ -43,15 +43,16 @@ class OldRun:
 
     @property
     def _history(self) -> Mapping[str, Any]:
-        return (self.contents.get("optimizer_history") or [{}])[-1]
+        history: list[dict[str, Any]] = self.contents.get("optimizer_history") or [{}]
+        return history[-1]
 
     @property
     def _saved_optimizer(self) -> Mapping[str, Any]:
         return self.contents.get("last_optimizer_state") or {}
 
     @property
-    def _latest_rate(self) -> float | None:
-        return (self._saved_optimizer.get("param_groups") or [{}])[0].get("lr")
+    def _latest_rate(self) -> float:
+        return float((self._saved_optimizer.get("param_groups") or [{}])[0].get("lr", 0))
 
     @property
     def _update_freq(self) -> list[int]:

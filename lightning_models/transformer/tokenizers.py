@@ -67,7 +67,7 @@ class Moses:
 
 def read_bpe_codes(path: Path) -> str:
     """The merges of subword-nmt or fastBPE, in subword-nmt's form."""
-    version, merges = None, []
+    version, merges = None, list[list[str]]()
     for number, line in enumerate(read_lines(path), 1):
         fields = [field for field in line.replace("\t", " ").split(" ") if field]  # Other spaces can be symbols.
         if not merges and " ".join(fields) in (_CURRENT_VERSION, _FIRST_VERSION):

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lightning_models import kernels
 from lightning_models.waveglow.network import Flow, WaveGlowNetwork, mixed
-from lightning_models.waveglow.wavenet import FoldedWaveNet
+from lightning_models.waveglow.wavenet import FoldedWaveNet, with_ones
 
 Noise = Callable[[int], Tensor]
 """Gives z for the next so many groups, as [batch or 1, groups, group]."""
@@ -65,13 +65,13 @@ class _FlowStream:
             return signal
         self.signal.append(signal)
         self.outputs.append(self.wavenet.output_bias.repeat(*signal.shape[:2], 1))
-        hidden = kernels.linear(self.flow.passed(signal), *self.wavenet.start)
+        hidden = with_ones(self.flow.passed(signal))
         for layer, inputs in zip(self.wavenet.layers, self.inputs, strict=True):
             padding = (0, 0, layer.reach * is_first, layer.reach * is_last)
             inputs.append(F.pad(hidden, padding) if is_first or is_last else hidden)
             place, count = inputs.start, len(inputs) - 2 * layer.reach
             if count <= 0:
-                hidden = hidden[:, :0]
+                hidden = hidden.new_zeros(len(hidden), 0, layer.output.shape[1])
                 continue
             activations = layer.activations(inputs.values, conditions.at(place, count), padding=0)
             self.outputs.at(place, count).add_(kernels.linear(activations, layer.output))

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_models import kernels
@@ -36,6 +37,8 @@ class FoldedLayer(NamedTuple):
     residual: tuple[Tensor, Tensor] | None
     output: Tensor
     """The skip projection with the network's last layer multiplied in, which makes it a few rows high."""
+    start: Tensor | None
+    """The first layer takes the coupling's few channels, and has this projection multiplied into `dilated`."""
 
     @property
     def reach(self) -> int:
@@ -45,16 +48,23 @@ class FoldedLayer(NamedTuple):
     def activations(self, hidden: Tensor, conditions: Tensor, padding: int) -> Tensor:
         gates = kernels.convolve(hidden, self.dilated, self.bias, padding=padding, dilation=self.dilation)
         signal, gate = kernels.add_linear(gates, conditions, self.conditioning).chunk(2, dim=2)
-        return signal.tanh() * gate.sigmoid()
+        return signal.contiguous().tanh() * gate.sigmoid()  # On a strided view, tanh is ten times slower.
 
     def advance(self, hidden: Tensor, activations: Tensor) -> Tensor:
-        return hidden if self.residual is None else kernels.linear(activations, *self.residual).add_(hidden)
+        if self.residual is None:
+            return hidden
+        change = kernels.linear(activations, *self.residual)
+        return change.add_(hidden) if self.start is None else kernels.add_linear(change, hidden, self.start)
 
 
 class FoldedWaveNet(NamedTuple):
-    start: tuple[Tensor, Tensor]
     layers: list[FoldedLayer]
     output_bias: Tensor
+
+
+def with_ones(inputs: Tensor) -> Tensor:
+    """What the first layer takes. The added channel carries a bias that the convolution's padding does not get."""
+    return F.pad(inputs, (0, 1), value=1.0)
 
 
 class _Layer(nn.Module):
@@ -86,20 +96,19 @@ class WaveNet(nn.Module):
             for index, layer in enumerate(self.layers):
                 assert isinstance(layer, _Layer)
                 residual = None if layer.residual is None else (layer.residual.matrix(), layer.residual.bias)
-                inner = (
-                    layer.dilated.weight(),
-                    layer.conditioning.matrix(),
-                    layer.dilated.bias + layer.conditioning.bias,
-                )
-                layers.append(FoldedLayer(2**index, *inner, residual, self.end.weight @ layer.skip.matrix()))
+                dilated, start = layer.dilated.weight(), None
+                if index == 0:
+                    start = torch.cat([self.start.matrix(), self.start.bias[:, None]], dim=1)
+                    dilated = (dilated.mT @ start).mT
+                inner = dilated, layer.conditioning.matrix(), layer.dilated.bias + layer.conditioning.bias
+                layers.append(FoldedLayer(2**index, *inner, residual, self.end.weight @ layer.skip.matrix(), start))
                 skip_biases.append(layer.skip.bias)
             # Summing a stack would leave the biases' gradients in one storage, to be clipped and scaled many times.
-            return FoldedWaveNet((self.start.matrix(), self.start.bias), layers, self.end(sum(skip_biases)))
+            return FoldedWaveNet(layers, self.end(sum(skip_biases)))
 
     def forward(self, inputs: Tensor, conditions: Tensor) -> Tensor:
         """Float32 under any precision."""
-        start, layers, output = self.folded()
-        hidden = kernels.linear(inputs, *start)
+        (layers, output), hidden = self.folded(), with_ones(inputs)
         for layer in layers:
             activations = layer.activations(hidden, conditions, padding=layer.reach)
             output = output + kernels.linear(activations, layer.output)

@@ -46,7 +46,7 @@ def check_networks(folder):
     check("d_grad", "discriminator", lambda weight: weight.grad)
     check("d_after", "discriminator", torch.Tensor.detach)
 
-    # One of the deep model's ReLU inputs is -1e-5, so in float32 its sign, and every gradient, depends on the processor.
+    # One of the deep model's ReLU inputs is -1e-5, so in float32 its sign and all gradients depend on the processor.
     model = BigGAN.from_original(folder).double()
     close(loss := -model.discriminator(model(z.double(), y), y).mean(), case["loss_g"].squeeze())
     loss.backward()

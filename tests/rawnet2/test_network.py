@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from pytorch_lightning import Trainer
 from safetensors.torch import load_file
 
-from lightning_models import InputError, RawNet2, kernels
-from lightning_models.rawnet2 import Architecture, RawNet2Network, jung
+from lightning_models import InputError, RawNet2
+from lightning_models.rawnet2 import Architecture, RawNet2Network, jung, peaks
 from lightning_models.rawnet2.batch import Crops
 from lightning_models.rawnet2.front import EnergyFront
 from lightning_models.rawnet2.windows import cut_windows
@@ -75,10 +75,17 @@ def test_windows_are_the_originals_however_the_recording_arrives():
         assert np.array_equal(windows, (np.array(starts)[:, None] + np.arange(window)) % length)
 
 
-def test_the_filter_bank_is_a_convolution():
-    for length, taps in np.random.default_rng(0).integers([70, 1], [200, 70], (12, 2)).tolist():
-        waveform, filters = torch.randn(2, length), torch.randn(3, 1, taps)
-        close(kernels.filter_bank(waveform, filters), F.conv1d(waveform[:, None], filters).mT)
+def test_band_peaks_are_a_convolution_and_a_maximum(monkeypatch):
+    monkeypatch.setattr(peaks, "_PEAKS_AT_ONCE", 16)
+    torch.manual_seed(0)
+    for length, half in np.random.default_rng(0).integers([80, 1], [200, 35], (12, 2)).tolist():
+        waveform, left = torch.randn(3, length), torch.randn(4, 1, half + 1, requires_grad=True)
+        waveform[1] = 0
+        filters, weights = torch.cat([left, left[..., :-1].flip(2)], 2), torch.randn(3, (length - 2 * half) // 3, 4)
+        ours = peaks.band_peaks(waveform.requires_grad_(), filters)
+        plain = F.max_pool1d(F.conv1d(waveform[:, None], filters).abs(), 3).mT
+        results = [(x, torch.autograd.grad(x, (waveform, left), weights, retain_graph=True)) for x in (ours, plain)]
+        torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
 def test_filters_are_designed_in_float32_under_autocast():
