@@ -1,4 +1,4 @@
-# A small BigGAN on CIFAR-10 or your own pictures at 32 px: about ten minutes on two cores.
+# A small BigGAN on CIFAR-10 or your own pictures at 32 px: ten minutes or less on two cores.
 model:
   class_path: lightning_models.BigGAN
   init_args:
@@ -23,6 +23,6 @@ data:
     val_samples: 4000
     test_samples: 4000
 trainer:
-  max_steps: 5000
-  val_check_interval: 2500
+  max_steps: 2500
+  val_check_interval: 1250
   check_val_every_n_epoch: null

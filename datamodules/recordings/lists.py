@@ -1,5 +1,6 @@
 """Lists of recordings."""
 
+import functools
 import os
 from pathlib import Path
 
@@ -8,23 +9,33 @@ from lightning_models.reporting import say
 from lightning_models.storage.listing import find_files, find_named, without_suffix
 from lightning_models.storage.lists import as_path_text, entries_of
 
+_SEPARATORS = "|\t;,"  # Tried in this order, since a name may hold the later ones.
+
 
 def read_list(path: Path, suffixes: tuple[str, ...]) -> tuple[Path, list[str]]:
-    """Each line is a path from the list's folder, or the name of a clip in `wavs/` there. `|` starts a transcript."""
+    """Each line is a path from the list's folder, or the name of a clip in `wavs/` there. A transcript may follow."""
     path = Path(os.path.normpath(path))
-    wavs, clips = find_named(path.parent, ["wavs"]), None
-    files = []
+    wavs, files = find_named(path.parent, ["wavs"]), []
+
+    @functools.cache
+    def clips() -> dict[str, Path]:
+        return {without_suffix(name): wavs / name for name in find_files(wavs, suffixes)} if wavs else {}
+
+    def as_file(text: str) -> Path:
+        return Path(os.path.normpath(path.parent / os.path.expanduser(text)))  # noqa: PTH111 (Path's can raise.)
+
+    def locate(text: str) -> Path | None:
+        is_file = os.path.isfile(file := as_file(text))  # noqa: PTH113
+        return file if is_file else clips().get(text) or clips().get(without_suffix(text))
+
     for number, line in entries_of(path):
-        text = as_path_text(line.partition("|")[0])
-        file = Path(os.path.normpath(path.parent / os.path.expanduser(text)))  # noqa: PTH111 (Path's can raise.)
-        if wavs is not None and not os.path.isfile(file):  # noqa: PTH113
-            clips = clips or {without_suffix(name): name for name in find_files(wavs, suffixes)}
-            if name := clips.get(text) or clips.get(without_suffix(text)):
-                file = wavs / name
-        if not os.path.isfile(file):  # noqa: PTH113
+        if not line.strip(_SEPARATORS + " "):  # A spreadsheet's empty row.
+            continue
+        texts = [as_path_text(line.partition(separator)[0]) for separator in _SEPARATORS]
+        if (file := next(filter(None, map(locate, texts)), None)) is None:
             raise InputError(
-                f"{path}, line {number}: there is no file {file}. A line is a path from the list's folder or a name in "
-                "wavs/, and then perhaps | and a transcript. Correct the line, or remove it."
+                f"{path}, line {number}: there is no file {as_file(texts[0])}. A line is a path from the list's folder "
+                "or a name in wavs/, and then perhaps | and a transcript. Correct the line, or remove it."
             )
         files.append(file)
     unique = list(dict.fromkeys(files))

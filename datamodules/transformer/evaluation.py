@@ -30,7 +30,8 @@ class EvaluationSet:
         has_source = [bool(source.strip()) for source, _ in self._text] + [len(source) > 1 for source, _ in self._ids]
         if not any(has_source):
             raise InputError(f"There are no sentences in {corpus.name}. Fill that set in, or remove it.")
-        paths = project.find_references(corpus.place, languages[1]) if corpus.place and not held_out else []
+        place = None if held_out else corpus.place
+        paths = project.find_references(place, languages[1], look_around=not self._is_raw) if place else []
         self._references = [self._read_references(path, has_source) for path in paths]
         self._paths, self._batches = paths, dict[str | None, EvaluationBatches]()
 

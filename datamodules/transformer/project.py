@@ -44,10 +44,11 @@ def check_ids(corpus: BinaryCorpus, vocabulary: Vocabulary, languages: Languages
             file.check_ids(len(known))
 
 
-def find_references(place: Place, language: str) -> list[Path]:
+def find_references(place: Place, language: str, look_around: bool) -> list[Path]:
     """`<split>.raw.<language>` and its numbered fellows. The split `valid.bpe` takes those of `valid` too."""
     root, parts = _root(place.folder), place.split.split(".")
-    nearby = [root, *subfolders(root)] if has_dictionaries(root) else []
+    folders = [root, *subfolders(root)] if look_around and has_dictionaries(root) else []
+    nearby = [folder for folder in folders if not any(folder.glob("*.idx"))]  # There they would be another corpus's.
     for split in (".".join(parts[:count]) for count in range(len(parts), 0, -1)):
         number = r"([._-]?\d+)?"
         name = re.compile(rf"{re.escape(split)}\.raw{number}\.{re.escape(language)}{number}(\.gz)?", re.IGNORECASE)

@@ -91,6 +91,8 @@ def _recorded_settings(config: Mapping[str, Any], origin: Path) -> dict[str, Any
         if config.get(name, computed[0]) not in computed:
             raise InputError(f"{origin} was trained with {name} {config[name]}, and we compute only {computed[0]}.")
     numbers = {name: value for name, value in config.items() if isinstance(value, int | float)}
+    if texts := [name for name in _CARRIED if isinstance(config.get(name), str)]:
+        raise InputError(f"The config of {origin} has {texts[0]} as text. Write the number without quotes.")
     settings: dict[str, Any] = {ours: numbers[theirs] for theirs, ours in _CARRIED.items() if theirs in numbers}
     if numbers.keys() >= {"G_B1", "G_B2"}:
         settings["optimizer.betas"] = [float(numbers["G_B1"]), float(numbers["G_B2"])]

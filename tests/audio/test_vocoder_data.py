@@ -34,7 +34,8 @@ def split_names(data_dir=None, **settings):
 
 def test_a_folder_an_lj_folder_and_a_list_give_the_same_splits(tmp_path):
     write_clips(tmp_path / "lj/wavs", 20)
-    (tmp_path / "lj/metadata.csv").write_text("".join(f'c{n:03d}|"Say|say\r\n' for n in range(20)), "utf-8-sig")
+    rows = [f'c{n:03d}{separator}"Say, or|say\r\n' for n, separator in enumerate("|\t;," * 5)]
+    (tmp_path / "lj/metadata.csv").write_text("".join(rows) + "||\r\n", "utf-8-sig")
     lines = ["# My clips", "", '".\\wavs\\c000.wav"', *(f" wavs/c{n:03d}.wav|Text. " for n in range(20))]
     (tmp_path / "lj/list.txt").write_text("\n".join(lines))
     found = [

@@ -114,3 +114,8 @@ def test_what_is_ambiguous_or_not_computed_is_refused(fixture, tmp_path):
     ):
         with pytest.raises(InputError, match=words):
             BigGAN.from_original(path, **settings)
+
+
+def test_a_number_in_quotes_is_refused_and_not_passed_over(fixture, tmp_path):
+    with pytest.raises(InputError, match="G_ortho as text"):
+        BigGAN.from_original(write_run(fixture, tmp_path / "weights", G_ortho="1e-4"))
