@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from lightning_models import InputError, Transformer
+from lightning_models.optim.schedules import Plateau, learning_rate
 from tests.commands import load, run
 
 SOURCE = [[7, 155, 43, 139, 2]]
@@ -250,3 +251,34 @@ def test_dictionaries_are_found_in_the_runs_data_folder(copy, fairseq_model):
     assert Transformer.from_original(path).vocabulary == fairseq_model.vocabulary
     (copy / "data-bin").rename(copy / "moved")
     assert Transformer.from_original(path, data_dir=copy / "moved").vocabulary == fairseq_model.vocabulary
+
+
+class _Node:
+    """Is pickled as OmegaConf's containers and values are."""
+
+    def __init__(self, value, parent=None):
+        self._parent = parent
+        if isinstance(value, dict):
+            self._content = {name: _Node(item, self) for name, item in value.items()}
+        elif isinstance(value, list):
+            self._content = [_Node(item, self) for item in value]
+        else:
+            self._val = value
+
+
+def test_a_config_of_omegaconf_nodes_is_read(copy, fairseq_model):
+    path = _edited(copy, lambda checkpoint: checkpoint.update(cfg=_Node(checkpoint["cfg"])))
+    assert Transformer.from_original(path).hparams == fairseq_model.hparams
+
+
+@pytest.mark.parametrize(("has_cfg", "rates"), [(True, [0.4, 0.2, 0.1, 0.05]), (False, [0.4, 0.2, 0.2, 0.1])])
+def test_a_fixed_schedule_anneals_from_the_epoch_that_its_writer_meant(copy, has_cfg, rates):
+    def change(checkpoint):
+        config = checkpoint.pop("cfg")
+        vars(config["model"]).update(lr_scheduler="fixed", lr=[0.4, 0.2], force_anneal=3, lr_shrink=0.5)
+        config["model"].warmup_updates = 0
+        checkpoint.update({"cfg": {"model": config["model"]}} if has_cfg else {"args": config["model"]})
+
+    schedule = Transformer.from_original(_edited(copy, change)).schedule_settings
+    place = {"step": 9, "total_steps": 99, "plateau": Plateau()}
+    assert [learning_rate(schedule, 0.4, epoch=epoch, **place) for epoch in range(4)] == pytest.approx(rates)

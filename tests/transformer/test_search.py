@@ -197,3 +197,15 @@ def test_a_line_longer_than_the_model_takes_is_translated_in_parts(fairseq_folde
 def test_bad_requests_are_refused(fairseq_model, sources, settings, words):
     with pytest.raises(InputError, match=words):
         fairseq_model.generate(sources, **settings)
+
+
+def test_sampling_from_an_ensemble_after_a_prefix_is_the_same_on_an_npu(fairseq_folder, fairseq_model, tmp_path):
+    fairseq_model.save_checkpoint("one.ckpt")
+    data = ["--data.data_dir", fairseq_folder / "mmap", "--data.test_subset=valid", "--save_predictions=true"]
+    search = ["sampling=true", "sampling_topk=3", "prefix_size=2", "ensemble=[one.ckpt]", "beam=1", "max_len_a=0"]
+    for device in ("cpu", "simulated"):
+        flags = [*data, *(f"--model.{setting}" for setting in search), "--trainer.default_root_dir", device]
+        run("test", "--ckpt_path", "one.ckpt", *flags, device=device).succeeded()
+    assert (tmp_path / "cpu/predictions/test.txt").read_text() == (
+        tmp_path / "simulated/predictions/test.txt"
+    ).read_text()
