@@ -89,10 +89,10 @@ def read(path: Path, given: Mapping[str, Any]) -> Original:
     return Original(settings, weights, vocabulary, languages, run, optimizer_states)
 
 
-def _as_plain(value: Any, depth: int = 6) -> Any:
+def _as_plain(value: Any, depth: int = 10) -> Any:
     """An `argparse.Namespace`, or one of OmegaConf's nodes, as what it holds."""
-    if isinstance(value, Inert) and isinstance(value.state, dict):
-        value = next((value.state[key] for key in ("_content", "_val") if key in value.state), value.state)
+    if depth and isinstance(value, Inert) and isinstance(state := value.state, dict):
+        return _as_plain(next((state[key] for key in ("_content", "_val") if key in state), state), depth - 1)
     if depth and isinstance(value, dict):
         return {name: _as_plain(item, depth - 1) for name, item in value.items()}
     return [_as_plain(item, depth - 1) for item in value] if depth and isinstance(value, list) else value
