@@ -13,7 +13,7 @@ model:
     dropout: 0.15
     optimizer: {name: muon, lr: 0.006, adam_lr: 0.01, momentum: 0.9, weight_decay: 0.1, no_decay: [bias, "*norm"]}
     schedule: {name: linear, warmup_steps: 100, decay_fraction: 0.85}
-    beam: 5
+    beam: 10
     lenpen: 1.3
 data:
   class_path: lightning_models.datamodules.TransformerDataModule
