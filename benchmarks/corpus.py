@@ -1,5 +1,6 @@
 """Time and memory of starting to train on large synthetic corpora, as raw text and in fairseq's binary formats."""
 
+import logging
 import string
 import struct
 import tempfile
@@ -9,7 +10,6 @@ import numpy as np
 
 from benchmarks.measure import in_new_process, peak_megabytes, seconds
 from lightning_models.cli import main
-from lightning_models.cli.quiet import without_chatter
 from lightning_models.datamodules import TransformerDataModule
 from lightning_models.transformer.vocabulary import EOS, UNK
 
@@ -60,8 +60,8 @@ def _first_batch(folder: Path) -> tuple[float, float]:
         data.setup("fit")
         next(iter(data.train_dataloader()))
 
-    with without_chatter():
-        return seconds(start), peak_megabytes()
+    logging.disable()
+    return seconds(start), peak_megabytes()
 
 
 def binary() -> None:

@@ -14,7 +14,7 @@ _FRAMES_A_MINUTE = 5168
 
 
 def _mel(frames: int) -> Tensor:
-    return torch.rand(1, 80, frames) * 12 - 11
+    return torch.empty(1, 80, frames).uniform_(-11, 1)
 
 
 def _loss(model: WaveGlow, tuned: bool, samples: int = 8000) -> Callable[[], Tensor]:

@@ -1,6 +1,8 @@
 """One language's sentences in fairseq's two binary formats: an index, `.idx`, into the ids, `.bin`."""
 
+import os
 import struct
+import weakref
 import zlib
 from functools import cached_property
 from pathlib import Path
@@ -69,7 +71,9 @@ class IndexedFile:
             raise InputError(f"{index}, sentence {is_wrong.argmax() + 1:,}: its place or length is impossible. {_CURE}")
         self.lengths: NDArray[np.int32] = lengths.astype(np.int32, copy=False)
         self._check_size()
-        self._ids = np.asarray(np.memmap(ids, self._type, "r"))
+        # Mapped, the file would count as the process's memory: the kernel maps megabytes round each sentence.
+        self._descriptor = os.open(ids, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
 
     def _check_size(self) -> None:
         size, needed = self.path.stat().st_size, int(self._ends[-1]) * self._type.itemsize
@@ -80,12 +84,15 @@ class IndexedFile:
         if size > needed:
             raise InputError(f"{self.path} goes on after sentence {len(self.lengths):,}, the last: {sizes}. {_CURE}")
 
-    def __reduce__(self) -> tuple[Any, ...]:  # A spawned worker maps the file again, and is not sent its contents.
+    def __reduce__(self) -> tuple[Any, ...]:  # A spawned worker opens the files again.
         return type(self), (self.index, self.path)
 
     def __getitem__(self, number: int) -> Numbers:
-        end = self._ends[number]
-        return self._ids[end - self.lengths[number] : end].astype(np.int64) - self._shift
+        length, size = int(self.lengths[number]), self._type.itemsize
+        raw = os.pread(self._descriptor, length * size, (int(self._ends[number]) - length) * size)
+        if len(raw) < length * size:
+            raise InputError(f"{self.path}, sentence {number + 1:,}: the file has shrunk since it was opened. {_CURE}")
+        return np.frombuffer(raw, self._type).astype(np.int64) - self._shift
 
     def _sentence_at(self, place: int) -> int:
         """Counted from 1."""
@@ -93,7 +100,7 @@ class IndexedFile:
 
     @cached_property
     def survey(self) -> tuple[int, int, int]:
-        """The ids' checksum, the largest of them, and its sentence. Reading, unlike mapping, keeps memory flat."""
+        """The ids' checksum, the largest of them, and its sentence."""
         checksum, largest, sentence, start = 0, 0, 0, 0
         with self.path.open("rb") as stream:
             for first in range(0, len(self._ends), _CHUNK_SENTENCES):
