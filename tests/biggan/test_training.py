@@ -147,6 +147,7 @@ def test_a_synchronised_batch_norm_is_one_batch_norm_over_all_ranks():
 def test_a_run_logs_its_losses_singular_values_and_sheets(tmp_path):
     KIT.write_data(tmp_path / "data")
     flags = ["--model.d_steps=3", "--model.diff_augment=[color,translation,cutout]", "--model.lecam=0.3"]
+    flags.append("--model.g_spectral_norm=true")
     limits = ["--trainer.max_steps=4", "--trainer.log_every_n_steps=2", "--checkpoint.every_n_steps=2"]
     result = run("fit", *KIT.flags("data"), *flags, *limits, "--trainer.default_root_dir=run", device="simulated")
     assert "--input" not in result.succeeded().err
