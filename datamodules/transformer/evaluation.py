@@ -33,7 +33,8 @@ class EvaluationSet:
         place = None if held_out else corpus.place
         paths = project.find_references(place, languages[1], look_around=not self._is_raw) if place else []
         self._references = [self._read_references(path, has_source) for path in paths]
-        self._paths, self._batches = paths, dict[str | None, EvaluationBatches]()
+        self._paths = paths
+        self._batches: EvaluationBatches | None = None
 
     def _read_references(self, path: Path, has_source: list[bool]) -> list[str]:
         lines, count = list(read_lines(path)), len(has_source)
@@ -56,10 +57,10 @@ class EvaluationSet:
             vocabulary.decode(vocabulary.encode([""], "target")[0])
 
     def batches(self, get_vocabulary: Callable[[], Vocabulary]) -> EvaluationBatches:
-        vocabulary = None if self._is_raw else get_vocabulary()
-        if (key := None if vocabulary is None else vocabulary.digest) not in self._batches:
-            self._batches[key] = self._make_batches(vocabulary)
-        return self._batches[key]
+        """Made once: a set serves one stage, and by its first batch the model has its vocabulary."""
+        if self._batches is None:
+            self._batches = self._make_batches(None if self._is_raw else get_vocabulary())
+        return self._batches
 
     def _make_batches(self, vocabulary: Vocabulary | None) -> EvaluationBatches:
         pairs, ids = (self._text, []) if vocabulary is None else self._joined_up(vocabulary)

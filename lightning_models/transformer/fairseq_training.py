@@ -150,7 +150,8 @@ class OldRun:
         kind, saved = self.options.get("optimizer"), self._saved_optimizer
         tied, firsts = _TIED[tying], dict[str, str]()
         for name in weights:  # The optimiser numbers parameters in this order, a tied one where it first comes.
-            firsts.setdefault(tied.get(our_name(name), our_name(name)), name)
+            ours = our_name(name)
+            firsts.setdefault(tied.get(ours, ours), name)
         shapes = {name: weights[name].shape for name in firsts.values()}
         try:
             states = [saved["state"][number] for group in saved["param_groups"] for number in group["params"]]
