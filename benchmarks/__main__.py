@@ -1,16 +1,17 @@
-"""Print each workload's share of the machine's limit, its ratio to the plain formula, and its peak memory."""
+"""Measure training and inference of all five models beside their peers, or run one of the further suites."""
 
 import argparse
+from pathlib import Path
 
-from benchmarks import biggan, corpus, overhead, postnet, rawnet2, transformer, voxceleb, waveglow
-from benchmarks.measure import compare, describe_machine
+import torch
 
-_SUITES = {
-    "transformer": lambda: compare(transformer.WORKLOADS),
-    "waveglow": lambda: compare(waveglow.WORKLOADS),
-    "postnet": lambda: compare(postnet.WORKLOADS),
-    "rawnet2": lambda: compare(rawnet2.WORKLOADS),
-    "biggan": lambda: compare(biggan.WORKLOADS),
+from benchmarks import biggan, corpus, overhead, postnet, rawnet2, transformer, translation, voxceleb, waveglow
+from benchmarks.measure import CPU, describe_machine
+from benchmarks.race import Workload, print_table
+
+_MODELS = {"transformer": transformer, "waveglow": waveglow, "postnet": postnet, "rawnet2": rawnet2, "biggan": biggan}
+_TABLE = ["translation", *_MODELS]
+_FURTHER = {
     "overhead": overhead.run,
     "corpus": corpus.run,
     "binary": corpus.binary,
@@ -19,16 +20,32 @@ _SUITES = {
 }
 
 
+def _workloads(name: str, options: argparse.Namespace) -> list[Workload]:
+    if name == "translation":
+        return translation.workloads(options.translator, options.sentences)
+    is_big = name == "transformer" and options.device != CPU
+    return _MODELS[name].WORKLOADS + transformer.FOR_ACCELERATORS * is_big
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(_SUITES)}; by default, all")
-    suites = parser.parse_args().suites or list(_SUITES)
-    if unknown := set(suites) - _SUITES.keys():
+    parser.add_argument("suites", nargs="*", help=f"by default {', '.join(_TABLE)}; further: {', '.join(_FURTHER)}")
+    found = torch.accelerator.current_accelerator(check_available=True) or CPU
+    parser.add_argument("--device", type=torch.device, default=found, help="for the table; by default the one found")
+    parser.add_argument("--translator", type=Path, help="a Transformer's checkpoint, in place of the demo's")
+    parser.add_argument("--sentences", type=Path, help="the text that it translates")
+    options = parser.parse_args()
+    suites = options.suites or _TABLE
+    if unknown := set(suites) - {*_TABLE, *_FURTHER}:
         parser.error(f"there is no suite {min(unknown)}")
-    print(describe_machine())
+    if (options.translator is None) != (options.sentences is None):
+        parser.error("--translator and --sentences go together")
+    print(describe_machine(options.device), end="\n\n")
+    if workloads := [workload for name in suites if name in _TABLE for workload in _workloads(name, options)]:
+        print_table(workloads, options.device)
     for name in suites:
-        print()
-        _SUITES[name]()
+        if name in _FURTHER:
+            _FURTHER[name]()
 
 
 if __name__ == "__main__":

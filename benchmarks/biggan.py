@@ -4,54 +4,55 @@ from functools import partial
 
 import torch
 
-from benchmarks.measure import Step, Workload
+from benchmarks.measure import Step
 from benchmarks.plain import biggan as plain
-from lightning_models import BigGAN, load_recipe
+from benchmarks.race import Workload
+from benchmarks.runners import inference_runners, training_runners, update
+from lightning_models import BigGAN, kernels, load_recipe
 from lightning_models.biggan.batch import Pictures
 from lightning_models.biggan.contest import Iteration
 from lightning_models.optim.optimizers import build_optimizer
 
 
-def _model() -> BigGAN:
-    return BigGAN(classes=10, **load_recipe("biggan/cifar10")["model"])
+def _model(device: torch.device) -> BigGAN:
+    return BigGAN(classes=10, **load_recipe("biggan/cifar10")["model"]).to(device)
 
 
-def _training(tuned: bool) -> Step:
-    model = _model()
+def _training(tuned: bool, device: torch.device) -> Step:
+    model, fused = _model(device), tuned and kernels.has_fused_optimizers(device)
     generator, discriminator = model.generator, model.discriminator
-    real = Pictures(torch.randint(256, (64, 3, 32, 32), dtype=torch.uint8), torch.randint(10, (64,)))
-    for_g, for_d = (build_optimizer(part, model.optimizer_settings, fused=tuned) for part in (generator, discriminator))
+    real = Pictures(
+        torch.randint(256, (64, 3, 32, 32), dtype=torch.uint8).to(device), torch.randint(10, (64,)).to(device)
+    )
+    for_g, for_d = (build_optimizer(part, model.optimizer_settings, fused=fused) for part in (generator, discriminator))
     if not tuned:
-        generator.forward, discriminator.forward = (
-            partial(plain.generate, generator),
-            partial(plain.judge, discriminator),
-        )
+        generator.forward = partial(plain.generate, generator)
+        discriminator.forward = partial(plain.judge, discriminator)
 
-    def step() -> None:
+    def step() -> torch.Tensor:
         iteration = Iteration(generator, discriminator, model.rules, real)
-        for optimizer in [for_d] * model.rules.d_steps + [for_g]:
-            discriminator.requires_grad_(optimizer is for_d)
-            optimizer.zero_grad()
-            is_d = optimizer is for_d
-            next(
-                iteration.discriminator_losses(0, model.lecam_anchors) if is_d else iteration.generator_losses()
-            ).backward()
-            optimizer.step()
+        discriminator.requires_grad_(True)
+        results = [
+            update(for_d, next(iteration.discriminator_losses(0, model.lecam_anchors)))
+            for _ in range(model.rules.d_steps)
+        ]
+        discriminator.requires_grad_(False)
+        results.append(update(for_g, next(iteration.generator_losses())))
         model.update_average(model.ema_decay)
+        return torch.cat(results)
 
     return step
 
 
-def _sampling(tuned: bool) -> Step:
-    model, labels = _model().eval(), torch.arange(50) % 10
-    return (
-        partial(model.sample, labels)
-        if tuned
-        else partial(plain.generate, model.averaged, torch.randn(50, 128), labels)
-    )
+def _sampling(tuned: bool, device: torch.device) -> Step:
+    model, z, labels = _model(device).eval().requires_grad_(False), torch.randn(50, 128), torch.arange(50) % 10
+    if tuned:
+        return partial(model.sample, labels, z=z)
+    return partial(lambda *inputs: plain.generate(model.averaged, *inputs), z.to(device), labels.to(device))
 
 
+_TRAINERS = training_runners(_training, tolerance=1e-2)  # Five updates amplify rounding.
 WORKLOADS = [
-    Workload("BigGAN, an iteration at batch 16 with 4 D steps", 1274.4, _training, repeats=4),
-    Workload("BigGAN, sampling 50", 168.1, _sampling, repeats=6),
+    Workload("BigGAN, an iteration at batch 16 with 4 D steps", 1274.4, (64, "pictures/s"), _TRAINERS, 3),
+    Workload("BigGAN, sampling 50", 168.1, (50, "pictures/s"), inference_runners(_sampling), 5),
 ]

@@ -1,96 +1,59 @@
-"""Timing a workload against its plain formula and against the machine's limit."""
+"""Clocks, memory, and the machine's limit."""
 
 import multiprocessing
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
 
-from lightning_models import keep_freed_memory
-from lightning_models.kernels import peak_memory_bytes
-from lightning_models.optim.optimizers import OptimizerSettings, build_optimizer
+from lightning_models import keep_freed_memory, kernels
 
-Step = Callable[[], object]
+Step = Callable[[], Any]
+CPU = torch.device("cpu")
 _Result = TypeVar("_Result")
 _CONVOLUTION_GFLOP = 9.66
+_CONTEXT = multiprocessing.get_context("forkserver")  # Its processes start with the imports done, and no threads.
+_CONTEXT.set_forkserver_preload(["benchmarks.measure", "lightning_models.callbacks", "torch._dynamo"])
 
 
-@dataclass(frozen=True)
-class Workload:
-    """`gflop` is the work that the original does, so saving operations raises the share."""
-
-    name: str
-    gflop: float
-    make: Callable[[bool], Step]
-    """Gives the tuned step for True, and the plain one for False."""
-    repeats: int
-
-
-def training_step(network: nn.Module, loss: Callable[[], Tensor], *, tuned: bool, **adam: Any) -> Step:
-    """An update by Adam: as our models build it, or as torch does by default."""
-    settings = OptimizerSettings("adam", lr=1e-4, **adam)
-    optimizer = build_optimizer(network, settings, fused=tuned)
-
-    def step() -> None:
-        optimizer.zero_grad()
-        loss().backward()
-        optimizer.step()
-
-    return step
-
-
-def describe_machine() -> str:
+def describe_machine(device: torch.device) -> str:
+    if device.type != "cpu":
+        return f"{torch.get_device_module(device).get_device_name(device)}, torch {torch.__version__}"
     name, level = torch.cpu.get_capabilities().get("cpu_name", "CPU"), torch.backends.cpu.get_cpu_capability()
-    return f"{name}, {level}, {torch.get_num_threads()} threads, torch {torch.__version__}, float32"
+    half = "with" if kernels.has_bfloat16(device) else "without"
+    return f"{name}, {level} {half} bfloat16, {torch.get_num_threads()} threads, torch {torch.__version__}"
 
 
-def seconds(step: Step) -> float:
+def seconds(step: Step, device: torch.device = CPU) -> float:
+    wait = torch.get_device_module(device).synchronize
+    wait(device)
     start = time.perf_counter()
     step()
+    wait(device)
     return time.perf_counter() - start
 
 
-def machine_limit() -> float:
-    """The best GFLOP/s of a 3x3 convolution from 256 to 256 channels on [8, 256, 32, 32]."""
-    shapes = (8, 256, 32, 32), (256, 256, 3, 3)
-    images, weight = (torch.randn(shape).contiguous(memory_format=torch.channels_last) for shape in shapes)
-    return _CONVOLUTION_GFLOP / min(seconds(lambda: F.conv2d(images, weight, padding=1)) for _ in range(25))
+def machine_limit(device: torch.device = CPU) -> float:
+    """The best GFLOP/s of a float32 3x3 convolution from 256 to 256 channels on [8, 256, 32, 32]."""
+    scale = 1 if device.type == "cpu" else 32  # So small a batch would leave an accelerator idle.
+    shapes = (8 * scale, 256, 32, 32), (256, 256, 3, 3)
+    images, weight = (kernels.in_image_layout(torch.randn(shape, device=device)) for shape in shapes)
+    best = min(seconds(lambda: F.conv2d(images, weight, padding=1), device) for _ in range(20))
+    return scale * _CONVOLUTION_GFLOP / best
+
+
+def new_process() -> ProcessPoolExecutor:
+    """With the allocator set as the command line sets it."""
+    return ProcessPoolExecutor(1, _CONTEXT, keep_freed_memory)
 
 
 def in_new_process(function: Callable[..., _Result], *args: object) -> _Result:
-    """With the allocator set as the command line sets it."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), keep_freed_memory) as pool:
+    with new_process() as pool:
         return pool.submit(function, *args).result()
 
 
-def peak_megabytes() -> float:
-    return (peak_memory_bytes(torch.device("cpu")) or 0) / 1e6
-
-
-def _peak_of(workload: Workload, tuned: bool) -> float:
-    step = workload.make(tuned)
-    for _ in range(2):
-        step()
-    return peak_megabytes()
-
-
-def _time(workload: Workload) -> tuple[float, float, float]:
-    steps, limit = (workload.make(True), workload.make(False)), machine_limit()
-    rounds = [[seconds(step) for step in steps] for _ in range(workload.repeats)]
-    tuned, plain = map(min, zip(*rounds, strict=True))
-    return tuned, plain, max(limit, machine_limit())
-
-
-def compare(workloads: Sequence[Workload]) -> None:
-    print("| Workload | Seconds | Limit, GFLOP/s | Share | Plain share | Speed-up | Peak MB | Plain peak MB |")
-    print("|---" * 8 + "|")
-    for workload in workloads:
-        tuned, plain, limit = in_new_process(_time, workload)
-        shares = " | ".join(f"{workload.gflop / time / limit:.2f}" for time in (tuned, plain))
-        peaks = " | ".join(f"{in_new_process(_peak_of, workload, is_tuned):,.0f}" for is_tuned in (True, False))
-        print(f"| {workload.name} | {tuned:.3f} | {limit:.0f} | {shares} | {plain / tuned:.2f} | {peaks} |", flush=True)
+def peak_megabytes(device: torch.device = CPU) -> float:
+    return (kernels.peak_memory_bytes(device) or 0) / 1e6

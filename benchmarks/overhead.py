@@ -14,7 +14,7 @@ import torch
 from pytorch_lightning import Callback, Trainer
 
 from benchmarks.measure import in_new_process, seconds
-from benchmarks.transformer import IDS, SMALL, tuned_step
+from benchmarks.transformer import IDS, SMALL, training
 from lightning_models import Transformer
 from lightning_models.callbacks import trainer_arguments
 from lightning_models.cli.quiet import without_chatter
@@ -47,7 +47,10 @@ class _Clock(Callback):
     def __init__(self, with_bare_steps: bool) -> None:
         self.turns: list[float] = []
         self.bare: list[float] = []
-        self._bare_step, self._since = tuned_step(SMALL) if with_bare_steps else None, time.perf_counter()
+        self._bare_step, self._since = (
+            training(SMALL, 128, True, torch.device("cpu")) if with_bare_steps else None,
+            time.perf_counter(),
+        )
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
         assert batch.source.shape == batch.target.shape == (128, 16)

@@ -1,73 +1,47 @@
-"""A Transformer training step with Adam: 128 pairs of 16 + 16 tokens, 8,000 tied ids, dropout 0.1."""
+"""A Transformer training step with Adam: pairs of 16 + 16 tokens, 8,000 tied ids, dropout 0.1."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
-import torch.nn.functional as F
-from torch import nn
 
-from benchmarks.measure import Step, Workload
-from lightning_models.optim.optimizers import OptimizerSettings, build_optimizer
+from benchmarks.measure import Step
+from benchmarks.plain.transformer import StockTransformer
+from benchmarks.race import Workload
+from benchmarks.runners import training_runners, training_step
 from lightning_models.transformer import Architecture, TransformerNetwork
 from lightning_models.transformer.batch import Pairs
 from lightning_models.transformer.loss import projected_cross_entropy
 
 IDS = 8000
-SMALL = Architecture(dim=256, ffn_dim=1024, heads=4, encoder_layers=3, decoder_layers=3, tie_embeddings="all")
 BASE = Architecture(tie_embeddings="all")
+SMALL = replace(BASE, dim=256, ffn_dim=1024, heads=4, encoder_layers=3, decoder_layers=3)
+_BIG = replace(BASE, dim=1024, ffn_dim=4096, heads=16)
 
 
-def _batch() -> Pairs:
-    source, target = torch.randint(4, IDS, (2, 128, 16), generator=torch.Generator().manual_seed(0))
-    return Pairs(source, target, target.numel())
+def training(architecture: Architecture, pairs: int, tuned: bool, device: torch.device) -> Step:
+    network = TransformerNetwork(architecture, IDS, IDS)
+    batch = Pairs(*torch.randint(4, IDS, (2, pairs, 16)), 16 * pairs).to(device)
+    trained = (network if tuned else StockTransformer(network)).to(device).eval()
+
+    def loss() -> torch.Tensor:
+        if tuned:
+            states = network.features(batch.source, batch.previous)
+            value = projected_cross_entropy(states, network.output.weight, batch.target, 0.1).total / (16 * pairs)
+        else:
+            value = trained(batch, 0.1)
+        if not trained.training:  # The first step is compared and not timed, so it goes without dropout.
+            trained.train()
+        return value
+
+    return training_step(trained, loss, tuned=tuned)
 
 
-def tuned_step(architecture: Architecture) -> Step:
-    network, batch = TransformerNetwork(architecture, IDS, IDS), _batch()
-    optimizer = build_optimizer(network, OptimizerSettings("adam", lr=1e-4), fused=True)
-
-    def step() -> None:
-        optimizer.zero_grad()
-        states = network.features(batch.source, batch.previous)
-        losses = projected_cross_entropy(states, network.output.weight, batch.target, 0.1)
-        (losses.total / batch.target_tokens).backward()
-        optimizer.step()
-
-    return step
+def _workload(name: str, architecture: Architecture, pairs: int, gflop: float, rounds: int) -> Workload:
+    runners = training_runners(partial(training, architecture, pairs), "`torch.nn.Transformer`")
+    return Workload(f"Transformer {name}, a step on {pairs:,} pairs", gflop, (16 * pairs, "tokens/s"), runners, rounds)
 
 
-def plain_step(architecture: Architecture) -> Step:
-    """`torch.nn.Transformer` of the same size, with dropout in the same places."""
-    sizes = architecture.dim, architecture.heads, architecture.encoder_layers, architecture.decoder_layers
-    core = nn.Transformer(*sizes, architecture.ffn_dim, architecture.dropout, batch_first=True)
-    for layer in (*core.encoder.layers, *core.decoder.layers):
-        layer.dropout.p = layer.self_attn.dropout = 0.0
-    for layer in core.decoder.layers:
-        layer.multihead_attn.dropout = 0.0
-    tokens, positions, batch = nn.Embedding(IDS, architecture.dim), torch.randn(16, architecture.dim), _batch()
-    nn.init.normal_(tokens.weight, std=architecture.dim**-0.5)
-    optimizer = torch.optim.Adam([*core.parameters(), tokens.weight], lr=1e-4)
-    future, padding = nn.Transformer.generate_square_subsequent_mask(16), batch.source == 1
-
-    def step() -> None:
-        optimizer.zero_grad()
-        inputs = (
-            F.dropout(tokens(ids) * architecture.dim**0.5 + positions, 0.1) for ids in (batch.source, batch.previous)
-        )
-        states = core(*inputs, tgt_mask=future, src_key_padding_mask=padding, memory_key_padding_mask=padding)
-        F.cross_entropy(
-            F.linear(states, tokens.weight).flatten(0, 1), batch.target.flatten(), label_smoothing=0.1
-        ).backward()
-        optimizer.step()
-
-    return step
-
-
-def _step(architecture: Architecture, tuned: bool) -> Step:
-    return (tuned_step if tuned else plain_step)(architecture)
-
-
-WORKLOADS = [
-    Workload("Transformer small, a step", 93.1, partial(_step, SMALL), repeats=25),
-    Workload("Transformer base, a step", 592.7, partial(_step, BASE), repeats=3),
-]
+WORKLOADS = [_workload("small", SMALL, 128, 93.1, 8), _workload("base", BASE, 128, 592.7, 3)]
+# Against base, the layers take four times the work and the output projection twice.
+FOR_ACCELERATORS = [_workload("big", _BIG, 1024, 8 * (4 * 542.4 + 2 * 50.3), 10)]

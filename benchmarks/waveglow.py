@@ -6,8 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from benchmarks.measure import Step, Workload, in_new_process, peak_megabytes, training_step
+from benchmarks.measure import Step, in_new_process, peak_megabytes
 from benchmarks.plain import waveglow as plain
+from benchmarks.race import Workload
+from benchmarks.runners import inference_runners, training_runners, training_step
 from lightning_models import WaveGlow
 
 _FRAMES_A_MINUTE = 5168
@@ -18,24 +20,33 @@ def _mel(frames: int) -> Tensor:
 
 
 def _loss(model: WaveGlow, tuned: bool, samples: int = 8000) -> Callable[[], Tensor]:
-    audio = torch.randn(2, samples) / 10
+    audio = torch.randn(2, samples).to(model.device) / 10
     mel = model.mel(audio)
     return (lambda: model(audio, mel).loss()) if tuned else partial(plain.loss, model.network, audio, mel)
 
 
-def _training(tuned: bool) -> Step:
+def _model(device: torch.device) -> WaveGlow:
     model = WaveGlow()
+    for flow in model.network.each_flow():  # A new coupling does nothing, and so any code would agree with it.
+        torch.nn.init.normal_(flow.wavenet.end.weight, std=0.01)
+    return model.to(device)
+
+
+def _training(tuned: bool, device: torch.device) -> Step:
+    model = _model(device)
     return training_step(model, _loss(model, tuned), tuned=tuned)
 
 
-def _vocoding(tuned: bool) -> Step:
-    model, mel = WaveGlow(), _mel(172)
-    return partial(model.vocode, mel) if tuned else partial(plain.vocoder(model.network), torch.randn(1, 8, 5504), mel)
+def _vocoding(tuned: bool, device: torch.device) -> Step:
+    model, mel, z = _model(device).requires_grad_(False), _mel(172).to(device), torch.randn(1, 8, 5504)
+    if tuned:
+        return partial(model.vocode, mel, noise=z.split([2, 2, 4], dim=1)[::-1])
+    return partial(plain.vocoder(model.network), z.to(device), mel)
 
 
 WORKLOADS = [
-    Workload("WaveGlow, a step on 2 x 8,000 samples", 974.0, _training, repeats=3),
-    Workload("WaveGlow, vocoding 172 frames", 894.2, _vocoding, repeats=4),
+    Workload("WaveGlow, a step on 2 x 8,000 samples", 974.0, (16, "kHz"), training_runners(_training), 3),
+    Workload("WaveGlow, vocoding 172 frames", 894.2, (44.032, "kHz"), inference_runners(_vocoding), 3),
 ]
 
 

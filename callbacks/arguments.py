@@ -12,6 +12,7 @@ from pytorch_lightning.plugins import CheckpointIO
 from lightning_models.accelerators import with_npu
 from lightning_models.callbacks.averaging import AveragingSettings, WeightAverage
 from lightning_models.callbacks.checkpoints import BestCheckpoint, CheckpointSettings, LastCheckpoint
+from lightning_models.callbacks.fast import FastSteps
 from lightning_models.callbacks.folder import RunFolder
 from lightning_models.callbacks.logger import RunLogger
 from lightning_models.callbacks.progress import StepProgressBar
@@ -34,19 +35,22 @@ def trainer_arguments(
     save_predictions: bool = False,
     loss_scale: float | None = None,
     original_batch: int | None = None,
+    compile: bool = False,
+    tf32: bool = True,
     **trainer: Any,
 ) -> dict[str, Any]:
     """Keyword arguments for a stock `Trainer` that keeps `model`'s run in the folder `default_root_dir`.
 
     `trainer` holds further Trainer arguments. Its callbacks, loggers and plugins are added to ours.
     An NPU is found and set up by `with_npu`, which takes `loss_scale`. A run whose total batch is not `original_batch`
-    gets a warning. Pass `ckpt_path="last"` to `fit`, and the same call starts the run or continues it.
+    gets a warning. Training steps run through `torch.compile` with `compile`, and on a GPU in TensorFloat-32 with `tf32`.
+    Pass `ckpt_path="last"` to `fit`, and the same call starts the run or continues it.
     """
     trainer = with_npu(loss_scale, **trainer)
     folder = Path(default_root_dir).expanduser().absolute()
     averaging = with_changes(AveragingSettings(), averaging or {})
     own = as_list(trainer.pop("callbacks", None))
-    callbacks: list[Callback] = [RunFolder(folder)]
+    callbacks: list[Callback] = [RunFolder(folder), FastSteps(compile=compile, tf32=tf32)]
     if averaging.mode != "none":
         callbacks.append(WeightAverage(averaging))
     stopper = Stopping(with_changes(StoppingSettings(), stopping or {}))

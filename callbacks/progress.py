@@ -17,6 +17,7 @@ class StepProgressBar(ProgressBar):
     def __init__(self) -> None:
         super().__init__()
         self._enabled = True
+        self._loss: dict[str, float] = {}
         self._bars: list[tqdm[Any]] = []  # Training's, and above it that of a validation.
 
     def enable(self) -> None:
@@ -39,10 +40,18 @@ class StepProgressBar(ProgressBar):
         total = cast(BaseModule[Any], pl_module).accumulation.total_steps(trainer)
         self._open("Training", total, "steps", initial=trainer.global_step, smoothing=0.05)
 
+    def fetch_loss(self, trainer: Trainer) -> dict[str, float]:
+        """Anew only at logged steps, since that waits for the device."""
+        interval, loss = trainer.log_every_n_steps, trainer.callback_metrics.get("train/loss")  # type: ignore[attr-defined]
+        if loss is not None and (not self._loss or (interval and trainer.global_step % interval == 0)):
+            self._loss = {"train/loss": float(loss)}
+        return self._loss
+
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         bar = self._bars[-1]
         if self._enabled and trainer.global_step > bar.n:
-            bar.set_postfix({"epoch": trainer.current_epoch, **trainer.progress_bar_metrics}, refresh=False)
+            shown = {"epoch": trainer.current_epoch, **self.fetch_loss(trainer), **trainer.progress_bar_metrics}
+            bar.set_postfix(shown, refresh=False)
             bar.update(trainer.global_step - bar.n)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

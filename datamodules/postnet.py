@@ -25,7 +25,7 @@ _MIN_FRAMES = 2  # Batch norm needs two.
 
 def _segments(clips: Clips, mel: Tensor, magnitude: Tensor, frames: list[int], bins: Tensor | None = None) -> Segments:
     """`magnitude` is [batch, frames, bins]; its padding is cleared here."""
-    lengths = None if min(frames) == magnitude.shape[1] else torch.tensor(frames)
+    lengths = None if min(frames) == magnitude.shape[1] else np.array(frames)
     for row, count in enumerate(frames if lengths is not None else ()):
         magnitude[row, count:] = 0
     return Segments(mel, magnitude.contiguous(), lengths, sum(frames) * clips.features.hop_length, bins)

@@ -17,7 +17,9 @@ def _normed(layer: Any) -> Tensor:
 
 def _wavenet(wavenet: Any, inputs: Tensor, conditions: Tensor, weight: Weights) -> list[Tensor]:
     def convolve(layer: Any, values: Tensor, dilation: int = 1) -> Tensor:
-        return F.conv1d(values, weight(layer), layer.bias, padding="same", dilation=dilation)
+        return F.conv1d(
+            values, weight(layer), layer.bias, padding=dilation * (layer.direction.shape[2] // 2), dilation=dilation
+        )
 
     hidden, skips = convolve(wavenet.start, inputs), 0
     for index, layer in enumerate(wavenet.layers):
@@ -48,8 +50,8 @@ def loss(network: Any, audio: Tensor, mel: Tensor) -> Tensor:
 
 
 def vocoder(network: Any) -> Callable[[Tensor, Tensor], Tensor]:
-    """A function of z and the mel. It folds the weight norm only once."""
-    folded = cache(_normed)
+    """A function of z and the mel. It folds the weight norm and inverts the mixes only once."""
+    folded, unmix = cache(_normed), cache(lambda flow: flow.matrix().inverse())
 
     @torch.no_grad()
     def vocode(signal: Tensor, mel: Tensor) -> Tensor:
@@ -57,7 +59,7 @@ def vocoder(network: Any) -> Callable[[Tensor, Tensor], Tensor]:
         for flow in reversed(network.flows):
             left, passed, changed = signal.split(flow.sizes, 1)
             shift, log_scale = _wavenet(flow.wavenet, passed, conditions, folded)
-            signal = flow.matrix().inverse() @ torch.cat([left, passed, (changed - shift) / log_scale.exp()], 1)
+            signal = unmix(flow) @ torch.cat([left, passed, (changed - shift) / log_scale.exp()], 1)
         return signal.mT.flatten(1)
 
     return vocode

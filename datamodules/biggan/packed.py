@@ -13,6 +13,7 @@ from lightning_models.datamodules.biggan.decoding import squared
 from lightning_models.datamodules.biggan.sets import PictureSet
 from lightning_models.datamodules.survey import cached_rows, stamp
 from lightning_models.errors import InputError
+from lightning_models.extras import require
 from lightning_models.reporting import progress_bar
 from lightning_models.storage.listing import find_named
 
@@ -68,10 +69,7 @@ def read_cifar(files: list[Path], side: int, cache: Path) -> PictureSet:
 
 
 def read_hdf5(path: Path, side: int, cache: Path) -> PictureSet:
-    try:
-        import h5py
-    except ImportError:
-        raise InputError(f"Reading {path} needs h5py. Install it: pip install 'lightning-models[hdf5]'") from None
+    h5py = require("h5py", "hdf5", path)
     try:
         with h5py.File(path, "r") as file:
             planes, labels = file["imgs"], file["labels"]

@@ -14,6 +14,7 @@ import soundfile
 import soxr
 
 from lightning_models.errors import InputError
+from lightning_models.extras import require
 from lightning_models.storage.atomic import atomic_write
 
 SEEKABLE_SUFFIXES = (".wav", ".wave", ".flac", ".aif", ".aiff")
@@ -85,10 +86,7 @@ def _sndfile_blocks(path: Path, start: int, stop: float) -> _Blocks:
 
 
 def _container_blocks(path: Path, start: int, stop: float) -> _Blocks:
-    try:
-        import av
-    except ImportError:
-        raise InputError(f"{path} needs PyAV. Run `pip install av`, or convert the file to WAV or FLAC.") from None
+    av = require("av", "m4a", path)
     try:
         # The format is named, because FFmpeg would follow a playlist in disguise to other files and hosts.
         with path.open("rb") as stream, av.open(stream, "r", "aac" if path.suffix.lower() == ".aac" else "m4a") as file:

@@ -11,9 +11,13 @@ from lightning_models import kernels
 Augmentation = Literal["color", "translation", "cutout"]
 
 
-# Every draw is made on the CPU, so that all devices train alike.
+def _beside(pictures: Tensor, drawn: Tensor) -> Tensor:
+    """Every draw is made on the CPU, so that all devices train alike."""
+    return kernels.send(drawn, pictures.device, pictures.dtype)
+
+
 def _color(pictures: Tensor) -> Tensor:
-    brightness, saturation, contrast = torch.rand(3, len(pictures), 1, 1, 1).to(pictures)
+    brightness, saturation, contrast = _beside(pictures, torch.rand(3, len(pictures), 1, 1, 1))
     pictures = pictures + (brightness - 0.5)
     grey = pictures.mean(1, keepdim=True)
     pictures = torch.lerp(grey, pictures, 2 * saturation)
@@ -25,7 +29,7 @@ def _translation(pictures: Tensor) -> Tensor:
     """By up to an eighth of the side, with grey coming in. As matrix products, its gradient needs no scatter."""
     side = pictures.shape[2]
     places, moves = torch.arange(side), torch.randint(-side // 8, side // 8 + 1, (2, len(pictures), 1, 1, 1))
-    rows, columns = (places[:, None] + moves == places).to(pictures)  # [batch, 1, side, side] each
+    rows, columns = _beside(pictures, places[:, None] + moves == places)  # [batch, 1, side, side] each
     with kernels.without_autocast(pictures):
         return torch.matmul(rows @ pictures, columns.mT)
 
@@ -34,7 +38,7 @@ def _cutout(pictures: Tensor) -> Tensor:
     """A grey square of half the side, whose centre may lie anywhere."""
     side = pictures.shape[2]
     offsets = torch.arange(side) - torch.randint(side + 1, (2, len(pictures), 1, 1)) + side // 4
-    rows, columns = ((offsets >= 0) & (offsets < side // 2)).to(pictures)  # [batch, 1, side] each
+    rows, columns = _beside(pictures, (offsets >= 0) & (offsets < side // 2))  # [batch, 1, side] each
     return torch.mul(pictures, 1 - rows[..., None] * columns[:, :, None])
 
 

@@ -65,11 +65,11 @@ class Iteration:
 
     def _generate(self, count: int, real_labels: Tensor | None = None) -> tuple[Tensor, Tensor]:
         device = self.labels.device
-        z = torch.randn(count, self.generator.architecture.noise_size).to(device, self._dtype)
+        z = kernels.send(torch.randn(count, self.generator.architecture.noise_size), device, self._dtype)
         if self.rules.label_prior == "uniform":
-            labels = torch.randint(len(self.discriminator.embedding.weight), (count,)).to(device)
+            labels = kernels.send(torch.randint(len(self.discriminator.embedding.weight), (count,)), device)
         elif real_labels is None:
-            labels = self.labels[torch.randint(len(self.labels), (count,)).to(device)]
+            labels = self.labels[kernels.send(torch.randint(len(self.labels), (count,)), device)]
         else:  # With equal labels on both sides, what all pictures share cancels in the class embeddings' gradient.
             labels = real_labels
         return self.generator(z, labels).to(self._dtype), labels

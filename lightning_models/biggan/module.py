@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from pytorch_lightning import Callback
 from pytorch_lightning.core.optimizer import LightningOptimizer
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_models import kernels
 from lightning_models.biggan import brock, sampling
@@ -34,6 +34,7 @@ from lightning_models.optim import OptimizerSettings, ScheduleSettings
 from lightning_models.reporting import progress_bar, warn
 from lightning_models.settings import check_range, suggest, with_changes
 from lightning_models.storage.cache import default_cache_dir
+from lightning_models.storage.onnx_graphs import Graph, write_onnx
 from lightning_models.training import manual
 from lightning_models.training.evaluation import Evaluation
 from lightning_models.training.module import BaseModule
@@ -100,6 +101,7 @@ class BigGAN(BaseModule[Architecture]):
     """
 
     name = "biggan"
+    export_formats = ("onnx", "safetensors")
     tables = ("embedding", "gain", "shift", "output")
     needs_input = False
     generator: Generator
@@ -258,6 +260,15 @@ class BigGAN(BaseModule[Architecture]):
         for norm in self.generator.batch_norms():
             norm.synchronised = False
 
+    def _export(self, path: Path) -> None:
+        z = torch.zeros(2, self.architecture.noise_size, device=self.device)
+        inputs = {"z": (z, {0: "batch"}), "labels": (z[:, 0].long(), {0: "batch"})}
+        with self.averaged.fixed_weights():
+            write_onnx(Graph(self.averaged, inputs, "pictures", {"classes": self.class_names}), self.averaged, path)
+
+    def compiled_parts(self) -> list[nn.Module]:
+        return [self.generator, self.discriminator]
+
     def training_step(self, batch: Pictures, batch_idx: int) -> Tensor:
         for_g, for_d = cast(list[LightningOptimizer], self.optimizers())
         iteration, step = Iteration(self.generator, self.discriminator, self.rules, batch), self.global_step
@@ -291,7 +302,7 @@ class BigGAN(BaseModule[Architecture]):
 
     def _log_iteration(self, losses: Tensor) -> None:
         average_over_ranks_([losses])
-        self.log("train/loss", losses[0], prog_bar=True, batch_size=1)
+        self.log_loss(losses[0])
         values = {"train/d_real_loss": losses[1], "train/d_fake_loss": losses[2]}
         interval = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
         if interval and self.global_step % interval == 0:

@@ -101,11 +101,8 @@ class Convolution(Spectral):
     def __init__(self, inputs: int, outputs: int, size: int, eps: float | None, bias: bool = True) -> None:
         super().__init__(outputs, inputs, size, size, bias=bias, eps=eps)
 
-    def prepared_weight(self) -> Tensor:
-        return kernels.in_image_layout(self.normalised_weight())
-
     def forward(self, image: Tensor) -> Tensor:
-        return F.conv2d(image, self.operand(), self.bias, padding=self.weight.shape[2] // 2)
+        return kernels.convolve_image(image, self.operand(), self.bias)
 
 
 class _Resizing(Convolution):

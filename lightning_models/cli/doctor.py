@@ -1,6 +1,5 @@
 """The `doctor` command: versions, devices and a short self-check, as text for a bug report."""
 
-import argparse
 import importlib.metadata
 import logging
 import platform
@@ -18,10 +17,7 @@ from lightning_models.reporting import LOGGER
 _PACKAGES = ("lightning-models", "torch", "torch-npu", "pytorch-lightning", "jsonargparse", "numpy", "sentencepiece")
 
 
-def run(args: list[str]) -> None:
-    parser = argparse.ArgumentParser("lightning-models doctor", description=__doc__)
-    parser.add_argument("--accelerator", choices=["auto", "cpu", "cuda", "mps", "npu"], default="auto")
-    asked = parser.parse_args(args).accelerator
+def run(asked: str) -> None:
     LOGGER.setLevel(logging.ERROR)
     _show("python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
     for package in _PACKAGES:

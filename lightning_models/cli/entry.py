@@ -10,18 +10,9 @@ from importlib.metadata import version
 
 from lightning_models import catalog
 from lightning_models.allocator import keep_freed_memory
+from lightning_models.cli.commands import SUMMARIES, TRAINER_COMMANDS, command_parser
 from lightning_models.errors import LightningModelsError, is_out_of_memory
 
-_COMMANDS = {
-    "fit": "train a model, or continue the run in its folder",
-    "validate": "score a checkpoint on the validation data",
-    "test": "score a checkpoint on the test data",
-    "predict": "run a checkpoint on new input",
-    "mels": "write a vocoder's mels for recordings",
-    "import": "convert an original's checkpoint",
-    "doctor": "print versions and devices, and check that the models run",
-    "configs": "list the shipped recipes, or print one",
-}
 _LOST_RANK = ("Connection closed by peer", "Connection reset by peer")
 _EXAMPLE = "Try: lightning-models fit --config transformer/demo. Add --help to a command for its options."
 
@@ -32,7 +23,7 @@ def main(args: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("lightning-models", description="Train and use classic networks.", epilog=_EXAMPLE)
     parser.add_argument("--version", action="version", version=version("lightning-models"))
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name, summary in _COMMANDS.items():
+    for name, summary in SUMMARIES.items():
         commands.add_parser(name, help=summary)
     command = parser.parse_args(args[:1]).command
     try:
@@ -50,25 +41,32 @@ def main(args: Sequence[str] | None = None) -> None:
 
 
 def _run(command: str, args: list[str]) -> None:
+    parser = command_parser(command)
+    if command in TRAINER_COMMANDS:
+        options, rest = parser.parse_args(args) if args in (["-h"], ["--help"]) else argparse.Namespace(), args
+    elif command in ("import", "mels"):
+        options, rest = parser.parse_known_args(args)
+    else:
+        options, rest = parser.parse_args(args), []
     if command == "configs":
-        parser = argparse.ArgumentParser("lightning-models configs", description=_COMMANDS[command])
-        parser.add_argument("name", nargs="?", help="the recipe to print")
-        _show_recipes(parser.parse_args(args).name)
+        _show_recipes(options.name)
         return
     # Without CANN, torch-npu's automatic loading would break `import torch`. We import it when an NPU is wanted.
     if importlib.util.find_spec("torch_npu") is not None:
         os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
-    from lightning_models.cli import doctor, importing, mels, running
+    from lightning_models.cli import doctor, exporting, importing, mels, running
     from lightning_models.cli.quiet import without_chatter
 
     keep_freed_memory()
     with without_chatter():
         if command == "import":
-            importing.run(args)
+            importing.run(options, rest)
+        elif command == "export":
+            exporting.run(options)
         elif command == "mels":
-            mels.run(args)
+            mels.run(options, rest)
         elif command == "doctor":
-            doctor.run(args)
+            doctor.run(options.accelerator)
         else:
             running.run(command, args)
 

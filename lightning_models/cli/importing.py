@@ -3,7 +3,6 @@
 import argparse
 import json
 import shlex
-from pathlib import Path
 from typing import Any
 
 from lightning_models import catalog
@@ -12,17 +11,7 @@ from lightning_models.reporting import say
 from lightning_models.storage.checkpoint import write_checkpoint
 
 
-def run(args: list[str]) -> None:
-    parser = argparse.ArgumentParser(
-        "lightning-models import",
-        description="Convert an original's checkpoint. No code in it is run.",
-        epilog="Give settings that the files leave open as --NAME VALUE; the model's page in the docs lists them.",
-        allow_abbrev=False,
-    )
-    parser.add_argument("model", choices=catalog.model_names())
-    parser.add_argument("original", type=Path, help="the original's file or folder")
-    parser.add_argument("output", type=Path, help="the checkpoint to write")
-    known, rest = parser.parse_known_args(args)
+def run(known: argparse.Namespace, rest: list[str]) -> None:
     if known.output.exists():
         raise InputError(f"{known.output} exists already. Give another name, or move it away.")
     model, checkpoint = catalog.model_class(known.model).import_original(known.original, **_settings(rest))

@@ -13,17 +13,7 @@ from lightning_models.reporting import say
 from lightning_models.vocoding.module import Vocoder
 
 
-def run(args: list[str]) -> None:
-    own = argparse.ArgumentParser(
-        "lightning-models mels",
-        description="Write a vocoder's mels, as [bands, frames], under the recordings' relative paths.",
-        epilog="Name the vocoder with --ckpt_path or --config. With a config, --model.features.NAME changes a setting.",
-        allow_abbrev=False,
-    )
-    own.add_argument("--input", required=True, help="a recording, a folder or a list")
-    own.add_argument("--output", required=True, help="a folder, or for one recording a .pt or .npy file")
-    own.add_argument("--format", choices=["pt", "npy"], help="by default the output's own ending, or else pt")
-    known, rest = own.parse_known_args(args)
+def run(known: argparse.Namespace, rest: list[str]) -> None:
     sources = gather("predict", rest)
     if sources.model_class is None or not issubclass(sources.model_class, Vocoder):
         raise InputError("Say whose mels to write: give a vocoder's --ckpt_path, or a recipe as --config.")

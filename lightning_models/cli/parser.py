@@ -9,6 +9,7 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.cli import LightningArgumentParser
 
 from lightning_models.callbacks import AveragingSettings, CheckpointSettings, StoppingSettings
+from lightning_models.cli.commands import add_sources_and_targets
 from lightning_models.cli.sources import RUN_OPTIONS, Sources
 from lightning_models.errors import InputError
 from lightning_models.settings import flatten, suggest
@@ -39,15 +40,9 @@ def build_parser(command: str, sources: Sources) -> LightningArgumentParser:
         description="Flags beat configs, which beat the checkpoint. With a recipe or checkpoint, its options show too.",
         allow_abbrev=False,
     )
-    # These were read already, and stand here for --help.
-    parser.add_argument("-c", "--config", help="A shipped recipe's name or a YAML file. May be repeated.")
-    parser.add_argument("--ckpt_path", help="The checkpoint to use, or for `fit` to continue from.")
-    parser.add_argument("--print_config", action="store_true", help="Print the complete settings, and stop.")
+    add_sources_and_targets(parser, command)
     parser.add_argument("--seed_everything", type=int, default=DEFAULT_SEED, help="The seed of all randomness.")
-    if command == "predict":
-        parser.add_argument("--input", help="What to run the model on. For text, - is standard input.")
-        parser.add_argument("--output", help="Where the results go. For text, - is standard output.")
-    else:
+    if command != "predict":
         parser.add_argument(
             "--save_predictions",
             type=bool,
@@ -60,6 +55,8 @@ def build_parser(command: str, sources: Sources) -> LightningArgumentParser:
     if command == "fit":
         parser.add_argument("--loss_scale", type=float | None, help="On an NPU, a fixed loss scale for 16-mixed.")
         parser.add_argument("--original_batch", type=int | None, help="Warn unless the total batch is this size.")
+        parser.add_argument("--compile", type=bool, default=False, help="Run training steps through torch.compile.")
+        parser.add_argument("--tf32", type=bool, default=True, help="On a GPU, train float32 in TensorFloat-32.")
         parser.add_argument(
             "--profile",
             type=int | None,

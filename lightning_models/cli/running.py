@@ -14,6 +14,7 @@ from lightning_models.accelerators import NPUProfiler, TraceProfiler, with_npu
 from lightning_models.accelerators.selection import uses_npu
 from lightning_models.callbacks import PredictionWriter, trainer_arguments
 from lightning_models.callbacks.arguments import progress_bar_unless, with_atomic_io
+from lightning_models.callbacks.fast import FastSteps
 from lightning_models.callbacks.report import ScoreReport
 from lightning_models.callbacks.samples import SampleWriter
 from lightning_models.cli.parser import as_plain, as_yaml, build_parser, parse
@@ -128,7 +129,8 @@ def _profile(built: Namespace, sources: Sources) -> None:
     kind = NPUProfiler if uses_npu(built.trainer.accelerator) else TraceProfiler
     profiler = kind(sources.run_dir / "profile", _PROFILE_WARMUP * window, built.profile * window)
     limits = {"max_steps": _PROFILE_WARMUP + built.profile, "max_epochs": -1, "limit_val_batches": 0}
-    _bare_trainer(built, [], profiler=profiler, enable_model_summary=False, **limits).fit(built.model, built.data)
+    steps = FastSteps(compile=built.compile, tf32=built.tf32)
+    _bare_trainer(built, [steps], profiler=profiler, enable_model_summary=False, **limits).fit(built.model, built.data)
     say(f"Traced {built.profile} steps to {profiler.trace_path}. Open it in Perfetto or at chrome://tracing.")
 
 

@@ -11,7 +11,7 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from lightning_models import catalog
+from lightning_models import catalog, kernels
 from lightning_models.accelerators import runtime, with_npu
 from lightning_models.errors import LightningModelsError
 from lightning_models.training.randomness import seeded_cpu
@@ -20,11 +20,9 @@ _TOLERANCE = 1e-2  # Accelerators may multiply float32 matrices in a shorter for
 
 
 def usable_precisions(kind: str) -> list[str]:
-    module = torch.get_device_module(kind)
+    has_bf16 = kernels.has_bfloat16(torch.device(kind))
     if kind == "cpu":  # Lightning turns 16-mixed into bfloat16 there.
-        is_native = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-        return ["32", "bf16-mixed" if is_native else "bf16-mixed (emulated, so slower than 32)"]
-    has_bf16 = module.is_bf16_supported(including_emulation=False) if hasattr(module, "is_bf16_supported") else False
+        return ["32", "bf16-mixed" if has_bf16 else "bf16-mixed (emulated, so slower than 32)"]
     return ["32", "16-mixed", *(["bf16-mixed"] if has_bf16 else [])]
 
 

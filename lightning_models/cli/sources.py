@@ -16,7 +16,16 @@ from lightning_models.settings import accepted_by
 from lightning_models.storage.checkpoint import RECORD, RUN_SETTINGS, read_checkpoint
 from lightning_models.training.module import BaseModule
 
-RUN_OPTIONS = ("checkpoint", "averaging", "stopping", "save_predictions", "loss_scale", "original_batch")
+RUN_OPTIONS = (
+    "checkpoint",
+    "averaging",
+    "stopping",
+    "save_predictions",
+    "loss_scale",
+    "original_batch",
+    "compile",
+    "tf32",
+)
 """The options of `fit` that go to `trainer_arguments`."""
 # Only these are ever taken from a checkpoint. The others describe the machine, or name classes, which would run code.
 _TRAINER_SETTINGS = (

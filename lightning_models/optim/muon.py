@@ -78,17 +78,18 @@ class Muon(torch.optim.Optimizer):
     def _step_matrices(self, weights: list[Any], group: dict[str, Any]) -> None:
         by_shape = defaultdict(list)
         for weight in weights:
-            state = self.state[weight]
-            if not state:
-                state["momentum_buffer"] = torch.zeros_like(weight)
-            state["momentum_buffer"].lerp_(weight.grad, 1 - group["momentum"])
-            direction = weight.grad.lerp(state["momentum_buffer"], group["momentum"]).flatten(1)
-            by_shape[direction.shape].append((weight, direction))
+            if not self.state[weight]:
+                self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+            by_shape[len(weight), weight.numel() // len(weight)].append(weight)
+        if group["weight_decay"]:
+            torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
         for shape, members in by_shape.items():
-            updates = orthogonalise(torch.stack([direction for _, direction in members]))
-            rate = group["lr"] * _ADAM_UPDATE_RMS * max(shape) ** 0.5
-            for (weight, _), update in zip(members, updates, strict=True):
-                weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update.reshape_as(weight), alpha=rate)
+            grads, momenta = [one.grad for one in members], [self.state[one]["momentum_buffer"] for one in members]
+            torch._foreach_lerp_(momenta, grads, 1 - group["momentum"])
+            directions = torch._foreach_lerp(grads, momenta, group["momentum"])
+            updates = orthogonalise(torch.stack([direction.flatten(1) for direction in directions]))
+            shaped = [update.reshape_as(one) for update, one in zip(updates, members, strict=True)]
+            torch._foreach_sub_(members, shaped, alpha=group["lr"] * _ADAM_UPDATE_RMS * max(shape) ** 0.5)
 
     def _step_adamw(self, weights: list[Any], group: dict[str, Any]) -> None:
         fused = kernels.has_fused_optimizers(weights[0].device)

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_models.optim import OptimizerSettings, ScheduleSettings
 from lightning_models.postnet import originals
@@ -15,6 +15,7 @@ from lightning_models.postnet.architecture import Architecture, Cell
 from lightning_models.postnet.features import PostNetFeatures
 from lightning_models.postnet.network import PostNetNetwork
 from lightning_models.settings import check_range, plain, with_changes
+from lightning_models.storage.onnx_graphs import Graph, write_onnx
 from lightning_models.training.persistent import Assets
 from lightning_models.vocoding.batch import Segments
 from lightning_models.vocoding.module import VOCODER_SCORES, Vocoder
@@ -47,7 +48,9 @@ class PostNet(Vocoder[Architecture]):
     """
 
     name = "postnet"
+    export_formats = ("onnx", "safetensors")
     tables = ("output",)
+    has_fixed_shapes = False
     network: PostNetNetwork
 
     def __init__(
@@ -98,8 +101,18 @@ class PostNet(Vocoder[Architecture]):
 
     def forward(self, mel: Tensor, lengths: Any = None) -> Tensor:
         """Magnitudes [batch, frames, bins] of [batch, frames, bands], as in the originals."""
-        magnitude: Tensor = self.network(mel, None if lengths is None else torch.as_tensor(lengths, device=mel.device))
+        magnitude: Tensor = self.network(mel, None if lengths is None else torch.as_tensor(lengths))
         return magnitude
+
+    def _export(self, path: Path) -> None:
+        mel = torch.zeros(2, 20, self.features.n_mels, device=self.device), {0: "batch", 1: "frames"}
+        write_onnx(
+            Graph(self.network, {"mel": mel}, "magnitude", {"features": plain(self.features)}), self.network, path
+        )
+
+    def compiled_parts(self) -> list[nn.Module]:
+        network = self.network  # The compiler cannot follow a GRU.
+        return [*network.bank, network.projection, network.highway, *([network.skip] if network.skip else [])]
 
     def training_step(self, batch: Segments, batch_idx: int) -> Tensor:
         # Both have zeros as padding.
@@ -107,7 +120,7 @@ class PostNet(Vocoder[Architecture]):
         if batch.bins is not None:
             is_wanted = torch.arange(target.shape[2], device=self.device) < batch.bins[:, None, None]
             target = torch.where(is_wanted, target, magnitude.detach())
-        frames = target.shape[0] * target.shape[1] if batch.lengths is None else batch.lengths.sum()
+        frames = target.shape[0] * target.shape[1] if batch.lengths is None else int(batch.lengths.sum())
         return self.weigh_by_count(F.l1_loss(magnitude, target, reduction="sum") / target.shape[2], frames)
 
     def _clip_loss(self, mel: Tensor, audio: Tensor) -> tuple[Tensor, int]:

@@ -13,10 +13,11 @@ class _Frames:
     """Which frames of a padded batch are real."""
 
     def __init__(self, mel: Tensor, lengths: Tensor | None) -> None:
-        self.mask = self.rows = None
-        if lengths is not None:
-            self.mask = (torch.arange(mel.shape[1], device=mel.device) < lengths[:, None])[..., None]
-            self.rows = self.mask.flatten().nonzero().squeeze(1)
+        self.lengths = self.mask = self.rows = None
+        if lengths is not None:  # With lengths on the host, `nonzero` does not wait for the device.
+            mask = (torch.arange(mel.shape[1], device=lengths.device) < lengths[:, None])[..., None]
+            parts = lengths, mask, mask.flatten().nonzero().squeeze(1)
+            self.lengths, self.mask, self.rows = (kernels.send(part, mel.device) for part in parts)
 
     def cleared(self, sequence: Tensor) -> Tensor:
         """With zeros for padding, which is what a convolution sees past the end of a clip that is alone."""
@@ -92,6 +93,6 @@ class PostNetNetwork(nn.Module):
         start = frames.cleared(self.input(mel))
         hidden = self.highway(self.projection(self._merged_bank(start, frames), frames) + start).transpose(0, 1)
         for gru in self.grus:
-            hidden = gru(hidden, lengths)
+            hidden = gru(hidden, frames.lengths)
         hidden = hidden.transpose(0, 1)
         return frames.cleared(self.skip(mel, frames.mask, hidden, self.output) if self.skip else self.output(hidden))

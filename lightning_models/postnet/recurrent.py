@@ -15,15 +15,21 @@ class _ParakeetGRU(nn.Module):
         self.projection = nn.Linear(inputs, 3 * size)  # Update gate, reset gate and candidate.
         self.gates, self.candidate = nn.Linear(size, 2 * size), nn.Linear(size, size)
 
-    def forward(self, sequence: Tensor) -> tuple[Tensor, Tensor]:
-        """Of [time, batch, inputs], like `nn.GRU`."""
+    def forward(self, sequence: Tensor) -> Tensor:
+        """The states for [time, batch, inputs]."""
         size = self.candidate.in_features
+        if torch.onnx.is_in_onnx_export():  # Its update gate keeps the state, where this one replaces it.
+            signs = torch.cat([sequence.new_full((size,), -1), sequence.new_ones(2 * size)])
+            weights = self.projection.weight, torch.cat([self.gates.weight, self.candidate.weight])
+            biases = torch.cat([self.projection.bias, self.gates.bias, self.candidate.bias]) * signs.repeat(2)
+            reading, recurring = (weight * signs[:, None] for weight in weights)
+            return kernels.onnx_gru(sequence, reading, recurring, biases, resets_product=False)
         for_gates, for_candidate = self.projection(sequence).split([2 * size, size], dim=2)
         states = [sequence.new_zeros(sequence.shape[1], size)]
         for gate_input, candidate_input in zip(for_gates, for_candidate, strict=True):
             update, reset = (gate_input + self.gates(states[-1])).sigmoid().chunk(2, dim=1)
             states.append(states[-1].lerp((candidate_input + self.candidate(reset * states[-1])).tanh(), update))
-        return torch.stack(states[1:]), states[-1]
+        return torch.stack(states[1:])
 
 
 def _reversed(sequence: Tensor, lengths: Tensor | None) -> Tensor:
@@ -43,6 +49,9 @@ class BidirectionalGRU(nn.Module):
     def forward(self, sequence: Tensor, lengths: Tensor | None) -> Tensor:
         """[time, batch, inputs] to [time, batch, 2 * size], in float32 as an NPU wants it."""
         with kernels.without_autocast(sequence):
-            sequence = sequence.float()
-            back = _reversed(self.back(_reversed(sequence, lengths))[0], lengths)
-            return torch.cat([self.ahead(sequence)[0], back], dim=2)
+            inputs = sequence.float(), _reversed(sequence.float(), lengths)
+            if isinstance(self.ahead, nn.GRU) and isinstance(self.back, nn.GRU):
+                ahead, back = kernels.run_grus([self.ahead, self.back], inputs)
+            else:
+                ahead, back = self.ahead(inputs[0]), self.back(inputs[1])
+            return torch.cat([ahead, _reversed(back, lengths)], dim=2)

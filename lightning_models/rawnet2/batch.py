@@ -10,8 +10,7 @@ from torch import Tensor
 from lightning_models.rawnet2.trials import Trials
 
 
-@dataclass
-class Crops:
+class Crops(NamedTuple):
     waveform: Tensor
     """[batch, window]"""
     labels: Tensor

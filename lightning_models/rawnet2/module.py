@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_models.errors import InputError
 from lightning_models.optim import OptimizerSettings, ScheduleSettings
@@ -25,6 +25,7 @@ from lightning_models.rawnet2.trials import Trials
 from lightning_models.rawnet2.windows import any_windows
 from lightning_models.reporting import progress_bar, say
 from lightning_models.settings import check_range, plain, with_changes
+from lightning_models.storage.onnx_graphs import Graph, write_onnx
 from lightning_models.training.evaluation import Evaluation
 from lightning_models.training.module import BaseModule
 from lightning_models.training.persistent import Assets
@@ -80,6 +81,7 @@ class RawNet2(BaseModule[Architecture]):
     """
 
     name = "rawnet2"
+    export_formats = ("onnx", "safetensors")
     tables = ("classifier",)
     nominal_count = 100
     network: RawNet2Network
@@ -180,6 +182,23 @@ class RawNet2(BaseModule[Architecture]):
         self.require_network()
         embeddings: Tensor = self.network(waveform)
         return embeddings
+
+    def _export(self, path: Path) -> None:
+        (rate, window, overlap), whitening = self.windowing, self.scorer().whitening()
+        parts = [torch.from_numpy(part).to(self.device) for part in whitening or ()]
+
+        def embed(waveform: Tensor) -> Tensor:
+            embeddings: Tensor = self.network(waveform)
+            return (embeddings - parts[0]) @ parts[1] if parts else embeddings
+
+        axes = {0: "batch", 1: "samples"} if self.architecture.energy_hop else {0: "batch"}
+        threshold = None if self.scoring.as_norm else self.threshold  # Under AS-norm it is not one of cosines.
+        facts = {"sample_rate": rate, "window": window, "overlap": overlap, "threshold": threshold}
+        graph = Graph(embed, {"waveform": (torch.zeros(2, window, device=self.device), axes)}, "embedding", facts)
+        write_onnx(graph, self.network, path)
+
+    def compiled_parts(self) -> list[nn.Module]:
+        return [self.network.front, *self.network.blocks]  # The compiler cannot follow a GRU.
 
     def training_step(self, batch: Crops, batch_idx: int) -> Tensor:
         (first, last), step = self.margin_steps, self.global_step

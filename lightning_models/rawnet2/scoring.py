@@ -56,6 +56,10 @@ class Scorer:
             values = values.clip(0) / max(values.mean(), 1e-30) + scoring.whitening
             self._matrix = ((vectors / np.sqrt(values)) @ vectors.T).astype(np.float32)
 
+    def whitening(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """The mean that is subtracted and the matrix that is then applied, if whitening is on."""
+        return None if self._matrix is None else (self._parts["mean"], self._matrix)
+
     def finish(self, embeddings: np.ndarray) -> np.ndarray:
         """The network's embeddings as users get them: whitened, if that is on."""
         return embeddings if self._matrix is None else (embeddings - self._parts["mean"]) @ self._matrix

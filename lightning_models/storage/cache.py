@@ -3,12 +3,13 @@
 import hashlib
 import json
 import os
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 
 from filelock import FileLock
 from platformdirs import user_cache_path
+
+from lightning_models.storage.atomic import atomic_folder
 
 
 def default_cache_dir() -> Path:
@@ -35,15 +36,6 @@ def cached_folder(folder: Path, build: Callable[[Path], object]) -> Path:
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_name(f".{folder.name}.lock")):
         if not folder.is_dir():
-            partial = folder.with_name(f".{folder.name}.partial")
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir()
-            try:
+            with atomic_folder(folder) as partial:
                 build(partial)
-                for path in filter(Path.is_file, partial.iterdir()):
-                    with path.open("rb+") as stream:
-                        os.fsync(stream.fileno())
-                partial.rename(folder)
-            finally:
-                shutil.rmtree(partial, ignore_errors=True)
     return folder

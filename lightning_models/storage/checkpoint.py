@@ -7,13 +7,13 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from pytorch_lightning.plugins import CheckpointIO
 
 from lightning_models.errors import InputError
 from lightning_models.storage.atomic import atomic_write
+from lightning_models.storage.safe_tensors import read_safetensors
 
 FORMAT_VERSION = 1
 RECORD = "lightning_models"  # The key of all that we add to Lightning's checkpoint.
@@ -26,9 +26,10 @@ def _load(path: Path) -> dict[str, Any]:
         raise InputError(f"There is no checkpoint file at {path}.{hint}")
     try:
         if path.suffix.lower() == ".safetensors":
-            return safetensors.torch.load_file(path)
-        with torch.serialization.safe_globals([argparse.Namespace]):
-            contents = torch.load(path, map_location="cpu", weights_only=True)
+            contents = read_safetensors(path)
+        else:
+            with torch.serialization.safe_globals([argparse.Namespace]):
+                contents = torch.load(path, map_location="cpu", weights_only=True)
     except (PermissionError, MemoryError):
         raise
     except Exception as error:  # A damaged file fails in any of a dozen ways.

@@ -9,14 +9,14 @@ from dataclasses import asdict
 from typing import Any, ClassVar, Literal, Self, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_models import kernels
 from lightning_models.distributed import copy_from_first_rank_, from_all_ranks
 from lightning_models.errors import InputError, TrainingDivergedError
 from lightning_models.optim.optimizers import OptimizerSettings, build_optimizer
 from lightning_models.optim.schedules import Plateau, ScheduleSettings, learning_rate
-from lightning_models.reporting import say
+from lightning_models.reporting import say, warn
 from lightning_models.settings import check_names, plain, suggest
 from lightning_models.storage.checkpoint import RECORD
 from lightning_models.training import position as loop
@@ -44,6 +44,8 @@ class BaseModule(PersistentModule[_Architecture]):
     """Whether `predict` has nothing to do without `--input`."""
     tables: ClassVar[tuple[str, ...]] = ()
     """Parts of the names of embeddings and output layers, which Muon leaves to AdamW."""
+    has_fixed_shapes: ClassVar[bool] = True
+    """Whether all training batches have one shape, for which the compiler may specialise."""
     loss_unit: ClassVar[float] = 1.0
     """What the training loss is divided by when it is logged."""
     nominal_count: ClassVar[float] = 4096
@@ -122,6 +124,15 @@ class BaseModule(PersistentModule[_Architecture]):
         """How much a training batch holds, by unit: `items`, and perhaps others."""
         raise NotImplementedError
 
+    def compiled_parts(self) -> list[nn.Module]:
+        """The modules that the run option `compile` compiles. Like ones share their compiled code."""
+        return list(self.children())
+
+    def log_loss(self, loss: Tensor) -> None:
+        # For a stock progress bar, Lightning waits for the device at every step. Ours fetches the loss now and then.
+        bar = self.trainer.progress_bar_callback
+        self.log("train/loss", loss, prog_bar=bar is not None and not hasattr(bar, "fetch_loss"), batch_size=1)
+
     def weigh_by_count(self, summed_loss: Tensor, count: Tensor | int) -> Tensor:
         """Return this from `training_step` to train on the mean over the whole update, and to log it."""
         return self._weighting.add(self.trainer, summed_loss, count, self.nominal_count)
@@ -139,6 +150,11 @@ class BaseModule(PersistentModule[_Architecture]):
 
     def setup(self, stage: str) -> None:
         self.seed = from_all_ranks(self.seed)[0]
+        device = self.trainer.strategy.root_device
+        if "bf16" in self.trainer.precision and not kernels.has_bfloat16(device):
+            warn(
+                f"This {device.type} only emulates bfloat16, which is slower than float32. Use --trainer.precision 32."
+            )
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self.optimizer_for("", self.optimizer_settings)
@@ -208,8 +224,9 @@ class BaseModule(PersistentModule[_Architecture]):
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         if (loss := self._weighting.finish(self.trainer, optimizer)) is not None:
-            self.log("train/loss", loss / self.loss_unit, prog_bar=True, batch_size=1)
-        self.log("train/lr", optimizer.param_groups[0]["lr"], batch_size=1)
+            self.log_loss(loss / self.loss_unit)
+        # Lightning would copy a float to the device, and wait for that.
+        self.log("train/lr", torch.full((), optimizer.param_groups[0]["lr"], device=self.device), batch_size=1)
 
     def on_validation_epoch_start(self) -> None:
         # Each rank has batch-norm statistics of its own, and the checkpoint will hold the first rank's.

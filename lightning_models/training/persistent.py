@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import torch
@@ -16,6 +17,7 @@ from lightning_models.optim.parameters import select_parameters
 from lightning_models.reporting import say
 from lightning_models.settings import accepted_by, check_names, flatten, plain, with_changes
 from lightning_models.storage.checkpoint import FORMAT_VERSION, RECORD, check_record, read_checkpoint, write_checkpoint
+from lightning_models.storage.safe_tensors import write_safetensors
 from lightning_models.training.position import runs_in_child_processes
 from lightning_models.training.randomness import derive_seed, seeded_cpu
 from lightning_models.training.weights import RowNames, all_finite, check_fit, load_matching_rows
@@ -46,6 +48,8 @@ class PersistentModule(LightningModule, Generic[_Architecture]):
 
     name: ClassVar[str]
     """The model's folder, and its name in checkpoints."""
+    export_formats: ClassVar[tuple[str, ...]] = ("safetensors",)
+    """A model that adds a format writes it in `_export`."""
     adjustable: ClassVar[tuple[str, ...]] = ()
     """The architecture's fields that may change without making trained weights meaningless."""
 
@@ -227,6 +231,26 @@ class PersistentModule(LightningModule, Generic[_Architecture]):
     def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Write the model as it stands, without a Trainer. The file serves inference and `init_from`, but no resume."""
         write_checkpoint(self.to_checkpoint(), path)
+
+    def export(self, path: str | os.PathLike[str], format: str) -> None:
+        """Write the model to a new `path`, in one of its `export_formats`."""
+        self.require_network()
+        target = Path(path).expanduser()
+        if format not in self.export_formats:
+            raise InputError(f"{type(self).__name__} exports to {' and '.join(self.export_formats)}, not to {format}.")
+        if target.exists():
+            raise InputError(f"{target} exists already. Give another name, or move it away.")
+        if format != "safetensors":
+            with self.inference():
+                self._export(target)
+        elif target.suffix.lower() == ".safetensors":
+            write_safetensors(self.to_checkpoint(), target)
+        else:
+            raise InputError(f"{target} must end in .safetensors, since that is how it is known when it is loaded.")
+
+    def _export(self, path: Path) -> None:
+        """Write the model for its other runtime."""
+        raise NotImplementedError
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lightning_models import kernels
 from lightning_models.transformer.vocabulary import EOS, PAD, Vocabulary
 
 Ids = Sequence[int] | NDArray[np.integer[Any]]
@@ -22,8 +23,7 @@ def pad(sentences: Sequence[Ids]) -> Tensor:
     return torch.from_numpy(padded)
 
 
-@dataclass
-class Pairs:
+class Pairs(NamedTuple):
     """Sentence pairs as ids that end in `</s>`: `source` [pairs, length] and `target` [pairs, length]."""
 
     source: Tensor
@@ -35,7 +35,7 @@ class Pairs:
         return cls(pad(sources), pad(targets), sum(map(len, targets)))
 
     def to(self, device: torch.device) -> "Pairs":
-        return Pairs(self.source.to(device), self.target.to(device), self.target_tokens)
+        return Pairs(kernels.send(self.source, device), kernels.send(self.target, device), self.target_tokens)
 
     @property
     def previous(self) -> Tensor:

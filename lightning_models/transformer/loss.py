@@ -27,23 +27,34 @@ class _ProjectedCrossEntropy(torch.autograd.Function):
         dtype, ids = kernels.compute_dtype(states), len(weight)
         exact = torch.promote_types(dtype, torch.float32)
         real = (target != PAD)[:, None]
-        nll, uniform = (states.new_empty((len(states), 1), dtype=exact) for _ in range(2))
+        log_sums, nll = (states.new_empty((len(states), 1), dtype=exact) for _ in range(2))
         states_grad = torch.empty_like(states) if differentiate else states
         weight_grad = torch.zeros_like(weight) if differentiate else weight
-        with torch.autocast(states.device.type, enabled=False):
+        with kernels.without_autocast(states):
             # Zeroed states keep padding out of the weight's gradient, with no host synchronisation.
             inputs, matrix = (states * real).to(dtype), weight.to(dtype)
             size = max(kernels.scratch_elements(states.device) // ids, 128)
             for start in range(0, len(states), size):
                 rows = slice(start, start + size)
                 wanted = target[rows, None]
-                log_probs = kernels.linear(inputs[rows], matrix).log_softmax(1, dtype=exact)  # [chunk, ids]
-                nll[rows], uniform[rows] = -log_probs.gather(1, wanted), -log_probs.mean(1, keepdim=True)
-                if differentiate:
-                    grad = log_probs.exp_().sub_(smoothing / ids)
-                    grad = grad.scatter_(1, wanted, grad.gather(1, wanted) - (1 - smoothing)).to(dtype)
-                    states_grad[rows] = kernels.linear(grad, matrix.T) * real[rows]
-                    kernels.add_product_(weight_grad, grad.T, inputs[rows])
+                logits = kernels.linear(inputs[rows], matrix).to(exact)  # [chunk, ids]
+                right, peaks = logits.gather(1, wanted), logits.amax(1, keepdim=True)
+                odds = logits.sub_(peaks).exp_()
+                sums = odds.sum(1, keepdim=True)
+                log_sums[rows], nll[rows] = sums.log() + peaks, sums.log() + (peaks - right)
+                if differentiate:  # The division by `sums` is left to the narrow side of each product.
+                    odds = odds.scatter_(1, wanted, odds.gather(1, wanted) - (1 - smoothing) * sums)
+                    if dtype == torch.float16:  # It cannot hold them undivided.
+                        odds, sums = odds.div_(sums), torch.ones_like(sums)
+                    odds = odds.to(dtype)
+                    states_grad[rows] = kernels.linear(odds, matrix.T) / sums
+                    kernels.add_product_(weight_grad, odds.T, (inputs[rows] / sums).to(dtype))
+            # Smoothing meets the logits only through their mean, which is a product with the mean weight.
+            centre = weight.to(exact).mean(0)
+            uniform = log_sums - inputs.to(exact) @ centre[:, None]
+            if differentiate:
+                states_grad.sub_(centre, alpha=smoothing).mul_(real)
+                weight_grad.sub_(inputs.sum(0, dtype=exact), alpha=smoothing / ids)
         ctx.save_for_backward(states_grad, weight_grad)
         smoothed, nll = nll.lerp(uniform, smoothing) * real, nll * real
         ctx.mark_non_differentiable(smoothed, nll)

@@ -10,13 +10,15 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from lightning_models import kernels
 from lightning_models.distributed import all_ranks_together, from_all_ranks
 from lightning_models.errors import InputError
 from lightning_models.optim import OptimizerSettings, ScheduleSettings
 from lightning_models.reporting import say, warn, warn_on_this_rank
 from lightning_models.settings import check_range, with_changes
+from lightning_models.storage.atomic import atomic_folder
 from lightning_models.storage.checkpoint import RECORD, RUN_SETTINGS
 from lightning_models.training.accumulation import AccumulationByEpoch
 from lightning_models.training.evaluation import Evaluation
@@ -27,6 +29,7 @@ from lightning_models.training.weights import RowNames
 from lightning_models.transformer import fairseq
 from lightning_models.transformer.architecture import Architecture, FinalNorm, Norm, Positions, Preset, Tying
 from lightning_models.transformer.batch import Lines, Pairs, ParallelData
+from lightning_models.transformer.ctranslate import write_ctranslate2
 from lightning_models.transformer.decoding import Hypothesis, Search
 from lightning_models.transformer.loss import Losses, projected_cross_entropy
 from lightning_models.transformer.network import TransformerNetwork
@@ -75,6 +78,7 @@ class Transformer(BaseModule[Architecture]):
         sampling_temperature: Log-probabilities are divided by this before each draw.
         sampling_seed: Decides the draws, together with each source.
         ensemble: Checkpoints with the same dictionaries, whose probabilities are averaged with this model's.
+        int8: Translate in 8-bit integers, on an x86 processor. That is faster for wide networks, and slightly worse.
         prefix_size: When scoring, so many tokens at the start of each reference are forced.
         bleu_lowercase: Score lower-cased text.
         bleu_tokenizer: sacreBLEU's tokenizer. Null follows the target language.
@@ -84,8 +88,10 @@ class Transformer(BaseModule[Architecture]):
     """
 
     name = "transformer"
+    export_formats = ("ctranslate2", "safetensors")
     adjustable = ("dropout", "attention_dropout", "activation_dropout")
     tables = ("embedding", "output")
+    has_fixed_shapes = False
     loss_unit = math.log(2)  # Bits per token, as the originals report it.
     network: TransformerNetwork
     vocabulary: Vocabulary
@@ -126,6 +132,7 @@ class Transformer(BaseModule[Architecture]):
         sampling_temperature: float = Search.sampling_temperature,
         sampling_seed: int = Search.sampling_seed,
         ensemble: Sequence[str | Path] = (),
+        int8: bool = False,
         prefix_size: int = 0,
         bleu_lowercase: bool = False,
         bleu_tokenizer: str | None = None,
@@ -167,7 +174,7 @@ class Transformer(BaseModule[Architecture]):
         self.search = Search(
             beam, 1, lenpen, unkpen, unnormalized, min_len, max_len_a, max_len_b, no_early_stop, *draws
         )
-        self.prefix_size, self._speed = prefix_size, Speed()
+        self.int8, self.prefix_size, self._speed = int8, prefix_size, Speed()
         check_range(self, "prefix_size", low=0)
         self._ensemble = self._members(ensemble)  # In a plain list, so that they stay out of the state dict.
         self.hparams["ensemble"] = []  # A checkpoint must never need other files.
@@ -233,6 +240,13 @@ class Transformer(BaseModule[Architecture]):
                         f"Out of memory on the largest batch, of {rows:,} pairs of {length:,} tokens, which is tried "
                         "first. Lower --data.max_tokens, and raise --trainer.accumulate_grad_batches to keep the total."
                     )
+
+    def _export(self, path: Path) -> None:
+        with atomic_folder(path) as folder:
+            write_ctranslate2(self.network, self.vocabulary, self.search, folder)
+
+    def compiled_parts(self) -> list[nn.Module]:
+        return [*self.network.encoder.layers, *self.network.decoder.layers]
 
     def _mean_loss(self, pairs: Pairs) -> Tensor:
         return self._losses(pairs).total / pairs.target_tokens
@@ -300,6 +314,8 @@ class Transformer(BaseModule[Architecture]):
                 if any(model.vocabulary.symbols(side) != self.vocabulary.symbols(side) for side in SIDES):
                     raise InputError(f"ensemble[{number}] has other dictionaries than this model. Leave it out.")
             networks = [self.network, *(model.to(self.device).network for model in others)]
+            if changes.pop("int8", self.int8):
+                networks = [kernels.in_int8(network) for network in networks]
             yield Translator(networks, self.vocabulary, with_changes(self.search, changes), speed)
 
     @staticmethod
@@ -329,7 +345,7 @@ class Transformer(BaseModule[Architecture]):
     ) -> list[list[Hypothesis]]:
         """The `nbest` best hypotheses for each list of ids, which must end in `</s>`, each beginning with its prefix.
 
-        `search` overrides the model's settings from `beam` to `ensemble`, and may give `nbest`. Here `ensemble` takes
+        `search` overrides the model's settings from `beam` to `int8`, and may give `nbest`. Here `ensemble` takes
         models as well as paths.
         """
         with self._translator(search, Speed()) as translator:

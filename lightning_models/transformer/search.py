@@ -3,10 +3,31 @@
 import math
 
 import torch
+from torch import Tensor
 
 from lightning_models.errors import InputError
 from lightning_models.transformer.decoding import DAMAGED, Decoding, Hypothesis, Search, best_first
 from lightning_models.transformer.vocabulary import EOS
+
+_GROUP = 32
+
+
+def best_continuations(log_probs: Tensor, sums: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The top `count` of `(log_probs + sums).flatten(1)`, for [sentences, hypotheses, ids] and [sentences, hypotheses, 1].
+
+    A maximum is ten times faster than `topk`, and the best can only lie in the groups with the best maxima.
+    """
+    (sentences, width, ids), groups = log_probs.shape, log_probs.shape[2] // _GROUP
+    if groups < 2 * count:
+        return (log_probs + sums).flatten(1).topk(min(count, width * ids))
+    whole, device = groups * _GROUP, log_probs.device
+    maxima = log_probs[:, :, :whole].unflatten(2, (_GROUP, groups)).amax(2).add_(sums)
+    leading = maxima.flatten(1).topk(count, sorted=False).indices[:, :, None]
+    members = leading // groups * ids + leading % groups + torch.arange(0, whole, groups, device=device)
+    rest = torch.arange(width, device=device)[:, None] * ids + torch.arange(whole, ids, device=device)
+    places = torch.cat([members.flatten(1), rest.flatten().expand(sentences, -1)], dim=1)
+    best, picks = (log_probs.flatten(1).gather(1, places) + sums[:, :, 0].gather(1, places // ids)).topk(count)
+    return best, places.gather(1, picks)
 
 
 def beam_search(decoding: Decoding) -> list[list[Hypothesis]]:
@@ -21,8 +42,7 @@ def beam_search(decoding: Decoding) -> list[list[Hypothesis]]:
     for step in range(max(limits) + 1):
         live, log_probs = decoding.live, decoding.log_probabilities(tokens[:, -1:], step)
         _, width, ids = log_probs.shape
-        totals = log_probs.add_(sums[:, -1].view(-1, width, 1)).flatten(1)
-        best, choices = totals.topk(min(2 * beam, totals.shape[1]))  # [sentences, candidates]
+        best, choices = best_continuations(log_probs, sums[:, -1].view(-1, width, 1), 2 * beam)
         parents = choices // ids + torch.arange(len(live), device=device)[:, None] * width
         words = choices % ids
 

@@ -1,6 +1,5 @@
 """The two steps between raw text and an older model's symbols: Moses's tokenizer, and BPE codes."""
 
-import importlib
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from lightning_models.errors import InputError
+from lightning_models.extras import require
 from lightning_models.storage.text import read_lines
 
 Side = Literal["source", "target"]
@@ -18,15 +18,6 @@ WORD_START = "▁"
 """Sentencepiece's mark."""
 _WORD_END = "</w>"
 _CURRENT_VERSION, _FIRST_VERSION = "#version: 0.2", "#version: 0.1"
-
-
-def _from_extra(module: str, name: str) -> Any:
-    try:
-        return getattr(importlib.import_module(module), name)
-    except ImportError:
-        raise InputError(
-            f"This model's text needs {module.partition('.')[0]}. Install it: pip install 'lightning-models[moses]'"
-        ) from None
 
 
 @dataclass(frozen=True)
@@ -48,12 +39,12 @@ class Moses:
 
     @cached_property
     def _tokenizers(self) -> dict[Side, Any]:
-        kind = _from_extra("sacremoses", "MosesTokenizer")
+        kind = require("sacremoses", "moses").MosesTokenizer
         return {"source": kind(self.source_lang), "target": kind(self.target_lang)}
 
     @cached_property
     def _detokenizers(self) -> dict[Side, Any]:
-        kind = _from_extra("sacremoses", "MosesDetokenizer")
+        kind = require("sacremoses", "moses").MosesDetokenizer
         return {"source": kind(self.source_lang), "target": kind(self.target_lang)}
 
     def tokenize(self, sentence: str, side: Side) -> str:
@@ -90,4 +81,4 @@ def bpe_symbols(codes: str) -> set[str]:
 
 
 def bpe_splitter(codes: str) -> Any:
-    return _from_extra("subword_nmt.apply_bpe", "BPE")(io.StringIO(codes))
+    return require("subword_nmt.apply_bpe", "moses").BPE(io.StringIO(codes))

@@ -116,7 +116,7 @@ class Translator:
             while len(found) < len(order):
                 size = max(_TOKENS_PER_BATCH // (search.beam * max(len(sources[order[len(found)]]), 16)), 1)
                 indices = order[len(found) : len(found) + size]
-                source = pad([sources[index] for index in indices]).to(self.networks[0].output.weight.device)
+                source = pad([sources[index] for index in indices]).to(next(self.networks[0].parameters()).device)
                 decoding = Decoding(self.networks, source, search, [prefixes[index] for index in indices])
                 found.update(zip(indices, sample(decoding) if search.sampling else beam_search(decoding), strict=True))
                 bar.update(len(indices))

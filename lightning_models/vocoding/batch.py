@@ -7,16 +7,15 @@ import numpy as np
 from torch import Tensor
 
 
-@dataclass
-class Segments:
+class Segments(NamedTuple):
     """A training batch."""
 
     mel: Tensor
     """[batch, bands, frames]"""
     target: Tensor
     """WaveGlow's audio [batch, samples], or the post-net's magnitudes [batch, frames, bins]."""
-    lengths: Tensor | None
-    """Each item's frames, if there is padding."""
+    lengths: np.ndarray | None
+    """Each item's frames, if there is padding. The host needs them."""
     samples: int
     """How much sound the batch stands for."""
     bins: Tensor | None = None

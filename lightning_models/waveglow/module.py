@@ -7,12 +7,13 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_models.audio.arrays import as_mel, check_mel
 from lightning_models.errors import InputError
 from lightning_models.optim import OptimizerSettings, ScheduleSettings
 from lightning_models.settings import check_range, plain, with_changes
+from lightning_models.storage.onnx_graphs import Graph, write_onnx
 from lightning_models.training.persistent import Assets
 from lightning_models.vocoding.batch import Segments
 from lightning_models.vocoding.module import VOCODER_SCORES, Vocoder
@@ -20,6 +21,7 @@ from lightning_models.waveglow import nvidia
 from lightning_models.waveglow.architecture import Architecture
 from lightning_models.waveglow.features import WaveGlowFeatures
 from lightning_models.waveglow.network import Encoded, WaveGlowNetwork
+from lightning_models.waveglow.synthesis import FoldedNetwork
 from lightning_models.waveglow.voice import Sampling, Voice
 
 _FEATURES, _OPTIMIZER, _SCHEDULE = WaveGlowFeatures(), OptimizerSettings(name="adam", lr=1e-4), ScheduleSettings()
@@ -55,6 +57,7 @@ class WaveGlow(Vocoder[Architecture]):
     """
 
     name = "waveglow"
+    export_formats = ("onnx", "safetensors")
     tables = ("mix", "start", "end")
     nominal_count = 12
     network: WaveGlowNetwork
@@ -117,6 +120,17 @@ class WaveGlow(Vocoder[Architecture]):
         """The noise `z` for [batch, samples] and [batch, bands, frames], with `log_det` and `loss(sigma)`."""
         encoded: Encoded = self.network(audio, mel)
         return encoded
+
+    def _export(self, path: Path) -> None:
+        inputs = {
+            "mel": (torch.zeros(2, self.features.n_mels, 9, device=self.device), {0: "batch", 2: "frames"}),
+            "noise": (torch.zeros(2, 9, self.features.hop_length, device=self.device), {0: "batch", 1: "frames"}),
+        }
+        graph = Graph(FoldedNetwork(self.network).at_once, inputs, "audio", {"features": plain(self.features)})
+        write_onnx(graph, self.network, path)
+
+    def compiled_parts(self) -> list[nn.Module]:
+        return [flow.wavenet for flow in self.network.each_flow()]
 
     def training_step(self, batch: Segments, batch_idx: int) -> Tensor:
         loss = self.forward(batch.target, batch.mel).loss(self.training_sigma)

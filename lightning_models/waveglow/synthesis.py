@@ -93,6 +93,14 @@ class FoldedNetwork:
         unmixes = torch.linalg.inv(mixes.cpu().double()).to(mixes)
         self.flows = [(flow, flow.wavenet.folded(), unmix) for flow, unmix in zip(flows, unmixes, strict=True)][::-1]
 
+    def at_once(self, mel: Tensor, noise: Tensor) -> Tensor:
+        """[batch, samples] for [batch, bands, frames] and noise [batch, frames, hop], with the whole clip in memory."""
+        conditions = self.condition(self.conditioner.padded(mel.mT, start=True, end=True))
+        signal = noise.unflatten(2, (-1, self.architecture.group)).flatten(1, 2)
+        for flow, wavenet, unmix in self.flows:
+            signal = mixed(flow.uncouple(signal, wavenet(flow.passed(signal), conditions)), unmix)
+        return (signal * self.conditioner.log_gain(conditions).exp()).flatten(1)
+
 
 class Synthesis:
     """One pass over one batch of mels."""

@@ -61,6 +61,14 @@ class FoldedWaveNet(NamedTuple):
     layers: list[FoldedLayer]
     output_bias: Tensor
 
+    def __call__(self, inputs: Tensor, conditions: Tensor) -> Tensor:
+        output, hidden = self.output_bias, with_ones(inputs)
+        for layer in self.layers:
+            activations = layer.activations(hidden, conditions, padding=layer.reach)
+            output = output + kernels.linear(activations, layer.output)
+            hidden = layer.advance(hidden, activations)
+        return output
+
 
 def with_ones(inputs: Tensor) -> Tensor:
     """What the first layer takes. The added channel carries a bias that the convolution's padding does not get."""
@@ -108,9 +116,4 @@ class WaveNet(nn.Module):
 
     def forward(self, inputs: Tensor, conditions: Tensor) -> Tensor:
         """Float32 under any precision."""
-        (layers, output), hidden = self.folded(), with_ones(inputs)
-        for layer in layers:
-            activations = layer.activations(hidden, conditions, padding=layer.reach)
-            output = output + kernels.linear(activations, layer.output)
-            hidden = layer.advance(hidden, activations)
-        return output
+        return self.folded()(inputs, conditions)

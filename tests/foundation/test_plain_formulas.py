@@ -1,12 +1,10 @@
 """The tuned networks compute what the benchmarks compare them with."""
 
-import random
-
 import pytest
 import torch
 
 from benchmarks.plain import biggan, postnet, rawnet2, waveglow
-from lightning_models import BigGAN, PostNet, WaveGlow, kernels
+from lightning_models import BigGAN, PostNet, WaveGlow
 from lightning_models.rawnet2 import Architecture, RawNet2Network
 
 FEATURES = {"n_fft": 64, "win_length": 50, "hop_length": 20, "n_mels": 3}
@@ -58,16 +56,3 @@ def test_biggan(conditioning, training):
         for name, tensor in network.named_buffers():
             tensor.data = before[name]
         assert_same_values_and_gradients(network, network(given, labels), expected)
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_a_long_convolution(seed, monkeypatch):
-    for name, value in {"_LONG_SEQUENCE": 0, "_LONG_MULTIPLIES": 0, "_FAR_DILATION": 3}.items():
-        monkeypatch.setattr(kernels, name, value)
-    draw = random.Random(seed)
-    taps, dilation = draw.randint(1, 5), draw.randint(1, 6)
-    padding = draw.randint(0, span := dilation * (taps - 1))
-    layer = shaken(torch.nn.Conv1d(3, 4, taps, padding=padding, dilation=dilation, bias=seed % 3))
-    layer.sequence = torch.nn.Parameter(torch.randn(2, max(span - 2 * padding, 0) + draw.randint(1, 20), 3))
-    tuned = kernels.convolve(layer.sequence, layer.weight, layer.bias, padding=padding, dilation=dilation)
-    assert_same_values_and_gradients(layer, tuned.mul_(2), 2 * layer(layer.sequence.mT).mT)

@@ -1,0 +1,54 @@
+"""Compilation and TensorFloat-32, for training steps alone."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, cast
+
+import torch
+from pytorch_lightning import Callback, LightningModule, Trainer
+from torch import nn
+
+from lightning_models import kernels
+from lightning_models.training.module import BaseModule
+
+_Forwards = list[tuple[nn.Module, Callable[..., Any]]]
+
+
+def compile_forwards(model: BaseModule[Any]) -> _Forwards:
+    return [(part, torch.compile(part.forward, dynamic=not model.has_fixed_shapes)) for part in model.compiled_parts()]
+
+
+@contextmanager
+def replaced_forwards(forwards: _Forwards) -> Iterator[None]:
+    for part, forward in forwards:
+        part.forward = forward
+    try:
+        yield
+    finally:
+        for part, _ in forwards:
+            del part.forward
+
+
+class FastSteps(Callback):
+    """Outside a training step the model is as it was, so checkpoints keep their keys and scores stay exact."""
+
+    def __init__(self, *, compile: bool, tf32: bool) -> None:
+        self.compile, self.tf32 = compile, tf32
+        self._forwards: _Forwards = []
+        self._step = ExitStack()
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._forwards = compile_forwards(cast(BaseModule[Any], pl_module)) if self.compile else []
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+        self._step.enter_context(kernels.tensor_float32(pl_module.device, self.tf32))
+        self._step.enter_context(replaced_forwards(self._forwards))
+
+    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        self._step.close()
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self._step.close()
+        self._forwards = []
+
+    on_exception = on_train_end

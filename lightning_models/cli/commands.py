@@ -1,0 +1,65 @@
+"""Each command's own options. Nothing here needs torch, so `--help` answers at once."""
+
+from argparse import ArgumentParser
+from pathlib import Path
+
+from lightning_models import catalog
+
+SUMMARIES = {
+    "fit": "train a model, or continue the run in its folder",
+    "validate": "score a checkpoint on the validation data",
+    "test": "score a checkpoint on the test data",
+    "predict": "run a checkpoint on new input",
+    "mels": "write a vocoder's mels, as [bands, frames], under the recordings' relative paths",
+    "import": "convert an original's checkpoint, running no code from it",
+    "export": "write a checkpoint's model for another runtime, or without its training state",
+    "doctor": "print versions and devices for a bug report, and check that the models run",
+    "configs": "list the shipped recipes, or print one",
+}
+TRAINER_COMMANDS = ("fit", "validate", "test", "predict")
+_MORE = (
+    "Add --config RECIPE or --ckpt_path CKPT to --help for all options, among them --model.*, --data.*, --trainer.*."
+)
+_EPILOGS = {
+    **dict.fromkeys(TRAINER_COMMANDS, _MORE),
+    "mels": "Name the vocoder with --ckpt_path or --config. With a config, --model.features.NAME changes a setting.",
+    "import": "Give settings that the files leave open as --NAME VALUE; the model's page in the docs lists them.",
+}
+
+
+def add_sources_and_targets(parser: ArgumentParser, command: str) -> None:
+    """What the Trainer's commands take whatever the model."""
+    parser.add_argument("-c", "--config", help="A shipped recipe's name or a YAML file. May be repeated.")
+    parser.add_argument("--ckpt_path", help="The checkpoint to use, or for `fit` to continue from.")
+    parser.add_argument("--print_config", action="store_true", help="Print the complete settings, and stop.")
+    if command == "predict":
+        parser.add_argument("--input", help="What to run the model on. For text, - is standard input.")
+        parser.add_argument("--output", help="Where the results go. For text, - is standard output.")
+
+
+def command_parser(command: str) -> ArgumentParser:
+    name, summary = f"lightning-models {command}", SUMMARIES[command]
+    description = f"{summary[0].upper()}{summary[1:]}."
+    parser = ArgumentParser(name, description=description, epilog=_EPILOGS.get(command), allow_abbrev=False)
+    add = parser.add_argument
+    if command in TRAINER_COMMANDS:
+        add_sources_and_targets(parser, command)
+        add("--data.data_dir", metavar="DIR", help="The data.")
+        add("--trainer.default_root_dir", metavar="RUN", help="The folder for what the command writes.")
+    elif command == "mels":
+        add("--input", required=True, help="a recording, a folder or a list")
+        add("--output", required=True, help="a folder, or for one recording a .pt or .npy file")
+        add("--format", choices=["pt", "npy"], help="by default the output's own ending, or else pt")
+    elif command == "import":
+        add("model", choices=catalog.model_names())
+        add("original", type=Path, help="the original's file or folder")
+        add("output", type=Path, help="the checkpoint to write")
+    elif command == "export":
+        add("--ckpt_path", required=True, help="the checkpoint")
+        add("--format", required=True, choices=["onnx", "ctranslate2", "safetensors"])
+        add("--output", required=True, help="a new file, or for ctranslate2 a new folder")
+    elif command == "doctor":
+        add("--accelerator", choices=["auto", "cpu", "cuda", "mps", "npu"], default="auto")
+    else:
+        add("name", nargs="?", help="the recipe to print")
+    return parser

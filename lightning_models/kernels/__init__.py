@@ -1,0 +1,49 @@
+"""Every choice of kernel or precision that depends on the device. Models never test for a device themselves."""
+
+from lightning_models.kernels.convolutions import convolve, convolve_image, in_image_layout, max_pool
+from lightning_models.kernels.devices import (
+    can_pin_memory,
+    compute_dtype,
+    has_bfloat16,
+    has_fused_optimizers,
+    is_eager_float32_on_cpu,
+    is_traced,
+    orthogonalisation_dtype,
+    peak_memory_bytes,
+    scratch_elements,
+    send,
+    tensor_float32,
+    without_autocast,
+)
+from lightning_models.kernels.int8 import in_int8
+from lightning_models.kernels.layers import attend, dropout
+from lightning_models.kernels.products import Linear, add_linear, add_product_, linear
+from lightning_models.kernels.recurrence import onnx_gru, run_grus
+
+__all__ = [
+    "Linear",
+    "add_linear",
+    "add_product_",
+    "attend",
+    "can_pin_memory",
+    "compute_dtype",
+    "convolve",
+    "convolve_image",
+    "dropout",
+    "has_bfloat16",
+    "has_fused_optimizers",
+    "in_image_layout",
+    "in_int8",
+    "is_eager_float32_on_cpu",
+    "is_traced",
+    "linear",
+    "max_pool",
+    "onnx_gru",
+    "orthogonalisation_dtype",
+    "peak_memory_bytes",
+    "run_grus",
+    "scratch_elements",
+    "send",
+    "tensor_float32",
+    "without_autocast",
+]

@@ -1,0 +1,30 @@
+"""Attention and dropout."""
+
+import math
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_models.kernels.devices import is_traced
+
+
+def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """Unscaled attention with one head over [batch, positions, width], where the values are the widest."""
+    if queries.is_cpu:  # Its fused kernel needs equal widths, and zeros change no product.
+        queries, keys = (F.pad(part, (0, values.shape[2] - part.shape[2])) for part in (queries, keys))
+    return F.scaled_dot_product_attention(queries[:, None], keys[:, None], values[:, None], scale=1.0)[:, 0]
+
+
+def dropout(values: Tensor, probability: float, training: bool) -> Tensor:
+    """`F.dropout`. Torch's generator is slow on a CPU, so there it only seeds one that gives 16 bits a value."""
+    if not training or probability == 0:
+        return values
+    if not values.is_cpu or is_traced():
+        return F.dropout(values, probability)
+    words = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(math.ceil(values.numel() / 4))
+    draws = torch.from_numpy(np.asarray(words).view(np.int16))[: values.numel()].view(values.shape)
+    threshold = math.floor(probability * 2**16) - 2**15
+    # Comparing in place keeps the mask a float; conversions from bool are not vectorised.
+    return values * draws.float().ge_(threshold).div_(1 - probability).to(values.dtype)

@@ -1,0 +1,97 @@
+"""Matrix products through the fastest library for the processor."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lightning_models.kernels.devices import compute_dtype, is_eager_float32_on_cpu, is_traced
+
+_ONEDNN_MIN_MULTIPLIES = 1 << 23  # Below this, oneDNN's set-up costs more than it saves.
+
+
+@functools.cache
+def _onednn_min_width() -> float:
+    """The output width from which oneDNN multiplies faster than MKL.
+
+    On AMD processors MKL leaves AVX-512 unused, and with AVX2 it loses a third of its speed on wide outputs.
+    """
+    is_amd = torch.cpu.get_capabilities().get("sse4a")  # No other maker has SSE4a.
+    if not (is_amd and torch.backends.mkldnn.is_available()):
+        return math.inf
+    return 0 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 1024
+
+
+def is_mkl_slow() -> bool:
+    return _onednn_min_width() == 0
+
+
+def _may_use_onednn(rows: Tensor, weight: Tensor) -> bool:
+    return (
+        is_eager_float32_on_cpu(rows)
+        and max(weight.shape) >= _onednn_min_width()
+        and weight.dtype == torch.float32
+        and rows.dim() > 1
+        and rows.numel() * len(weight) >= _ONEDNN_MIN_MULTIPLIES
+    )
+
+
+def _prefers_onednn(rows: Tensor, weight: Tensor) -> bool:
+    # It copies transposed rows first, which only AVX-512 makes up for.
+    return len(weight) >= _onednn_min_width() and (rows.is_contiguous() or _onednn_min_width() == 0)
+
+
+class _MixedLinear(torch.autograd.Function):
+    """Picks the library for each of a linear layer's three products."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(rows, weight)
+        if not _prefers_onednn(rows, weight):
+            return F.linear(rows, weight, bias)
+        product: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+        return product
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        rows, weight = ctx.saved_tensors
+        need_rows, need_weight, need_bias = ctx.needs_input_grad
+        return (
+            linear(grad, weight.T) if need_rows else None,
+            linear(grad.T, rows.T) if need_weight else None,
+            grad.sum(0) if need_bias else None,
+        )
+
+
+def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` through the fastest matrix library for this processor."""
+    if not _may_use_onednn(rows, weight):
+        return F.linear(rows, weight, bias)
+    product: Tensor = _MixedLinear.apply(rows.flatten(0, -2), weight, bias)  # type: ignore[no-untyped-call]
+    return product if rows.dim() == 2 else product.unflatten(0, rows.shape[:-1])
+
+
+def add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total += left @ right`, without a temporary where the library allows it."""
+    if left.dtype == total.dtype and not (_may_use_onednn(left, right.T) and _prefers_onednn(left, right.T)):
+        total.addmm_(left, right)
+    else:
+        total += linear(left, right.T)
+
+
+def add_linear(total: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
+    """`total + linear(rows, weight)`, which may overwrite `total`."""
+    if torch.is_grad_enabled() or is_traced() or not total.is_contiguous() or compute_dtype(rows) != weight.dtype:
+        return linear(rows, weight).add_(total)
+    add_product_(total.flatten(0, -2), rows.flatten(0, -2), weight.T)
+    return total
+
+
+class Linear(nn.Linear):
+    """`nn.Linear` on the kernel that `linear` picks."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)

@@ -1,0 +1,96 @@
+"""Each hand-written kernel against torch's own, on seeded random shapes."""
+
+import random
+
+import pytest
+import torch
+from torch import nn
+
+from lightning_models import InputError, kernels
+from lightning_models.kernels import convolutions, products, winograd
+from tests.foundation.test_plain_formulas import assert_same_values_and_gradients, shaken
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_long_convolution(seed, monkeypatch):
+    for name, value in {"_LONG_SEQUENCE": 0, "_LONG_MULTIPLIES": 0, "_FAR_DILATION": 3}.items():
+        monkeypatch.setattr(convolutions, name, value)
+    draw = random.Random(seed)
+    taps, dilation = draw.randint(1, 5), draw.randint(1, 6)
+    padding = draw.randint(0, span := dilation * (taps - 1))
+    layer = shaken(torch.nn.Conv1d(3, 4, taps, padding=padding, dilation=dilation, bias=seed % 3))
+    layer.sequence = torch.nn.Parameter(torch.randn(2, max(span - 2 * padding, 0) + draw.randint(1, 20), 3))
+    tuned = kernels.convolve(layer.sequence, layer.weight, layer.bias, padding=padding, dilation=dilation)
+    assert_same_values_and_gradients(layer, tuned.mul_(2), 2 * layer(layer.sequence.mT).mT)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_winograd_on_a_sequence(seed, monkeypatch):
+    draw = random.Random(seed)
+    monkeypatch.setattr(winograd, "scratch_elements", lambda _: draw.choice([0, 1 << 21]))
+    taps, dilation = draw.choice([3, 3, draw.randint(3, 17)]), draw.randint(1, 5)
+    padding = draw.randint(0, span := dilation * (taps - 1))
+    layer = shaken(nn.Conv1d(3, 4, taps, padding=padding, dilation=dilation, bias=seed % 3))
+    layer.sequence = nn.Parameter(torch.randn(draw.randint(1, 3), max(span - 2 * padding, 0) + draw.randint(1, 60), 3))
+    tuned = winograd.convolve(layer.sequence, layer.weight, layer.bias, padding, dilation)
+    assert_same_values_and_gradients(layer, tuned.mul_(2), 2 * layer(layer.sequence.mT).mT)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_winograd_on_an_image(seed):
+    draw, layer = random.Random(seed), shaken(nn.Conv2d(3, 4, 3, padding=1, bias=seed % 3))
+    layer.image = nn.Parameter(torch.randn(draw.randint(1, 3), 3, draw.randint(1, 13), draw.randint(1, 13)))
+    tuned = winograd.convolve(layer.image, layer.weight, layer.bias, 1, 1)
+    assert_same_values_and_gradients(layer, tuned.mul_(2), 2 * layer(layer.image))
+
+
+@pytest.mark.parametrize(
+    ("shape", "taps"), [((1, 600, 256), 3), ((1, 600, 256), 5), ((1, 600, 256), 16), ((4, 256, 16, 16), 3)]
+)
+def test_winograd_is_chosen_for_wide_layers_and_rounds_to_five_digits(shape, taps, monkeypatch):
+    monkeypatch.setattr(products, "_onednn_min_width", lambda: 1024)
+    torch.manual_seed(0)
+    values, is_image = torch.randn(shape), len(shape) == 4
+    layer = (nn.Conv2d if is_image else nn.Conv1d)(256, 256, taps, padding=1).requires_grad_(False)
+    assert winograd.pays(values, layer.weight, 1, 1)
+    if is_image:
+        found, exact = kernels.convolve_image(values, layer.weight, layer.bias), layer.double()(values.double())
+    else:
+        found, exact = (
+            kernels.convolve(values, layer.weight, layer.bias, padding=1),
+            layer.double()(values.double().mT).mT,
+        )
+    assert (found - exact).norm() / exact.norm() < 5e-6
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_grus(seed):
+    draw = random.Random(seed)
+    count, layers, shape = draw.randint(1, 2), draw.randint(1, 2), (1 + seed, draw.randint(1, 3), 4)
+    grus = shaken(nn.ModuleList(nn.GRU(4, 5, layers) for _ in range(count)))
+    grus.inputs = nn.Parameter(torch.randn(count, *shape))
+    plain = torch.stack([gru(sequence)[0] for gru, sequence in zip(grus, grus.inputs, strict=True)])
+    assert_same_values_and_gradients(grus, torch.stack(kernels.run_grus(list(grus), grus.inputs.unbind())), plain)
+
+
+@torch.no_grad()
+def test_int8_is_close_for_rows_of_any_size_and_does_not_overflow():
+    torch.manual_seed(0)
+    network, rows = nn.Sequential(nn.Linear(256, 64, bias=False)), torch.randn(6, 256)
+    network[0].weight[0], rows[0], rows[1] = 0.1, 3, 0
+    rows[2] *= 1e4
+    found, exact = kernels.in_int8(network)(rows), network(rows)
+    assert ((found - exact).norm(dim=1) <= 0.02 * exact.norm(dim=1)).all()
+    assert torch.equal(found[3:4], kernels.in_int8(network)(rows[3:4]))
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_int8_is_kept_until_the_weights_change(fused):
+    network = nn.Sequential(nn.Linear(8, 8))
+    first = kernels.in_int8(network)
+    assert kernels.in_int8(network) is first
+    network(torch.ones(8)).sum().backward()
+    torch.optim.Adam(network.parameters(), fused=fused).step()
+    assert kernels.in_int8(network) is not first
+    with pytest.raises(InputError, match="float32"):
+        kernels.in_int8(network.double())
