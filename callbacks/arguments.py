@@ -43,7 +43,7 @@ def trainer_arguments(
 
     `trainer` holds further Trainer arguments. Its callbacks, loggers and plugins are added to ours.
     An NPU is found and set up by `with_npu`, which takes `loss_scale`. A run whose total batch is not `original_batch`
-    gets a warning. Training steps run through `torch.compile` with `compile`, and on a GPU in TensorFloat-32 with `tf32`.
+    gets a warning. `compile` runs training steps through `torch.compile`, and `tf32` lets a GPU round their products.
     Pass `ckpt_path="last"` to `fit`, and the same call starts the run or continues it.
     """
     trainer = with_npu(loss_scale, **trainer)

@@ -128,7 +128,8 @@ class PostNet(Vocoder[Architecture]):
         return F.l1_loss(self.forward(mel.T[None])[0].float(), target), len(target)
 
     def _resynthesise(self, mel: Tensor) -> Tensor:
-        magnitude = self.forward(mel.T[None].to(self.device))[0].float().cpu().T
+        frames = mel.T.clone(memory_format=torch.contiguous_format)  # Rounding depends on the layout.
+        magnitude = self.forward(frames[None].to(self.device))[0].float().cpu().T
         return self.architecture.features.griffin_lim(magnitude, self.griffin_lim_iterations, self.power)
 
     def vocode(self, mel: Any, lengths: Any = None) -> Tensor:

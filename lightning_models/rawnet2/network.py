@@ -93,7 +93,7 @@ class RawNet2Network(nn.Module):
     def forward(self, waveform: Tensor) -> Tensor:
         """Embeddings [batch, embedding_size], not normalised, of [batch, window]."""
         sizes = self.architecture
-        if waveform.dim() != 2 or (waveform.shape[1] != sizes.window and not sizes.energy_hop):
+        if waveform.dim() != 2 or (not sizes.energy_hop and waveform.shape[1] != sizes.window):
             raise InputError(f"The network takes [batch, {sizes.window}], not {list(waveform.shape)}. Use `embed`.")
         # Where windows do not meet in batch statistics, the early layers take as many as stay in the cache.
         size = sizes.window * sizes.sinc_filters // (sizes.energy_hop or 1)

@@ -34,7 +34,7 @@ def write_safetensors(checkpoint: dict[str, Any], path: Path) -> None:
 def read_safetensors(path: Path) -> Any:
     """The checkpoint or, of another program's file, the tensors by name."""
     tensors = safetensors.torch.load_file(path)
-    with safetensors.safe_open(path, "pt") as file:  # type: ignore[no-untyped-call]
+    with safetensors.safe_open(path, "pt") as file:
         header = (file.metadata() or {}).get(_HEADER_KEY)
     if header is None:
         return tensors

@@ -13,7 +13,7 @@ _GROUP = 32
 
 
 def best_continuations(log_probs: Tensor, sums: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The top `count` of `(log_probs + sums).flatten(1)`, for [sentences, hypotheses, ids] and [sentences, hypotheses, 1].
+    """The top `count` of `(log_probs + sums).flatten(1)`, where the sum is [sentences, hypotheses, ids].
 
     A maximum is ten times faster than `topk`, and the best can only lie in the groups with the best maxima.
     """

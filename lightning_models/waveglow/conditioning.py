@@ -62,7 +62,7 @@ class Upsampler(Conditioner):
 
         def upsample(frames: Tensor) -> Tensor:
             newest_first = frames.unfold(1, taps, 1).flip(3).flatten(2)
-            return kernels.linear(newest_first, matrix, bias).unflatten(2, (steps, -1)).flatten(1, 2)
+            return torch.unflatten(kernels.linear(newest_first, matrix, bias), 2, (steps, -1)).flatten(1, 2)
 
         return upsample
 

@@ -96,7 +96,7 @@ class FoldedNetwork:
     def at_once(self, mel: Tensor, noise: Tensor) -> Tensor:
         """[batch, samples] for [batch, bands, frames] and noise [batch, frames, hop], with the whole clip in memory."""
         conditions = self.condition(self.conditioner.padded(mel.mT, start=True, end=True))
-        signal = noise.unflatten(2, (-1, self.architecture.group)).flatten(1, 2)
+        signal = torch.unflatten(noise, 2, (-1, self.architecture.group)).flatten(1, 2)
         for flow, wavenet, unmix in self.flows:
             signal = mixed(flow.uncouple(signal, wavenet(flow.passed(signal), conditions)), unmix)
         return (signal * self.conditioner.log_gain(conditions).exp()).flatten(1)

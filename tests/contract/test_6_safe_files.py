@@ -2,6 +2,7 @@ import os
 import shutil
 
 import pytest
+import safetensors.torch
 import torch
 from pytorch_lightning import Trainer
 
@@ -92,3 +93,14 @@ def test_an_output_never_replaces_an_input(kit, best, tmp_path):
     (tmp_path / "link").symlink_to("in")
     for output in ("in", "link", checkpoint):
         run("predict", "--ckpt_path", checkpoint, "--input", "in", "--output", output).refused("would overwrite")
+
+
+def test_a_safetensors_export_serves_for_all_but_resuming(kit, fit, best, tmp_path):
+    run("export", "--ckpt_path", best, "--format", "safetensors", "--output", "model.safetensors").succeeded()
+    kind, exported = catalog.model_class(kit.name), tmp_path / "model.safetensors"
+    assert kit.infer(kind.load_from_checkpoint(exported), [1, 2]) == kit.infer(kind.load_from_checkpoint(best), [1, 2])
+    assert not any("optimizer" in name for name in safetensors.torch.load_file(exported))
+    kit.write_inputs(tmp_path / "in", [1])
+    run("predict", "--ckpt_path", exported, "--input", "in", "--output", "out").succeeded()
+    fit(tmp_path / "tuned", "--model.init_from", exported, steps=1).succeeded()
+    fit(tmp_path / "resumed", "--ckpt_path", exported).refused("weights only", "init_from")

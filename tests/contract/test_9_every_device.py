@@ -9,6 +9,7 @@ import torch
 
 from lightning_models.accelerators import NPUAccelerator
 from tests.commands import assert_same_weights, load, run
+from tests.waits import FIRST_STEP, LAST_STEP, WAIT_FLAGS
 
 _COUNTS = {
     "cpu": 2,
@@ -111,3 +112,11 @@ def test_a_run_goes_on_with_another_number_of_ranks_and_says_so(fit, tmp_path):
     assert "had 2 ranks and now has 1" in fit(tmp_path, steps=5).succeeded().err
     assert "had 1 ranks and now has 2" in fit(tmp_path, ranks=2, steps=9).succeeded().err
     assert load(tmp_path)["global_step"] == 9
+
+
+@pytest.mark.parametrize(("device", "ranks"), [_on(device) for device in _COUNTS][1:])
+def test_the_host_waits_for_the_device_once_an_update(fit, tmp_path, device, ranks):
+    unlogged = "--trainer.log_every_n_steps=50", "--trainer.limit_val_batches=0"
+    fit(tmp_path / "run", *WAIT_FLAGS, *unlogged, steps=LAST_STEP, device=device).succeeded()
+    waits = json.loads((tmp_path / "waits.json").read_text())
+    assert len(waits) == LAST_STEP - FIRST_STEP, "\n".join(waits)

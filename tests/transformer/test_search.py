@@ -2,6 +2,7 @@ import json
 import math
 import random
 import re
+import statistics
 
 import numpy as np
 import pytest
@@ -11,7 +12,8 @@ from lightning_models import InputError, Transformer
 from lightning_models.transformer.batch import pad
 from lightning_models.transformer.decoding import Decoding, Search
 from lightning_models.transformer.sampling import sample
-from lightning_models.transformer.search import beam_search
+from lightning_models.transformer.search import beam_search, best_continuations
+from lightning_models.transformer.vocabulary import EOS
 from tests.commands import run
 from tests.transformer.conftest import tiny_network
 
@@ -209,3 +211,25 @@ def test_sampling_from_an_ensemble_after_a_prefix_is_the_same_on_an_npu(fairseq_
     assert (tmp_path / "cpu/predictions/test.txt").read_text() == (
         tmp_path / "simulated/predictions/test.txt"
     ).read_text()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_best_continuations_are_those_of_a_plain_topk(seed):
+    torch.manual_seed(seed)
+    width, ids, count = (int(torch.randint(1, high, ())) for high in (6, 3000, 11))
+    log_probs, sums = torch.randn(3, width, ids), torch.randn(3, width, 1)
+    log_probs[0, :, : ids - 2] = -torch.inf  # As when a token is forced.
+    best, places = best_continuations(log_probs, sums, count)
+    totals = (log_probs + sums).flatten(1)
+    assert torch.equal(best, totals.topk(min(count, width * ids)).values)
+    assert torch.equal(totals.gather(1, places), best)
+    assert all(len(set(row)) == len(row) for row in places.tolist())
+
+
+def test_int8_nearly_follows_float32_whatever_shares_the_batch(fairseq_model):
+    torch.manual_seed(0)
+    ids = len(fairseq_model.vocabulary.source_symbols)
+    sources = [[*torch.randint(4, ids, (length,)).tolist(), EOS] for length in range(2, 12)]
+    exact, rounded = (fairseq_model.generate(sources, int8=int8, max_len_b=4) for int8 in (False, True))
+    assert 0 < statistics.median(abs(a[0].score - b[0].score) for a, b in zip(exact, rounded, strict=True)) < 0.05
+    assert fairseq_model.generate(sources[3:4], int8=True, max_len_b=4)[0][0].tokens == rounded[3][0].tokens
