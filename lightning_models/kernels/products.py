@@ -17,15 +17,18 @@ _ONEDNN_MIN_MULTIPLIES = 1 << 23  # Below this, oneDNN's set-up costs more than 
 def _onednn_min_width() -> float:
     """The output width from which oneDNN multiplies faster than MKL.
 
-    On AMD processors MKL leaves AVX-512 unused, and with AVX2 it loses a third of its speed on wide outputs.
+    On AMD processors MKL loses a third of its speed on wide outputs. It also leaves AVX-512 unused there, which costs
+    little on Zen 4, and half from Zen 5 on.
     """
-    is_amd = torch.cpu.get_capabilities().get("sse4a")  # No other maker has SSE4a.
-    if not (is_amd and torch.backends.mkldnn.is_available()):
+    features = torch.cpu.get_capabilities()
+    if not (features.get("sse4a") and torch.backends.mkldnn.is_available()):  # No other maker has SSE4a.
         return math.inf
-    return 0 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 1024
+    is_zen_5 = features.get("avx_vnni") and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return 0 if is_zen_5 else 1024
 
 
 def is_mkl_slow() -> bool:
+    """Whether MKL reaches only half of oneDNN's speed."""
     return _onednn_min_width() == 0
 
 
@@ -40,8 +43,8 @@ def _may_use_onednn(rows: Tensor, weight: Tensor) -> bool:
 
 
 def _prefers_onednn(rows: Tensor, weight: Tensor) -> bool:
-    # It copies transposed rows first, which only AVX-512 makes up for.
-    return len(weight) >= _onednn_min_width() and (rows.is_contiguous() or _onednn_min_width() == 0)
+    # It copies transposed rows first, which only twice the speed makes up for.
+    return len(weight) >= _onednn_min_width() and (rows.is_contiguous() or is_mkl_slow())
 
 
 class _MixedLinear(torch.autograd.Function):
