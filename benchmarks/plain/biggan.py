@@ -37,8 +37,8 @@ def _normalised(norm: Any, image: Tensor, gain: Tensor, shift: Tensor) -> Tensor
 
 def _attended(layer: Any, image: Tensor) -> Tensor:
     keys, values = (F.max_pool2d(_conv(part, image), 2).flatten(2) for part in (layer.key, layer.value))
-    shares = (_conv(layer.query, image).flatten(2).mT @ keys).softmax(2)
-    return image + layer.gamma * _conv(layer.mix, (values @ shares.mT).unflatten(2, image.shape[2:]))
+    shares = (_conv(layer.query, image).flatten(2).transpose(1, 2) @ keys).softmax(2)
+    return image + layer.gamma * _conv(layer.mix, (values @ shares.transpose(1, 2)).unflatten(2, image.shape[2:]))
 
 
 def generate(network: Any, z: Tensor, labels: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ def _linear(layer: Any, values: Tensor) -> Tensor:
 
 
 def magnitudes(network: Any, mel: Tensor) -> Tensor:
-    bank = [_linear(network.input, mel).mT]
+    bank = [_linear(network.input, mel).transpose(1, 2)]
     for layer in network.bank:
         bank.append(_normed(layer, bank[-1]).relu())
     pooled = F.max_pool1d(torch.cat(bank[1:], 1), 2, stride=1, padding=1)[..., :-1]

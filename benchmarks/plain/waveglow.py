@@ -35,11 +35,11 @@ def _wavenet(wavenet: Any, inputs: Tensor, conditions: Tensor, weight: Weights) 
 def _conditions(network: Any, mel: Tensor, groups: int) -> Tensor:
     upsampler, group = network.conditioner, network.architecture.group
     samples = F.conv_transpose1d(mel, upsampler.weight, upsampler.bias, upsampler.hop)[..., : groups * group]
-    return samples.unflatten(2, (groups, group)).mT.flatten(1, 2)
+    return samples.unflatten(2, (groups, group)).transpose(2, 3).flatten(1, 2)
 
 
 def loss(network: Any, audio: Tensor, mel: Tensor) -> Tensor:
-    signal, log_det = audio.unflatten(1, (-1, network.architecture.group)).mT, 0
+    signal, log_det = audio.unflatten(1, (-1, network.architecture.group)).transpose(1, 2), 0
     conditions = _conditions(network, mel, signal.shape[2])
     for flow in network.flows:
         left, passed, changed = (flow.matrix() @ signal).split(flow.sizes, 1)
@@ -60,6 +60,6 @@ def vocoder(network: Any) -> Callable[[Tensor, Tensor], Tensor]:
             left, passed, changed = signal.split(flow.sizes, 1)
             shift, log_scale = _wavenet(flow.wavenet, passed, conditions, folded)
             signal = unmix(flow) @ torch.cat([left, passed, (changed - shift) / log_scale.exp()], 1)
-        return signal.mT.flatten(1)
+        return signal.transpose(1, 2).flatten(1)
 
     return vocode
