@@ -4,6 +4,7 @@ from lightning_models.kernels.convolutions import convolve, convolve_image, in_i
 from lightning_models.kernels.devices import (
     can_pin_memory,
     compute_dtype,
+    float32_on_cpu,
     has_bfloat16,
     has_fused_optimizers,
     is_eager_float32_on_cpu,
@@ -16,7 +17,7 @@ from lightning_models.kernels.devices import (
     without_autocast,
 )
 from lightning_models.kernels.int8 import in_int8
-from lightning_models.kernels.layers import attend, dropout
+from lightning_models.kernels.layers import attend, attention, dropout
 from lightning_models.kernels.products import Linear, add_linear, add_product_, linear
 from lightning_models.kernels.recurrence import onnx_gru, run_grus
 
@@ -25,11 +26,13 @@ __all__ = [
     "add_linear",
     "add_product_",
     "attend",
+    "attention",
     "can_pin_memory",
     "compute_dtype",
     "convolve",
     "convolve_image",
     "dropout",
+    "float32_on_cpu",
     "has_bfloat16",
     "has_fused_optimizers",
     "in_image_layout",

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -18,6 +18,11 @@ def compute_dtype(values: Tensor) -> torch.dtype:
 def without_autocast(values: Tensor) -> torch.autocast:
     """A block in which float32 stays float32 on the device of `values`."""
     return torch.autocast(values.device.type, enabled=False)
+
+
+def float32_on_cpu(values: Tensor) -> AbstractContextManager[object]:
+    """A block for operators whose 16-bit kernels are slower than float32 on a CPU."""
+    return without_autocast(values) if values.is_cpu else nullcontext()
 
 
 def is_traced() -> bool:

@@ -1,20 +1,29 @@
 """Attention and dropout."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_models.kernels.devices import is_traced
+from lightning_models.kernels.devices import is_traced, without_autocast
+
+
+def attention(queries: Tensor, keys: Tensor, values: Tensor, *arguments: Any, **options: Any) -> Tensor:
+    """`F.scaled_dot_product_attention`. On a CPU its backward pass is nine times slower in 16 bits than in 32."""
+    if not (queries.is_cpu and queries.requires_grad and queries.element_size() == 2):
+        return F.scaled_dot_product_attention(queries, keys, values, *arguments, **options)
+    with without_autocast(queries):
+        return attention(queries.float(), keys.float(), values.float(), *arguments, **options).to(queries.dtype)
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     """Unscaled attention with one head over [batch, positions, width], where the values are the widest."""
     if queries.is_cpu:  # Its fused kernel needs equal widths, and zeros change no product.
         queries, keys = (F.pad(part, (0, values.shape[2] - part.shape[2])) for part in (queries, keys))
-    return F.scaled_dot_product_attention(queries[:, None], keys[:, None], values[:, None], scale=1.0)[:, 0]
+    return attention(queries[:, None], keys[:, None], values[:, None], scale=1.0)[:, 0]
 
 
 def dropout(values: Tensor, probability: float, training: bool) -> Tensor:

@@ -17,19 +17,18 @@ _ONEDNN_MIN_MULTIPLIES = 1 << 23  # Below this, oneDNN's set-up costs more than 
 def _onednn_min_width() -> float:
     """The output width from which oneDNN multiplies faster than MKL.
 
-    On AMD processors MKL loses a third of its speed on wide outputs. It also leaves AVX-512 unused there, which costs
-    little on Zen 4, and half from Zen 5 on.
+    On AMD processors MKL leaves AVX-512 unused, and with AVX2 it loses a third of its speed on wide outputs.
     """
-    features = torch.cpu.get_capabilities()
-    if not (features.get("sse4a") and torch.backends.mkldnn.is_available()):  # No other maker has SSE4a.
+    is_amd = torch.cpu.get_capabilities().get("sse4a")  # No other maker has SSE4a.
+    if not (is_amd and torch.backends.mkldnn.is_available()):
         return math.inf
-    is_zen_5 = features.get("avx_vnni") and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return 0 if is_zen_5 else 1024
+    return 0 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 1024
 
 
+@functools.cache
 def is_mkl_slow() -> bool:
-    """Whether MKL reaches only half of oneDNN's speed."""
-    return _onednn_min_width() == 0
+    """Whether MKL has half of oneDNN's speed: from Zen 5 on, which runs AVX-512 whole, and alone has AVX-VNNI."""
+    return _onednn_min_width() == 0 and bool(torch.cpu.get_capabilities().get("avx_vnni"))
 
 
 def _may_use_onednn(rows: Tensor, weight: Tensor) -> bool:

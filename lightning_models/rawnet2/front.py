@@ -60,7 +60,8 @@ class PeakFront(nn.Module):
         self.filters = SincFilters(architecture)
 
     def forward(self, waveform: Tensor) -> Tensor:
-        return band_peaks(torch.addcmul(self.offset, self.gain, standardised(waveform)), self.filters())
+        with kernels.float32_on_cpu(waveform):
+            return band_peaks(torch.addcmul(self.offset, self.gain, standardised(waveform)), self.filters())
 
 
 class EnergyFront(nn.Module):

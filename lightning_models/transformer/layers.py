@@ -83,7 +83,7 @@ class _Attention(nn.Module):
 
     def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
         dropout = self.architecture.attention_dropout if self.training else 0.0
-        mixed = F.scaled_dot_product_attention(queries, keys, values, mask, dropout, causal)
+        mixed = kernels.attention(queries, keys, values, mask, dropout, causal)
         return self.out.forward(mixed.transpose(1, 2).flatten(2))
 
 
