@@ -18,6 +18,7 @@ data:
     dataset: cifar10
     batch_size: 50
     val_samples: 50000
+    num_workers: 2
 original_batch: 50
 trainer:
   max_epochs: 500

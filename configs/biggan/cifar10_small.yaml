@@ -23,6 +23,6 @@ data:
     val_samples: 4000
     test_samples: 4000
 trainer:
-  max_steps: 2500
-  val_check_interval: 1250
+  max_steps: 4400
+  val_check_interval: 2200
   check_val_every_n_epoch: null

@@ -21,6 +21,7 @@ data:
     flips: true
     val_samples: 5000
     test_samples: 5000
+    num_workers: 2
 stopping:
   patience: 10
 trainer:

@@ -20,7 +20,7 @@ data:
     val_fraction: 0.05
     test_fraction: 0.1
 trainer:
-  max_steps: 2400
-  val_check_interval: 1200
+  max_steps: 3200
+  val_check_interval: 1600
   check_val_every_n_epoch: null
   gradient_clip_val: 1.0

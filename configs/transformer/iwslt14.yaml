@@ -19,5 +19,6 @@ data:
     vocab_size: 10000
     max_tokens: 4096
     batch_multiple: 8
+    num_workers: 2
 trainer:
   max_epochs: 50

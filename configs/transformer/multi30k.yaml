@@ -10,7 +10,7 @@ model:
     norm: pre
     tie_embeddings: all
     attention_bias: false
-    dropout: 0.03
+    dropout: 0.05
     optimizer: {name: muon, lr: 0.006, adam_lr: 0.01, momentum: 0.9, weight_decay: 0.15, no_decay: [bias, "*norm"]}
     schedule: {name: linear, warmup_steps: 60, decay_fraction: 0.85}
     lenpen: 1.6
@@ -21,6 +21,6 @@ data:
     vocab_size: 5000
     max_tokens: 1500
 trainer:
-  max_steps: 1700
-  val_check_interval: 850
+  max_steps: 2300
+  val_check_interval: 1150
   check_val_every_n_epoch: null
