@@ -18,7 +18,7 @@ from lightning_models.kernels.devices import (
 )
 from lightning_models.kernels.int8 import in_int8
 from lightning_models.kernels.layers import attend, attention, dropout
-from lightning_models.kernels.products import Linear, add_linear, add_product_, linear
+from lightning_models.kernels.products import Linear, add_linear, add_product_, linear, packing
 from lightning_models.kernels.recurrence import onnx_gru, run_grus
 
 __all__ = [
@@ -43,6 +43,7 @@ __all__ = [
     "max_pool",
     "onnx_gru",
     "orthogonalisation_dtype",
+    "packing",
     "peak_memory_bytes",
     "run_grus",
     "scratch_elements",

@@ -2,6 +2,8 @@
 
 import functools
 import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch import Tensor, nn
 from lightning_models.kernels.devices import compute_dtype, is_eager_float32_on_cpu, is_traced
 
 _ONEDNN_MIN_MULTIPLIES = 1 << 23  # Below this, oneDNN's set-up costs more than it saves.
+_USUAL_ROWS = 256
 
 
 @functools.cache
@@ -95,5 +98,28 @@ def add_linear(total: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
 class Linear(nn.Linear):
     """`nn.Linear` on the kernel that `linear` picks."""
 
+    packed: list[Tensor] | None = None
+    """Within `packing`, this holds the weight in oneDNN's own layout from its first use on."""
+
     def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias)
+        packed = self.packed
+        if packed is None or not (_may_use_onednn(input, self.weight) and _prefers_onednn(input, self.weight)):
+            return linear(input, self.weight, self.bias)
+        if not packed:
+            packed.append(torch.ops.mkldnn._reorder_linear_weight(self.weight, _USUAL_ROWS))
+        product: Tensor = torch.ops.mkldnn._linear_pointwise(input, packed[0], self.bias, "none", [], "")
+        return product
+
+
+@contextmanager
+def packing(networks: Iterable[nn.Module]) -> Iterator[None]:
+    """Inference on weights that stand still, so that oneDNN need not lay them out again for every product."""
+    layers = [layer for network in networks for layer in network.modules() if isinstance(layer, Linear)]
+    try:
+        for layer in layers:
+            layer.packed = []
+        with torch.inference_mode():
+            yield
+    finally:
+        for layer in layers:
+            layer.packed = None

@@ -88,10 +88,9 @@ class Decoding:
 
     def log_probabilities(self, latest: Tensor, step: int) -> Tensor:
         """From each hypothesis's `latest` token [rows, 1] to [live sentences, hypotheses, ids]."""
-        log_probs, *others = (
-            network.output(network.decoder(latest, state)).log_softmax(2, dtype=torch.float32)
-            for network, state in zip(self.networks, self._states, strict=True)
-        )
+        pairs = zip(self.networks, self._states, strict=True)
+        logits = (network.output(network.decoder(latest, state)).float() for network, state in pairs)
+        log_probs, *others = (torch.log_softmax(values, 2, out=values) for values in logits)
         if others:
             log_probs = torch.stack([log_probs, *others]).logsumexp(0) - math.log(len(self.networks))
         return self._constrained(log_probs.view(len(self.live), -1, log_probs.shape[2]), step)

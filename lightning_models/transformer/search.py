@@ -9,7 +9,7 @@ from lightning_models.errors import InputError
 from lightning_models.transformer.decoding import DAMAGED, Decoding, Hypothesis, Search, best_first
 from lightning_models.transformer.vocabulary import EOS
 
-_GROUP = 32
+_GROUP = 128
 
 
 def best_continuations(log_probs: Tensor, sums: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -21,9 +21,9 @@ def best_continuations(log_probs: Tensor, sums: Tensor, count: int) -> tuple[Ten
     if groups < 2 * count:
         return (log_probs + sums).flatten(1).topk(min(count, width * ids))
     whole, device = groups * _GROUP, log_probs.device
-    maxima = log_probs[:, :, :whole].unflatten(2, (_GROUP, groups)).amax(2).add_(sums)
+    maxima = log_probs[:, :, :whole].unflatten(2, (groups, _GROUP)).amax(3).add_(sums)
     leading = maxima.flatten(1).topk(count, sorted=False).indices[:, :, None]
-    members = leading // groups * ids + leading % groups + torch.arange(0, whole, groups, device=device)
+    members = leading // groups * ids + leading % groups * _GROUP + torch.arange(_GROUP, device=device)
     rest = torch.arange(width, device=device)[:, None] * ids + torch.arange(whole, ids, device=device)
     places = torch.cat([members.flatten(1), rest.flatten().expand(sentences, -1)], dim=1)
     best, picks = (log_probs.flatten(1).gather(1, places) + sums[:, :, 0].gather(1, places // ids)).topk(count)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from lightning_models import kernels
 from lightning_models.errors import InputError
 from lightning_models.reporting import first_few, progress_bar
 from lightning_models.storage.text import MAX_LINE_LENGTH
@@ -112,7 +113,7 @@ class Translator:
         search, start = self.search, time.perf_counter()
         order = sorted(range(len(sources)), key=lambda index: -len(sources[index]))
         found: dict[int, list[Hypothesis]] = {}
-        with progress_bar("Translating", len(sources), "sentences") as bar:
+        with progress_bar("Translating", len(sources), "sentences") as bar, kernels.packing(self.networks):
             while len(found) < len(order):
                 size = max(_TOKENS_PER_BATCH // (search.beam * max(len(sources[order[len(found)]]), 16)), 1)
                 indices = order[len(found) : len(found) + size]

@@ -216,7 +216,7 @@ def test_sampling_from_an_ensemble_after_a_prefix_is_the_same_on_an_npu(fairseq_
 @pytest.mark.parametrize("seed", range(20))
 def test_the_best_continuations_are_those_of_a_plain_topk(seed):
     torch.manual_seed(seed)
-    width, ids, count = (int(torch.randint(1, high, ())) for high in (6, 3000, 11))
+    width, ids, count = (int(torch.randint(1, high, ())) for high in (6, 9000, 11))
     log_probs, sums = torch.randn(3, width, ids), torch.randn(3, width, 1)
     log_probs[0, :, : ids - 2] = -torch.inf  # As when a token is forced.
     best, places = best_continuations(log_probs, sums, count)
