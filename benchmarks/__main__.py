@@ -5,7 +5,19 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import biggan, corpus, overhead, postnet, rawnet2, transformer, translation, voxceleb, waveglow
+from benchmarks import (
+    biggan,
+    corpus,
+    faults,
+    overhead,
+    postnet,
+    rawnet2,
+    scale,
+    transformer,
+    translation,
+    voxceleb,
+    waveglow,
+)
 from benchmarks.measure import CPU, describe_machine
 from benchmarks.race import Workload, print_table
 
@@ -13,6 +25,8 @@ _MODELS = {"transformer": transformer, "waveglow": waveglow, "postnet": postnet,
 _TABLE = ["translation", *_MODELS]
 _FURTHER = {
     "overhead": overhead.run,
+    "faults": faults.run,
+    "scale": scale.run,
     "corpus": corpus.run,
     "binary": corpus.binary,
     "vocoding": waveglow.memory,

@@ -48,7 +48,7 @@ def _score(folder: Path) -> tuple[float, float]:
     embeddings = random.standard_normal((EMBEDDINGS, 1024), dtype=np.float32)
 
     def score() -> None:
-        evaluate(read_trials(path, str, "", labelled=True)[0], embeddings, Scorer(Scoring(), {}), 0.01)
+        evaluate(read_trials(path, str, "", labelled=True)[0], embeddings, Scorer(Scoring(), {}), 0.01, 3)
 
     time = min(seconds(score) for _ in range(2))
     tracemalloc.start()

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from lightning_models.training.module import BaseModule
 
 _RECIPES = Path(__file__).parent / "configs"
-_MAX_CONFIG_BYTES = 1 << 20
+_MAX_CONFIG_BYTES, _MAX_CONFIG_VALUES = 1 << 20, 100_000
 
 
 class _Loader(yaml.SafeLoader):
@@ -63,6 +63,16 @@ def recipe_path(name: str | os.PathLike[str]) -> Path:
     return _RECIPES / f"{short}.yaml"
 
 
+def _check_values(recipe: dict[Any, Any], path: Path) -> None:
+    values: list[Any] = [recipe]
+    for value in values:
+        if isinstance(value, dict) and (strays := [name for name in value if not isinstance(name, str)]):
+            raise InputError(f"In {path}, {strays[0]} is no setting's name. Remove it, or put it in quotes.")
+        values += value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+        if len(values) > _MAX_CONFIG_VALUES:  # An alias can repeat its anchor without end.
+            raise InputError(f"{path} holds over {_MAX_CONFIG_VALUES:,} values, counting aliases. Shorten it.")
+
+
 def load_recipe(name: str | os.PathLike[str]) -> dict[str, Any]:
     """The settings of a shipped recipe or a YAML file, by section.
 
@@ -74,10 +84,11 @@ def load_recipe(name: str | os.PathLike[str]) -> dict[str, Any]:
     try:
         with path.open("rb") as stream:
             recipe = yaml.load(stream, _Loader) or {}
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError, RecursionError) as error:  # An impossible date is a ValueError.
         raise InputError(f"{path} is not valid YAML. Correct this, and save it as UTF-8:\n{error}") from None
     if not isinstance(recipe, dict):
         raise InputError(f"{path} must hold sections such as 'model:' and 'trainer:'. See `lightning-models configs`.")
+    _check_values(recipe, path)
     recipe = {section: settings for section, settings in recipe.items() if settings is not None}
     classes = {}
     for section in ("model", "data", "trainer"):

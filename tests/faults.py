@@ -1,12 +1,17 @@
 """Faults that strike a run at a chosen batch."""
 
+import multiprocessing
 import os
 import resource
 import signal
 import subprocess
+import time
 
 import torch
 from pytorch_lightning import Callback
+
+from lightning_models.callbacks import folder as run_folder
+from lightning_models.cli import main
 
 
 def fault(kind, batch, rank=0):
@@ -20,6 +25,17 @@ FAULT_FLAGS = ["--trainer.callbacks+=tests.faults.Fault"]
 def _signal_group(name):
     """From outside and to the loader workers too, as a terminal or a scheduler does it."""
     subprocess.run(f"kill -s {name.removeprefix('SIG')} -- -{os.getpgrp()}", shell=True, start_new_session=True)
+
+
+def _start_second_run(folder):
+    """In the same folder. What it says goes to our standard error."""
+    if (child := os.fork()) == 0:
+        run_folder._LOCK_WAIT_SECONDS = 0
+        try:
+            main(["fit", "--config", f"{folder}/config.yaml"])
+        finally:
+            os._exit(0)
+    os.waitpid(child, 0)
 
 
 class Fault(Callback):
@@ -38,6 +54,11 @@ class Fault(Callback):
                 _signal_group(name)
             case "die":
                 os.kill(os.getpid(), signal.SIGKILL)
+            case "worker":
+                os.kill(multiprocessing.active_children()[0].pid, signal.SIGKILL)
+                time.sleep(30)  # The death is noticed through a signal, which ends this wait.
+            case "rival":
+                _start_second_run(trainer.default_root_dir)
             case "disk":
                 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
                 resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))

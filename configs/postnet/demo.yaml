@@ -3,7 +3,7 @@ model:
   class_path: lightning_models.PostNet
   init_args:
     features: {sample_rate: 16000, n_fft: 1024, hop_length: 200, win_length: 800}
-    width: 48
+    channels: 48
     bank_size: 4
     highway_layers: 2
     gru_layers: 1

@@ -2,11 +2,11 @@
 model:
   class_path: lightning_models.PostNet
   init_args:
-    width: 16
+    channels: 16
     bank_size: 4
     highway_layers: 1
     gru_layers: 1
-    skip_width: 256
+    skip_channels: 256
     skip_layers: 3
     optimizer: {name: muon, lr: 0.003, momentum: 0.9, weight_decay: 0.05, no_decay: [bias, norm, output]}
     schedule: {name: linear, warmup_steps: 30, decay_fraction: 0.8}

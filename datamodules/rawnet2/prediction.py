@@ -1,5 +1,6 @@
 """Recordings to embed or trials to score, and the file of results."""
 
+import itertools
 import sys
 from pathlib import Path
 
@@ -16,12 +17,13 @@ from lightning_models.rawnet2.trials import Trials
 from lightning_models.reporting import say
 from lightning_models.storage.atomic import atomic_write, write_text
 from lightning_models.storage.listing import find_files
-from lightning_models.storage.lists import as_path_text, entries_of, split_fields
+from lightning_models.storage.lists import as_path_text, entries_of, is_header, ways_to_split
 
 
 def _lists_files(path: Path) -> bool:
-    first = next((text for _, text in entries_of(path)), "")
-    return len(split_fields(first)) == 1 or (path.parent / as_path_text(first.partition("|")[0])).is_file()
+    first, *second = [text for _, text in itertools.islice(entries_of(path), 2)] or [""]
+    first = second[0] if second and is_header(first) else first
+    return max(map(len, ways_to_split(first))) == 1 or (path.parent / as_path_text(first.partition("|")[0])).is_file()
 
 
 class Inputs:

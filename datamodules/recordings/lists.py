@@ -7,7 +7,7 @@ from pathlib import Path
 from lightning_models.errors import InputError
 from lightning_models.reporting import say
 from lightning_models.storage.listing import find_files, find_named, without_suffix
-from lightning_models.storage.lists import as_path_text, entries_of
+from lightning_models.storage.lists import as_path_text, entries_of, is_header
 
 _SEPARATORS = "|\t;,"  # Tried in this order, since a name may hold the later ones.
 
@@ -28,11 +28,11 @@ def read_list(path: Path, suffixes: tuple[str, ...]) -> tuple[Path, list[str]]:
         is_file = os.path.isfile(file := as_file(text))  # noqa: PTH113
         return file if is_file else clips().get(text) or clips().get(without_suffix(text))
 
-    for number, line in entries_of(path):
-        if not line.strip(_SEPARATORS + " "):  # A spreadsheet's empty row.
-            continue
+    for place, (number, line) in enumerate(entries_of(path)):
         texts = [as_path_text(line.partition(separator)[0]) for separator in _SEPARATORS]
         if (file := next(filter(None, map(locate, texts)), None)) is None:
+            if place == 0 and is_header(line):
+                continue
             raise InputError(
                 f"{path}, line {number}: there is no file {as_file(texts[0])}. A line is a path from the list's folder "
                 "or a name in wavs/, and then perhaps | and a transcript. Correct the line, or remove it."

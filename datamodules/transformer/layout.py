@@ -12,6 +12,7 @@ from lightning_models.datamodules.transformer.corpora import Corpus, Place, TabS
 from lightning_models.datamodules.transformer.indexed import IndexedFile
 from lightning_models.errors import InputError
 from lightning_models.reporting import first_few
+from lightning_models.storage.listing import subfolders
 
 Languages = tuple[str, str]
 AnyCorpus = Corpus | BinaryCorpus
@@ -24,10 +25,6 @@ def _visible(folder: Path) -> list[Path]:
 
 def visible_files(folder: Path) -> list[Path]:
     return [path for path in _visible(folder) if not path.is_dir()]
-
-
-def subfolders(folder: Path) -> list[Path]:
-    return [path for path in _visible(folder) if path.is_dir()]
 
 
 def has_dictionaries(folder: Path) -> bool:

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from lightning_models.datamodules.transformer.binary import BinaryCorpus
 from lightning_models.datamodules.transformer.corpora import Place
-from lightning_models.datamodules.transformer.layout import Languages, has_dictionaries, subfolders, visible_files
+from lightning_models.datamodules.transformer.layout import Languages, has_dictionaries, visible_files
 from lightning_models.errors import InputError
+from lightning_models.storage.listing import subfolders
 from lightning_models.transformer.fairseq_vocabulary import find_dictionary, read_dictionary, with_tokenizer
 from lightning_models.transformer.vocabulary import SIDES, Vocabulary
 

@@ -13,7 +13,6 @@ from pytorch_lightning import Callback
 from pytorch_lightning.core.optimizer import LightningOptimizer
 from torch import Tensor, nn
 
-from lightning_models import kernels
 from lightning_models.biggan import brock, sampling
 from lightning_models.biggan.architecture import Activation, Architecture, Conditioning, Initialisation
 from lightning_models.biggan.augment import Augmentation
@@ -31,7 +30,7 @@ from lightning_models.biggan.spectral import ClassTable, Spectral
 from lightning_models.distributed import all_ranks_together, average_over_ranks_
 from lightning_models.errors import InputError
 from lightning_models.optim import OptimizerSettings, ScheduleSettings
-from lightning_models.reporting import progress_bar, warn
+from lightning_models.reporting import warn
 from lightning_models.settings import check_range, suggest, with_changes
 from lightning_models.storage.cache import default_cache_dir
 from lightning_models.storage.onnx_graphs import Graph, write_onnx
@@ -93,8 +92,8 @@ class BigGAN(BaseModule[Architecture]):
         extractor: What pictures are compared by: `pixels` needs no download; `resnet18` and `inception` do.
         extractor_weights: The extractor's file, in place of the download.
         truncation: For `predict` and scoring, cut z at this many deviations. Less gives cleaner, more alike pictures.
-        sample_seed: The seed of the pictures that `predict` and scoring draw.
-        sheet_classes: How many classes each evaluation's sheets show. With 0, no sheets are drawn.
+        sampling_seed: The seed of the pictures that `predict` and scoring draw.
+        previews: How many classes each evaluation's sheets show. With 0, no sheets are drawn.
         monitor: The validation score that picks `best.ckpt` and stops training. Null means the Fréchet distance.
         init_from: A checkpoint to fine-tune. Its architecture is used, and classes of the same name keep their rows.
         freeze: Parts of parameter names that are not trained, such as `discriminator.blocks.0`.
@@ -151,8 +150,8 @@ class BigGAN(BaseModule[Architecture]):
         extractor: str = "pixels",
         extractor_weights: str | Path | None = None,
         truncation: float | None = None,
-        sample_seed: int = 0,
-        sheet_classes: int = 50,
+        sampling_seed: int = 0,
+        previews: int = 50,
         monitor: str | None = None,
         init_from: str | Path | None = None,
         freeze: Sequence[str] = (),
@@ -176,11 +175,11 @@ class BigGAN(BaseModule[Architecture]):
         self.init, self.d_lr, self.gradient_clip_val = init, d_lr, gradient_clip_val
         self.g_orthogonal, self.d_orthogonal = g_orthogonal, d_orthogonal
         self.lecam, self.lecam_start, self.ema_decay, self.ema_start = lecam, lecam_start, ema_decay, ema_start
-        self.standing_batches, self.sheet_classes = standing_batches, sheet_classes
+        self.standing_batches, self.previews = standing_batches, previews
         self.extractor, self.extractor_weights = extractor, extractor_weights
-        self.truncation, self.sample_seed = truncation, sample_seed
+        self.truncation, self.sampling_seed = truncation, sampling_seed
         check_range(self, "d_lr", "gradient_clip_val", "g_orthogonal", "d_orthogonal", "lecam", "truncation", low=0)
-        check_range(self, "lecam_start", "ema_start", "standing_batches", "sheet_classes", low=0)
+        check_range(self, "lecam_start", "ema_start", "standing_batches", "previews", low=0)
         check_range(self, "ema_decay", low=0, below=1)
         if init not in INITIALISERS:
             raise InputError(f"init cannot be {init!r}. {suggest(init, INITIALISERS)}")
@@ -189,7 +188,7 @@ class BigGAN(BaseModule[Architecture]):
             self._adopt(class_assets(classes))
 
     @classmethod
-    def import_original(cls, path: str | os.PathLike[str], **settings: Any) -> tuple[Self, dict[str, Any]]:
+    def _import_original(cls, path: str | os.PathLike[str], **settings: Any) -> tuple[Self, dict[str, Any]]:
         """The setting `suffix` picks a save, such as `best0`. `classes` names the classes: a list, or a text file."""
         suffix, names = settings.pop("suffix", None), settings.pop("classes", None)
         run = brock.read(Path(path), settings, suffix)
@@ -353,7 +352,7 @@ class BigGAN(BaseModule[Architecture]):
     def evaluate_batch(self, batch: Draws) -> dict[int, Any]:
         if self._judge is None:
             raise InputError("BigGAN is scored through a BigGANDataModule. Use one, or give no validation loader.")
-        self._judge.add(self._draw(batch, f"{self._split} {self.sample_seed}"), batch, len(self.class_names))
+        self._judge.add(self._draw(batch, f"{self._split} {self.sampling_seed}"), batch, len(self.class_names))
         return {batch.number: len(batch.labels)}
 
     def score(self, records: list[int]) -> Evaluation:
@@ -367,8 +366,8 @@ class BigGAN(BaseModule[Architecture]):
                 "a run this often passes. If it stays, lower the learning rates or set --model.diff_augment."
             )
         # They are drawn now, because a weight average is swapped out again before they are written.
-        is_shown = self.sheet_classes and self.trainer.is_global_zero and not self.trainer.sanity_checking
-        sizes = self.architecture.noise_size, self.sheet_classes
+        is_shown = self.previews and self.trainer.is_global_zero and not self.trainer.sanity_checking
+        sizes = self.architecture.noise_size, self.previews
         sheets = progress_sheets(self._generate, self.class_names, *sizes) if is_shown else {}
         return Evaluation(
             scores,
@@ -378,30 +377,11 @@ class BigGAN(BaseModule[Architecture]):
 
     def predict_step(self, batch: Draws, batch_idx: int, dataloader_idx: int = 0) -> np.ndarray:
         """[count, 3, side, side] bytes."""
-        return self._draw(batch, self.sample_seed).cpu().contiguous().numpy()
+        return self._draw(batch, self.sampling_seed).cpu().contiguous().numpy()
 
     def _generate(self, z: Tensor, labels: Tensor) -> Tensor:
-        side, parts = self.architecture.resolution, []
-        largest = max(stage.outputs * stage.size**2 for stage in self.architecture.generator_stages)
-        count = max(kernels.scratch_elements(self.device) // largest, 1)
-        labels = labels.to(self.averaged.output.weight) if labels.is_floating_point() else labels.to(self.device)
-        with self.inference(), self.averaged.fixed_weights(), progress_bar("Sampling", len(z), "pictures") as bar:
-            for start in range(0, len(z), count):
-                chunk = z[start : start + count].to(self.averaged.output.weight)
-                parts.append(self.averaged(chunk, labels[start : start + count]).float().contiguous())
-                bar.update(len(chunk))
-        return torch.cat(parts) if parts else torch.empty(0, 3, side, side, device=self.device)
-
-    def _noise(self, labels: np.ndarray, z: _Noise | None, truncation: float | None, seed: int | None) -> Tensor:
-        size = self.architecture.noise_size
-        if z is None:
-            return sampling.noise(labels, sampling.count_variants(labels), size, seed, truncation)
-        if truncation is not None or seed is not None:
-            raise InputError("z is used as it is, so truncation and seed would do nothing. Leave those out, or z.")
-        given: Tensor = torch.atleast_2d(z.detach() if isinstance(z, Tensor) else torch.tensor(np.array(z, np.float32)))
-        if given.shape not in ((len(labels), size), (1, size)):
-            raise InputError(f"z must be [{len(labels)}, {size}], or one row for all, but it is {list(given.shape)}.")
-        return given.expand(len(labels), size)
+        with self.inference():
+            return sampling.generate(self.averaged, z, labels)
 
     def sample(
         self, labels: Labels, *, z: _Noise | None = None, truncation: float | None = None, seed: int | None = None
@@ -415,7 +395,10 @@ class BigGAN(BaseModule[Architecture]):
             seed: With it, the n-th picture of a class is always the same. Without, each call gives new ones.
         """
         numbers = Classes(self.class_names).numbers(labels)
-        return self._generate(self._noise(numbers, z, truncation, seed), torch.from_numpy(numbers))
+        return self._generate(
+            sampling.given_or_drawn(z, numbers, self.architecture.noise_size, truncation, seed),
+            torch.from_numpy(numbers),
+        )
 
     def interpolate(
         self,
@@ -434,7 +417,7 @@ class BigGAN(BaseModule[Architecture]):
         if steps < 2:
             raise InputError(f"steps counts both ends, so it must be at least 2, but it is {steps}.")
         numbers = Classes(self.class_names).numbers([start, end])
-        ends = self._noise(numbers, z, truncation, seed).float().cpu()
+        ends = sampling.given_or_drawn(z, numbers, self.architecture.noise_size, truncation, seed).float().cpu()
         return self._generate(*sampling.between(ends, numbers, len(self.class_names), steps))
 
     def take_standing_statistics(self, batches: int = 16) -> None:

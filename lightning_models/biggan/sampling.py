@@ -1,4 +1,4 @@
-"""Which pictures are asked for, and the noise behind each."""
+"""Which pictures are asked for, the noise behind each, and making them."""
 
 import math
 import numbers
@@ -14,8 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_models import kernels
+from lightning_models.biggan.generator import Generator
 from lightning_models.errors import InputError
-from lightning_models.reporting import first_few
+from lightning_models.reporting import first_few, progress_bar
 from lightning_models.settings import suggest
 from lightning_models.storage.text import read_lines
 from lightning_models.training.randomness import derive_seed
@@ -99,6 +101,34 @@ def noise(
         np.random.default_rng(derive_seed(seed, *key)).random(out=row)
     mass = min(1.0 if truncation is None else math.erf(truncation / math.sqrt(2)), 1 - 1e-12)
     return (math.sqrt(2) * torch.erfinv(torch.from_numpy(2 * uniform - 1) * mass)).float()
+
+
+def given_or_drawn(
+    z: Tensor | np.ndarray | None, labels: np.ndarray, size: int, truncation: float | None, seed: int | None
+) -> Tensor:
+    """[count, size] noise for `labels`."""
+    if z is None:
+        return noise(labels, count_variants(labels), size, seed, truncation)
+    if truncation is not None or seed is not None:
+        raise InputError("z is used as it is, so truncation and seed would do nothing. Leave those out, or z.")
+    given: Tensor = torch.atleast_2d(z.detach() if isinstance(z, Tensor) else torch.tensor(np.array(z, np.float32)))
+    if given.shape not in ((len(labels), size), (1, size)):
+        raise InputError(f"z must be [{len(labels)}, {size}], or one row for all, but it is {list(given.shape)}.")
+    return given.expand(len(labels), size)
+
+
+def generate(generator: Generator, z: Tensor, labels: Tensor) -> Tensor:
+    """Any number of pictures, as many at a time as suit the device. The generator is in eval mode."""
+    sizes, weight, parts = generator.architecture, generator.output.weight, []
+    largest = max(stage.outputs * stage.size**2 for stage in sizes.generator_stages)
+    count = max(kernels.scratch_elements(weight.device) // largest, 1)
+    labels = labels.to(weight) if labels.is_floating_point() else labels.to(weight.device)
+    with generator.fixed_weights(), progress_bar("Sampling", len(z), "pictures") as bar:
+        for start in range(0, len(z), count):
+            chunk = z[start : start + count].to(weight)
+            parts.append(generator(chunk, labels[start : start + count]).float().contiguous())
+            bar.update(len(chunk))
+    return torch.cat(parts) if parts else torch.empty(0, 3, sizes.resolution, sizes.resolution, device=weight.device)
 
 
 def between(z: Tensor, labels: np.ndarray, classes: int, steps: int) -> tuple[Tensor, Tensor]:

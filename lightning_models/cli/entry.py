@@ -93,6 +93,11 @@ def _plain_message(error: Exception) -> str | None:
         return text.rpartition("lightning_models.errors.")[2].partition(": ")[2].strip()
     if kind == "ProcessExitedException" or any(sign in text for sign in _LOST_RANK):
         return "Another rank has stopped, so this one does too. Run the same command to go on from the last checkpoint."
+    if type(error) is RuntimeError and text.startswith("DataLoader worker"):
+        return (
+            "A loader worker has died, perhaps for lack of memory or shared memory. Run the same command to go on from "
+            "the last checkpoint, with fewer --data.num_workers if it happens again."
+        )
     if isinstance(error, OSError) and error.strerror:
         place = f"{error.filename}: " if error.filename else ""
         return f"{place}{error.strerror}. Files written earlier are whole. Mend this, and run the command again."

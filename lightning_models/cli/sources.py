@@ -3,7 +3,9 @@
 import argparse
 import pkgutil
 import re
+import shlex
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -93,7 +95,7 @@ def gather(command: str, args: list[str]) -> Sources:
     run_dir = None if folder is None else Path(str(folder)).expanduser().absolute()
     if command == "fit":
         run_dir = run_dir or _default_run_dir(known.config, given_path, classes.get("model"))
-    ckpt_path, checkpoint = _find_checkpoint(command, given_path, run_dir)
+    ckpt_path, checkpoint = _find_checkpoint(command, args, given_path, run_dir)
     record = checkpoint.get(RECORD, {})
 
     # A checkpoint may name a shipped model only: importing a class path that it gives would run code.
@@ -136,33 +138,38 @@ def _default_run_dir(configs: list[str], ckpt_path: str | None, model: str | Non
     return Path("runs", Path(configs[0] if configs else ckpt_path or model or "run").stem).absolute()
 
 
-def _find_checkpoint(command: str, given: str | None, run_dir: Path | None) -> tuple[Path | None, dict[str, Any]]:
+def _find_checkpoint(
+    command: str, args: list[str], given: str | None, run_dir: Path | None
+) -> tuple[Path | None, dict[str, Any]]:
     """The checkpoint to start from. A folder that holds a run is continued, and never started over."""
     if given in ("last", "best") and run_dir is not None:
         given = None if (command, given) == ("fit", "last") else str(run_dir / "checkpoints" / f"{given}.ckpt")
     saved = saved_checkpoints(run_dir) if command == "fit" and run_dir is not None else []
     if not saved:
         return (None, {}) if given is None else (Path(given), read_checkpoint(given))
+    path = saved[0] if saved[0].name == "last.ckpt" else _newest_whole(saved) or saved[0]
     try:
-        checkpoint = read_checkpoint(saved[0])
+        checkpoint = read_checkpoint(path)
     except InputError as error:
-        whole = next((path for path in saved[1:] if _is_whole(path)), None)
-        cure = f" To go on from {whole}, move {saved[0].name} away and run the command again." if whole else ""
-        raise InputError(f"{error}{cure}") from None
-    if given is None or same_path(given, saved[0]) or same_path(given, checkpoint[RECORD].get("started_from")):
-        return saved[0], checkpoint
+        if (whole := _newest_whole(saved)) is None:
+            raise
+        aside, again = shlex.join(["mv", str(path), f"{path}.damaged"]), shlex.join(["lightning-models", "fit", *args])
+        raise InputError(f"{error} The newest whole one is {whole}. To go on from it:\n  {aside} && {again}") from None
+    if given is None or same_path(given, path) or same_path(given, checkpoint[RECORD].get("started_from")):
+        return path, checkpoint
     raise InputError(
         f"{run_dir} already holds a run, at step {checkpoint['global_step']}, which starting from {given} would "
         "overwrite. Leave out --ckpt_path to continue that run, or give a new --trainer.default_root_dir."
     )
 
 
-def _is_whole(path: Path) -> bool:
-    try:
-        read_checkpoint(path)
-    except InputError:
-        return False
-    return True
+def _newest_whole(paths: list[Path]) -> Path | None:
+    """By step, since copying a folder changes its files' dates."""
+    steps = {}
+    for path in paths:
+        with suppress(InputError):
+            steps[path] = read_checkpoint(path)["global_step"]
+    return max(steps, key=steps.__getitem__, default=None)
 
 
 def _find_class(name: str | None, base: type) -> Any:

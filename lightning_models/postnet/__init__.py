@@ -4,5 +4,6 @@ from lightning_models.postnet.architecture import Architecture
 from lightning_models.postnet.features import PostNetFeatures
 from lightning_models.postnet.module import PostNet
 from lightning_models.postnet.network import PostNetNetwork
+from lightning_models.vocoding.batch import Segments
 
-__all__ = ["Architecture", "PostNet", "PostNetFeatures", "PostNetNetwork"]
+__all__ = ["Architecture", "PostNet", "PostNetFeatures", "PostNetNetwork", "Segments"]

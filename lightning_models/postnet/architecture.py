@@ -14,16 +14,16 @@ class Architecture:
     """The defaults are the originals'. `PostNet` describes each field."""
 
     features: PostNetFeatures = field(default_factory=PostNetFeatures)
-    width: int = 256
+    channels: int = 256
     bank_size: int = 16
     highway_layers: int = 4
     gru_layers: int = 2
     gru_cell: Cell = "torch"
-    skip_width: int | None = None
+    skip_channels: int | None = None
     skip_layers: int = 2
 
     def __post_init__(self) -> None:
         check_choices(self)
-        check_range(self, "width", low=2)
-        check_range(self, "bank_size", "gru_layers", "skip_width", low=1)
+        check_range(self, "channels", low=2)
+        check_range(self, "bank_size", "gru_layers", "skip_channels", low=1)
         check_range(self, "highway_layers", "skip_layers", low=0)

@@ -29,13 +29,13 @@ class PostNet(Vocoder[Architecture]):
 
     Args:
         features: How mels and magnitudes are made. They travel in the checkpoint.
-        width: The width of the CBHG.
+        channels: The width of the CBHG.
         bank_size: The number of chained convolutions, whose kernels grow from 1 to this.
         highway_layers: The number of highway layers.
         gru_layers: The number of bidirectional GRU layers.
         gru_cell: Parakeet's weights need its own cell. Torch's is faster.
-        skip_width: Add a path of this width round the CBHG, which starts as the mel spread over the bins. A short run
-            then goes much further. Null is the originals' network.
+        skip_channels: Add a path of this width round the CBHG, which starts as the mel spread over the bins. A short
+            run then goes much further. Null is the originals' network.
         skip_layers: That path's depth.
         griffin_lim_iterations: The rounds in which a phase is found.
         power: Amplitudes are raised to this power before Griffin-Lim, which sharpens them.
@@ -57,12 +57,12 @@ class PostNet(Vocoder[Architecture]):
         self,
         *,
         features: PostNetFeatures = _FEATURES,
-        width: int = Architecture.width,
+        channels: int = Architecture.channels,
         bank_size: int = Architecture.bank_size,
         highway_layers: int = Architecture.highway_layers,
         gru_layers: int = Architecture.gru_layers,
         gru_cell: Cell = "torch",
-        skip_width: int | None = None,
+        skip_channels: int | None = None,
         skip_layers: int = Architecture.skip_layers,
         griffin_lim_iterations: int = 60,
         power: float = 1.2,
@@ -73,9 +73,9 @@ class PostNet(Vocoder[Architecture]):
         init_from: str | Path | None = None,
         freeze: Sequence[str] = (),
     ) -> None:
-        sizes = width, bank_size, highway_layers, gru_layers
+        sizes = channels, bank_size, highway_layers, gru_layers
         super().__init__(
-            Architecture(with_changes(_FEATURES, features), *sizes, gru_cell, skip_width, skip_layers),
+            Architecture(with_changes(_FEATURES, features), *sizes, gru_cell, skip_channels, skip_layers),
             optimizer=with_changes(_OPTIMIZER, optimizer),
             schedule=with_changes(_SCHEDULE, schedule),
             scores=VOCODER_SCORES,
@@ -91,7 +91,7 @@ class PostNet(Vocoder[Architecture]):
         self._adopt({})
 
     @classmethod
-    def import_original(cls, path: str | os.PathLike[str], **settings: Any) -> tuple[Self, dict[str, Any]]:
+    def _import_original(cls, path: str | os.PathLike[str], **settings: Any) -> tuple[Self, dict[str, Any]]:
         original = originals.read(Path(path), settings)
         model = cls.with_weights(original.settings, {}, original.weights, path)
         return model, model.continuation_checkpoint(original.position, original.optimizer_states)

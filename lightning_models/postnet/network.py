@@ -63,7 +63,7 @@ class PostNetNetwork(nn.Module):
     def __init__(self, architecture: Architecture | None = None) -> None:
         super().__init__()
         self.architecture = sizes = architecture or Architecture()
-        width, features, half = sizes.width, sizes.features, sizes.width // 2
+        width, features, half = sizes.channels, sizes.features, sizes.channels // 2
         self.input = _xavier(features.n_mels, width)
         self.bank = nn.ModuleList(_NormedConvolution(width, width, taps + 1) for taps in range(sizes.bank_size))
         self.merge = _NormedConvolution(sizes.bank_size * width, width, 3)
@@ -73,7 +73,7 @@ class PostNetNetwork(nn.Module):
             BidirectionalGRU(2 * half if layer else width, half, sizes.gru_cell) for layer in range(sizes.gru_layers)
         )
         self.output = _xavier(2 * half, features.bins)
-        self.skip = FrameSkip(features, sizes.skip_width, sizes.skip_layers) if sizes.skip_width else None
+        self.skip = FrameSkip(features, sizes.skip_channels, sizes.skip_layers) if sizes.skip_channels else None
 
     def _merged_bank(self, sequence: Tensor, frames: _Frames) -> Tensor:
         """Each layer of the bank reads the one before. Its share of the merge is added at once, so none is stacked."""

@@ -95,7 +95,7 @@ def read(path: Path, given: Mapping[str, Any]) -> Original:
     determined = {
         "features.n_mels": bands,
         "features.n_fft": 2 * (bins - 1),
-        "width": width,
+        "channels": width,
         "bank_size": count_numbered(weights, r"network\.bank\.(\d+)"),
         "highway_layers": count_numbered(weights, r"network\.highway\.(\d+)"),
         "gru_layers": count_numbered(weights, r"network\.grus\.(\d+)"),

@@ -11,10 +11,10 @@ from lightning_models.rawnet2.scoring import Scorer
 from lightning_models.rawnet2.trials import Trials
 from lightning_models.training.evaluation import Evaluation
 
-_PREVIEW_LINES = 3
 
-
-def evaluate(trials: Trials, embeddings: np.ndarray, scorer: Scorer, prior: float) -> tuple[Evaluation, float | None]:
+def evaluate(
+    trials: Trials, embeddings: np.ndarray, scorer: Scorer, prior: float, previews: int
+) -> tuple[Evaluation, float | None]:
     """The scores, and the threshold at which both errors are equal.
 
     If the Trainer's limits left only the first recordings' `embeddings`, the trials among those are scored.
@@ -35,13 +35,13 @@ def evaluate(trials: Trials, embeddings: np.ndarray, scorer: Scorer, prior: floa
     # Unseen speakers have no class, so the loss is the EER of two bell curves fitted to the scores. It moves smoothly.
     loss = NormalDist().cdf(float((different.mean() - same.mean()) / max(different.std() + same.std(), 1e-12)))
     lines = trials.lines(scores)
-    shown = [*np.flatnonzero(is_target)[:_PREVIEW_LINES], *np.flatnonzero(~is_target)[:_PREVIEW_LINES]]
+    shown = [*np.flatnonzero(is_target)[:previews], *np.flatnonzero(~is_target)[:previews]]
     evaluation = Evaluation(
         {"eer": 100 * rate, "min_dcf": curve.min_dcf(prior), "loss": loss},
         notes,
         "\n".join(lines[number] for number in shown),
         lines,
         keep_predictions=True,
-        pictures={"errors": partial(draw_errors, scores, is_target)},
+        pictures={"errors": partial(draw_errors, scores, is_target)} if previews else {},
     )
     return evaluation, threshold

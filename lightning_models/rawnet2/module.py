@@ -75,7 +75,7 @@ class RawNet2(BaseModule[Architecture]):
         optimizer: The optimiser.
         schedule: The learning-rate schedule.
         monitor: The validation score that picks `best.ckpt` and stops training: val/eer, val/min_dcf or val/loss.
-        plots: Save a DET curve and score histograms at each evaluation.
+        previews: How many trials of each kind an evaluation shows, beside a DET curve and histograms. 0 shows nothing.
         init_from: A checkpoint to fine-tune. Its architecture is used, and speakers of the same name keep their rows.
         freeze: Parts of parameter names that are not trained, such as `front*`.
     """
@@ -111,7 +111,7 @@ class RawNet2(BaseModule[Architecture]):
         optimizer: OptimizerSettings = _OPTIMIZER,
         schedule: ScheduleSettings = _SCHEDULE,
         monitor: str = "val/eer",
-        plots: bool = True,
+        previews: int = 3,
         init_from: str | Path | None = None,
         freeze: Sequence[str] = (),
     ) -> None:
@@ -127,17 +127,17 @@ class RawNet2(BaseModule[Architecture]):
             freeze=freeze,
         )
         self.margin, self.margin_steps, self.aam_scale = margin, margin_steps, aam_scale
-        self.overlap, self.dcf_prior, self.plots = overlap, dcf_prior, plots
+        self.overlap, self.dcf_prior, self.previews = overlap, dcf_prior, previews
         self.scoring = Scoring(whitening, as_norm)
         check_range(self, "margin", low=0, below=1)
-        check_range(self, "overlap", low=0)
+        check_range(self, "overlap", "previews", low=0)
         check_range(self, "aam_scale", low=1)
         check_range(self, "dcf_prior", low=1e-9, below=1)
         if not 0 <= margin_steps[0] <= margin_steps[1]:
             raise InputError(f"margin_steps must be a first and a last step, but it is {list(margin_steps)}.")
 
     @classmethod
-    def import_original(cls, path: _AnyPath, **settings: Any) -> tuple[Self, dict[str, Any]]:
+    def _import_original(cls, path: _AnyPath, **settings: Any) -> tuple[Self, dict[str, Any]]:
         """The settings `trials`, `trials_dir` and `cohort_dir` go to `calibrate`."""
         places = {name: settings.pop(name) for name in ("trials", "trials_dir", "cohort_dir") if name in settings}
         original, speakers = jung.read(Path(path), settings)
@@ -237,16 +237,12 @@ class RawNet2(BaseModule[Architecture]):
         learnt = describe_speakers(embeddings[count:], speakers[count:]) if count < len(records) else {}
         trials = datamodule.trials("test" if self.trainer.testing else "val")
         if not self._is_fitting:
-            evaluation = evaluate(trials, embeddings[:count], self.scorer(), self.dcf_prior)[0]
-        else:
-            # The Trainer's limits may have ended the validation before it came to the training speakers.
-            scoring = self.scoring if learnt else Scoring()
-            evaluation = self._calibrate(trials, embeddings[:count], scoring, learnt)
-        evaluation.pictures = evaluation.pictures if self.plots else {}
-        return evaluation
+            return evaluate(trials, embeddings[:count], self.scorer(), self.dcf_prior, self.previews)[0]
+        # The Trainer's limits may have ended the validation before it came to the training speakers.
+        return self._calibrate(trials, embeddings[:count], self.scoring if learnt else Scoring(), learnt)
 
     def _calibrate(self, trials: Trials, embeddings: np.ndarray, scoring: Scoring, learnt: Calibration) -> Evaluation:
-        evaluation, threshold = evaluate(trials, embeddings, Scorer(scoring, learnt), self.dcf_prior)
+        evaluation, threshold = evaluate(trials, embeddings, Scorer(scoring, learnt), self.dcf_prior, self.previews)
         self.calibration = learnt | {"threshold": threshold, "scoring": plain(scoring)}
         return evaluation
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from lightning_models.errors import InputError
-from lightning_models.storage.lists import as_path_text, entries_of, split_fields
+from lightning_models.storage.lists import as_path_text, entries_of, is_header, ways_to_split
 
 _LEADING, _TRAILING = {"1": 1, "0": 0}, {"target": 1, "nontarget": 0, "1": 1, "0": 0}
 
@@ -42,14 +42,23 @@ def _parse(fields: list[str]) -> tuple[str, str, int] | None:
     return (fields[0], fields[1], -1) if len(fields) == 2 and fields[0] not in _LEADING else None
 
 
+def _parse_line(text: str) -> tuple[str, str, int] | None:
+    """A name may hold a separator, so a reading that finds a label beats one that does not."""
+    readings = [parsed for fields in ways_to_split(text) if (parsed := _parse(fields))]
+    return max(readings, key=lambda parsed: parsed[2] >= 0, default=None)
+
+
 def read_trials(
     path: Path, locate: Callable[[str], str | None], where: str, *, labelled: bool
 ) -> tuple[Trials, list[str]]:
     """The trials, and each name's file. `locate` finds that, or gives None; `where` says where it looks."""
     numbers: dict[str, int] = {}
     files, columns = list[str](), array("i")
-    for line, text in entries_of(path):
-        if (parsed := _parse(split_fields(text))) is None or (labelled and parsed[2] < 0):
+    for place, (line, text) in enumerate(entries_of(path)):
+        parsed = _parse_line(text)
+        if place == 0 and is_header(text) and (parsed is None or (parsed[2] < 0 and locate(parsed[0]) is None)):
+            continue
+        if parsed is None or (labelled and parsed[2] < 0):
             raise InputError(
                 f"{path}, line {line}: {text[:200]!r} is no trial. Write `1|0 ENROL TEST` or "
                 "`ENROL TEST target|nontarget`, with quotes round a name that has spaces."

@@ -5,6 +5,7 @@ that a file names becomes an inert record, so nothing is imported or called. Onl
 """
 
 import pickle
+import pickletools
 import struct
 import zipfile
 from collections import OrderedDict
@@ -70,6 +71,11 @@ class _Unpickler(pickle.Unpickler):
     def __init__(self, stream: IO[bytes], storages: dict[str, Tensor], room: int) -> None:
         super().__init__(stream, encoding="latin-1")
         self.storages, self.room = storages, room
+        start = stream.tell()
+        for count, (opcode, argument, _) in enumerate(pickletools.genops(stream)):
+            if opcode.name.endswith("PUT") and int(argument or 0) > count:  # The unpickler would fill so many slots.
+                raise ValueError("a reference is out of range")
+        stream.seek(start)
 
     def find_class(self, module: str, name: str) -> Any:
         kind = f"{module}.{name}"

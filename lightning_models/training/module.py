@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from lightning_models import kernels
 from lightning_models.distributed import copy_from_first_rank_, from_all_ranks
-from lightning_models.errors import InputError, TrainingDivergedError
+from lightning_models.errors import InputError, LightningModelsError, TrainingDivergedError
 from lightning_models.optim.optimizers import OptimizerSettings, build_optimizer
 from lightning_models.optim.schedules import Plateau, ScheduleSettings, learning_rate
 from lightning_models.reporting import say, warn
@@ -25,7 +25,7 @@ from lightning_models.training.evaluation import Evaluation, merge_in_order
 from lightning_models.training.persistent import FINE_TUNE_HINT, Assets, PersistentModule
 from lightning_models.training.position import Position
 from lightning_models.training.randomness import derive_seed, seed_generators, seeded_cpu
-from lightning_models.training.weights import check_fit
+from lightning_models.training.weights import check_fit, sized_for
 
 _Architecture = TypeVar("_Architecture", bound=Any)
 TRAINING_WEIGHTS = "training_state_dict"
@@ -87,12 +87,12 @@ class BaseModule(PersistentModule[_Architecture]):
     def with_weights(
         cls, settings: Mapping[str, Any], assets: Assets, weights: Mapping[str, Tensor], origin: object
     ) -> Self:
-        """For `import_original`: a model that has exactly these `weights`, which came from the file `origin`."""
+        """For `_import_original`: a model that has exactly these `weights`, which came from the file `origin`."""
         check_names(cls, settings)
-        with seeded_cpu(0):
+        with seeded_cpu(0), sized_for(weights, origin):
             model = cls(**settings)
-        if model.assets != assets:
-            model._adopt(assets, fresh=False)
+            if model.assets != assets:
+                model._adopt(assets, fresh=False)
         check_fit(model, weights, origin)
         model.load_state_dict(weights)
         return model
@@ -105,6 +105,18 @@ class BaseModule(PersistentModule[_Architecture]):
     @classmethod
     def import_original(cls, path: str | os.PathLike[str], **settings: Any) -> tuple[Self, dict[str, Any]]:
         """Like `from_original`; also gives a checkpoint from which `fit` continues the original's run."""
+        try:
+            return cls._import_original(path, **settings)
+        except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+            if isinstance(error, LightningModelsError):
+                raise
+            raise InputError(  # A pickle can hold any value in any place.
+                f"{path} cannot be read as the original's {cls.__name__} ({type(error).__name__}: {str(error)[:200]}). "
+                "Check the file and the settings."
+            ) from error
+
+    @classmethod
+    def _import_original(cls, path: str | os.PathLike[str], **settings: Any) -> tuple[Self, dict[str, Any]]:
         raise InputError(f"{cls.__name__} has no original to import from.")
 
     @classmethod

@@ -1,6 +1,8 @@
 """Starting a network from another one's weights."""
 
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +12,22 @@ from lightning_models.reporting import first_few, say
 
 RowNames = Mapping[str, Sequence[str]]
 """For each weight that has a row per token, speaker or class: the names of its rows."""
+_SPARE_VALUES, _VALUES_A_TENSOR = 50_000_000, 1000
+
+
+@contextmanager
+def sized_for(weights: Mapping[str, Tensor], origin: object) -> Iterator[None]:
+    """Stop building a network once it is far larger than `weights`. A file's settings could ask for any size."""
+    room = _SPARE_VALUES + 4 * sum(tensor.numel() + _VALUES_A_TENSOR for tensor in weights.values())
+    builder = threading.get_ident()
+
+    def count(module: nn.Module, name: str, parameter: nn.Parameter) -> None:  # It comes before the memory is touched.
+        nonlocal room
+        if threading.get_ident() == builder and (room := room - parameter.numel() - _VALUES_A_TENSOR) < 0:
+            raise InputError(f"{origin} has far fewer weights than its settings ask for. Check the file and those.")
+
+    with nn.modules.module.register_module_parameter_registration_hook(count):
+        yield
 
 
 def check_fit(module: nn.Module, weights: Mapping[str, Tensor], origin: object) -> None:

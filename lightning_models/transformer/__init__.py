@@ -1,9 +1,10 @@
 """Transformer translation."""
 
 from lightning_models.transformer.architecture import Architecture
+from lightning_models.transformer.batch import Pairs
 from lightning_models.transformer.decoding import Hypothesis
 from lightning_models.transformer.module import Transformer
 from lightning_models.transformer.network import TransformerNetwork
 from lightning_models.transformer.vocabulary import Vocabulary
 
-__all__ = ["Architecture", "Hypothesis", "Transformer", "TransformerNetwork", "Vocabulary"]
+__all__ = ["Architecture", "Hypothesis", "Pairs", "Transformer", "TransformerNetwork", "Vocabulary"]

@@ -43,7 +43,7 @@ class Architecture:
     def __post_init__(self) -> None:
         check_choices(self)
         check_range(self, "dim", "ffn_dim", "heads", "encoder_layers", "decoder_layers", low=1)
-        check_range(self, "max_positions", low=2)
+        check_range(self, "max_positions", low=2, below=(1 << 16) + 1)
         check_range(self, "dropout", "attention_dropout", "activation_dropout", low=0, below=1)
         if self.norm == "post" and self.final_norm != "both":
             raise InputError("final_norm is for norm 'pre', since after 'post' no stack has one. Leave it out.")

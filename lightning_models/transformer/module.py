@@ -82,6 +82,7 @@ class Transformer(BaseModule[Architecture]):
         prefix_size: When scoring, so many tokens at the start of each reference are forced.
         bleu_lowercase: Score lower-cased text.
         bleu_tokenizer: sacreBLEU's tokenizer. Null follows the target language.
+        previews: How many translations each evaluation shows.
         init_from: A checkpoint to fine-tune. Its architecture and tokenizer are used.
         new_vocabulary: With `init_from`, learn a vocabulary from the new data; shared tokens keep their weights.
         freeze: Parts of parameter names that are not trained, such as `encoder.layers`.
@@ -136,6 +137,7 @@ class Transformer(BaseModule[Architecture]):
         prefix_size: int = 0,
         bleu_lowercase: bool = False,
         bleu_tokenizer: str | None = None,
+        previews: int = 5,
         init_from: str | Path | None = None,
         new_vocabulary: bool = False,
         freeze: Sequence[str] = (),
@@ -174,15 +176,15 @@ class Transformer(BaseModule[Architecture]):
         self.search = Search(
             beam, 1, lenpen, unkpen, unnormalized, min_len, max_len_a, max_len_b, no_early_stop, *draws
         )
-        self.int8, self.prefix_size, self._speed = int8, prefix_size, Speed()
-        check_range(self, "prefix_size", low=0)
+        self.int8, self.prefix_size, self.previews, self._speed = int8, prefix_size, previews, Speed()
+        check_range(self, "prefix_size", "previews", low=0)
         self._ensemble = self._members(ensemble)  # In a plain list, so that they stay out of the state dict.
         self.hparams["ensemble"] = []  # A checkpoint must never need other files.
         self.bleu_lowercase, self.bleu_tokenizer = bleu_lowercase, bleu_tokenizer
         bleu_metric(None, bleu_tokenizer, bleu_lowercase)  # A wrong name fails now, and not after an epoch.
 
     @classmethod
-    def import_original(cls, path: str | os.PathLike[str], **settings: Any) -> tuple[Self, dict[str, Any]]:
+    def _import_original(cls, path: str | os.PathLike[str], **settings: Any) -> tuple[Self, dict[str, Any]]:
         original = fairseq.read(Path(path), settings)
         assets = {"vocabulary": original.vocabulary.to_plain(), "languages": original.languages}
         model = cls.with_weights(original.settings, assets, original.weights, path)
@@ -288,7 +290,7 @@ class Transformer(BaseModule[Architecture]):
             report_limits([record.translation for record in records], (record.number for record in records), warn)
         languages = self._data_languages()
         bleu = bleu_metric(languages[1] if languages else None, self.bleu_tokenizer, self.bleu_lowercase)
-        return evaluate(records, bleu, self.loss_unit)
+        return evaluate(records, bleu, self.loss_unit, self.previews)
 
     def predict_step(self, batch: Lines, batch_idx: int) -> list[str]:
         with self._translator({}, self._speed) as translator:

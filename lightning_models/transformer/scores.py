@@ -23,7 +23,6 @@ _TOKENIZERS = {
     **dict.fromkeys(["th", "tha", "lo", "lao", "km", "khm", "my", "mya", "bo", "bod"], "char"),
 }
 _OFFLINE_TOKENIZERS = ("13a", "intl", "char", "zh", "ja-mecab", "ko-mecab", "none")
-_PREVIEW_LINES = 5
 
 
 @functools.cache
@@ -66,7 +65,7 @@ class Evaluated:
     tokens: int
 
 
-def evaluate(records: Sequence[Evaluated], bleu: BLEU, loss_unit: float) -> Evaluation:
+def evaluate(records: Sequence[Evaluated], bleu: BLEU, loss_unit: float, previews: int) -> Evaluation:
     hypotheses = [record.translation.text for record in records]
     first, *more = zip(*(record.references for record in records), strict=True)
     scores, signatures = corpus_scores(hypotheses, list(first), bleu, more)
@@ -74,6 +73,6 @@ def evaluate(records: Sequence[Evaluated], bleu: BLEU, loss_unit: float) -> Eval
     scores |= {"loss": sum(r.loss for r in records) / units, "nll": sum(r.nll for r in records) / units}
     preview = "\n\n".join(
         f"source:      {record.source}\ntranslation: {record.translation.text}\nreference:   {record.references[0]}"
-        for record in records[:_PREVIEW_LINES]
+        for record in records[:previews]
     )
     return Evaluation(scores, signatures, preview, hypotheses)

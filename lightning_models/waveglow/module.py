@@ -47,7 +47,7 @@ class WaveGlow(Vocoder[Architecture]):
         training_sigma: The deviation of the noise that the loss assumes.
         sigma: The deviation of the noise in inference. A fully trained model sounds cleaner at about 0.6.
         denoise: The strength of the denoiser in inference, such as 0.01 or 0.1. Zero turns it off.
-        noise_seed: The seed of the noise in inference.
+        sampling_seed: The seed of the noise in inference.
         optimizer: The optimiser.
         schedule: The learning-rate schedule.
         monitor: The validation score that picks `best.ckpt` and stops training: val/loss or val/mel_distance.
@@ -79,7 +79,7 @@ class WaveGlow(Vocoder[Architecture]):
         training_sigma: float = 1.0,
         sigma: float = Sampling.sigma,
         denoise: float = Sampling.denoise,
-        noise_seed: int = Sampling.seed,
+        sampling_seed: int = Sampling.seed,
         optimizer: OptimizerSettings = _OPTIMIZER,
         schedule: ScheduleSettings = _SCHEDULE,
         monitor: str = "val/loss",
@@ -103,12 +103,12 @@ class WaveGlow(Vocoder[Architecture]):
         self.recompute, self.training_sigma, self.previews = recompute, training_sigma, previews
         check_range(self, "training_sigma", low=1e-6)
         check_range(self, "previews", low=0)
-        self.sampling = Sampling(sigma, denoise, noise_seed)
+        self.sampling = Sampling(sigma, denoise, sampling_seed)
         self._voice: Voice | None = None
         self._adopt({})
 
     @classmethod
-    def import_original(cls, path: str | os.PathLike[str], **settings: Any) -> tuple[Self, dict[str, Any]]:
+    def _import_original(cls, path: str | os.PathLike[str], **settings: Any) -> tuple[Self, dict[str, Any]]:
         original = nvidia.read(Path(path), settings)
         model = cls.with_weights(original.settings, {}, original.weights, path)
         return model, model.continuation_checkpoint(original.position, original.optimizer_states)

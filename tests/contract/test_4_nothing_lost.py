@@ -1,4 +1,8 @@
+import ctypes
 import json
+import os
+import shlex
+import shutil
 
 import pytest
 from pytorch_lightning import Trainer
@@ -6,8 +10,10 @@ from pytorch_lightning.plugins import MixedPrecision
 
 from lightning_models import TrainingDivergedError
 from lightning_models.callbacks import trainer_arguments
-from tests.commands import assert_same_weights, load, run, snapshot
+from lightning_models.cli import main
+from tests.commands import assert_same_weights, call, load, run, snapshot
 from tests.faults import FAULT_FLAGS, Fault, fault
+from tests.kills import kill_repeatedly
 
 EVERY_STEP = [*FAULT_FLAGS, "--checkpoint.every_minutes", 0]
 
@@ -69,14 +75,65 @@ def test_a_run_folder_is_complete_and_repeating_the_command_changes_nothing(fit,
 
 
 def test_a_damaged_last_checkpoint_is_refused_and_the_way_on_works(fit, tmp_path):
-    fit(tmp_path).succeeded()
-    last = tmp_path / "checkpoints" / "last.ckpt"
-    last.write_bytes(last.read_bytes()[:5000])
+    fit(tmp_path, "--checkpoint.every_n_steps", 2).succeeded()
+    saves = tmp_path / "checkpoints"
+    for path in (saves / "best.ckpt", saves / "step-00000006.ckpt", saves / "last.ckpt"):
+        path.write_bytes(path.read_bytes()[:5000])
+    (saves / "step-00000002.ckpt").touch()  # As copying the folder may do.
     before = snapshot(tmp_path)
-    fit(tmp_path, steps=8).refused(last, "damaged", "best.ckpt")
+    said = fit(tmp_path, steps=8).refused(saves / "last.ckpt", "damaged", saves / "step-00000004.ckpt").err
     assert snapshot(tmp_path) == before
-    last.unlink()
-    assert "Resuming at step 6" in fit(tmp_path, steps=8).succeeded().err
+    move, again = map(shlex.split, said.splitlines()[-1].split(" && "))
+    shutil.move(*move[1:])
+    assert "Resuming at step 4" in run(*again[1:]).succeeded().err
+
+
+def test_kills_during_saves_and_cache_building_change_nothing(kit, tmp_path):
+    assert kill_repeatedly(kit, tmp_path, kills=6, steps=40, timed=False)["step reached"] > 0
+
+
+def test_a_dying_worker_is_explained_and_the_run_goes_on_exactly(fit, tmp_path):
+    fit(tmp_path / "run", *EVERY_STEP, "--data.num_workers", 1, **fault("worker", 2)).refused("loader worker has died")
+    fit(tmp_path / "run", *EVERY_STEP, "--data.num_workers", 1).succeeded()
+    fit(tmp_path / "expected").succeeded()
+    assert_same_weights(load(tmp_path / "run"), load(tmp_path / "expected"))
+
+
+def test_a_second_run_in_the_folder_is_refused_and_the_first_goes_on(fit, tmp_path):
+    assert "Error: Another run is training" in fit(tmp_path / "run", *EVERY_STEP, **fault("rival", 3)).succeeded().err
+    fit(tmp_path / "expected").succeeded()
+    assert_same_weights(load(tmp_path / "run"), load(tmp_path / "expected"))
+
+
+def test_data_that_changed_since_the_stop_is_reported(kit, fit, tmp_path):
+    kit.write_data(tmp_path / "data")
+    fit(tmp_path / "run", data_dir=tmp_path / "data", steps=2).succeeded()
+    shutil.rmtree(tmp_path / "data")
+    kit.write_data(tmp_path / "data", flavour=1)
+    before, result = snapshot(tmp_path / "run"), fit(tmp_path / "run", data_dir=tmp_path / "data")
+    if any(result.codes):  # The new data has classes that the network has no rows for.
+        result.refused("init_from")
+        assert snapshot(tmp_path / "run") == before
+    else:
+        assert "training data has changed" in result.err and load(tmp_path / "run")["global_step"] == 6
+
+
+def _without_roots_powers(data, args):
+    if os.getuid() == 0:  # Version 3 of the kernel's interface, and no capability.
+        assert ctypes.CDLL(None).capset((ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()) == 0
+    with pytest.raises(PermissionError):
+        (data / "probe").touch()
+    main(args)
+
+
+def test_a_read_only_data_folder_serves(kit, tmp_path):
+    kit.write_data(data := tmp_path / "data")
+    for path in (data, *data.rglob("*")):
+        path.chmod(0o555)
+    limits = "--trainer.max_steps=2", "--trainer.limit_val_batches=1", "--trainer.accelerator=cpu"
+    args = ["fit", *kit.flags(str(data)), *limits, "--data.cache_dir=cache", "--trainer.default_root_dir=run"]
+    call(_without_roots_powers, data, args).succeeded()
+    assert load(tmp_path / "run")["global_step"] == 2
 
 
 def test_sigterm_ends_a_prediction_and_leaves_no_half_result(kit, best, tmp_path):

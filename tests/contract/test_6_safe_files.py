@@ -1,5 +1,6 @@
 import os
 import shutil
+from contextlib import suppress
 
 import pytest
 import safetensors.torch
@@ -7,7 +8,8 @@ import torch
 from pytorch_lightning import Trainer
 
 from lightning_models import InputError, catalog
-from tests.commands import load, run
+from lightning_models.cli import main
+from tests.commands import call, load, run
 
 
 class _RunsCode:
@@ -85,6 +87,32 @@ def test_class_paths_in_a_checkpoint_are_never_followed(best, tmp_path):
     checkpoint["lightning_models"]["settings"]["trainer"]["callbacks"] = [{"class_path": "no.such.Callback"}]
     torch.save(checkpoint, "edited.ckpt")
     assert "no.such" not in run("fit", "--ckpt_path", "edited.ckpt", "--print_config").succeeded().out
+
+
+@pytest.mark.parametrize("planted", [{"class_path": "planted.Thing", "init_args": {}}, "planted.Thing", "planted.yaml"])
+def test_no_stored_setting_makes_us_import_a_module(kit, best, tmp_path, planted):
+    (tmp_path / "planted.py").write_text("open('code-ran', 'w')")
+    (tmp_path / "planted.yaml").write_text("class_path: planted.Thing")
+    call(_plant_everywhere, kit.name, best, planted, env={"PYTHONPATH": str(tmp_path)}).succeeded()
+    assert not (tmp_path / "code-ran").exists()
+
+
+def _plant_everywhere(name, best, planted):
+    """In each setting that takes more than a number, and under the keys that Lightning itself would follow."""
+    checkpoint = torch.load(best)
+    run_settings = checkpoint["lightning_models"]["settings"]
+    sections = [checkpoint[f"{part}hyper_parameters"] for part in ("", "datamodule_")] + [run_settings]
+    for section in sections:
+        for key in ["_instantiator", "_class_path", *(key for key, x in section.items() if isinstance(x, dict))]:
+            before = dict(section)
+            section[key] = planted
+            torch.save(checkpoint, "edited.ckpt")
+            with suppress(SystemExit):
+                main(["fit", "--ckpt_path", "edited.ckpt", "--print_config"])
+            with suppress(Exception):
+                catalog.model_class(name).load_from_checkpoint("edited.ckpt")
+            section.clear()
+            section.update(before)
 
 
 def test_an_output_never_replaces_an_input(kit, best, tmp_path):

@@ -53,9 +53,9 @@ def test_waveglow_in_onnx_runtime(encoder_channels):
     assert facts["features"]["sample_rate"] == 22_050
 
 
-@pytest.mark.parametrize("options", [{}, {"gru_cell": "parakeet", "skip_width": 8}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"gru_cell": "parakeet", "skip_channels": 8}], ids=str)
 def test_the_postnet_in_onnx_runtime(options):
-    model = _shaken(PostNet(width=8, bank_size=2, highway_layers=1, **options))
+    model = _shaken(PostNet(channels=8, bank_size=2, highway_layers=1, **options))
     magnitudes, _ = _in_onnx_runtime(model)
     for mel in (torch.rand(1, 1, 80), torch.rand(3, 37, 80)):
         _assert_close(magnitudes(mel=mel), model(mel))
@@ -115,7 +115,7 @@ def test_the_transformer_in_ctranslate2_with_its_tokenizer(options, tmp_path):
 
 
 def test_a_format_that_a_model_lacks_a_missing_extra_and_a_taken_name_are_explained(monkeypatch, tmp_path):
-    model = PostNet(width=8, bank_size=2)
+    model = PostNet(channels=8, bank_size=2)
     model.save_checkpoint("model.ckpt")
     export = "export", "--ckpt_path", "model.ckpt", "--format"
     run(*export, "ctranslate2", "--output", "out").refused("onnx and safetensors")

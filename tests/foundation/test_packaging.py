@@ -47,6 +47,17 @@ def test_importing_and_listing_recipes_need_no_torch():
     assert _python(f"{code}; print('torch' in sys.modules)").endswith("False\n")
 
 
+def test_help_needs_no_torch():
+    code = """
+import contextlib, sys, lightning_models.cli
+for command in ([], *([name] for name in lightning_models.cli.commands.SUMMARIES)):
+    with contextlib.suppress(SystemExit):
+        lightning_models.cli.main([*command, "--help"])
+print("torch" in sys.modules)
+"""
+    assert (printed := _python(code)).count("usage:") == 10 and printed.endswith("False\n")
+
+
 def test_importing_everything_changes_no_global_state():
     code = """
 import logging, os, signal, torch, pytorch_lightning

@@ -30,7 +30,7 @@ def test_waveglow():
 
 
 def test_postnet():
-    network, mel = shaken(PostNet(features=FEATURES, width=6, bank_size=4).network), torch.rand(2, 9, 3)
+    network, mel = shaken(PostNet(features=FEATURES, channels=6, bank_size=4).network), torch.rand(2, 9, 3)
     assert_same_values_and_gradients(network, network(mel), postnet.magnitudes(network, mel))
     with torch.no_grad():
         torch.testing.assert_close(network.eval()(mel), postnet.magnitudes(network, mel))

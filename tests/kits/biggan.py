@@ -53,7 +53,7 @@ class ModelKit(Kit):
             "d_channels": 4,
             "z_size": 4,
             "embedding_size": 4,
-            "sheet_classes": 1,
+            "previews": 1,
             "ema_start": 3,
             "ema_decay": 0.7,
             "schedule": {"name": "fixed"},
@@ -63,7 +63,7 @@ class ModelKit(Kit):
     }
     deterministic = ()
     reduced = (
-        *("--model.g_channels=4", "--model.d_channels=8", "--model.extractor=pixels", "--model.sheet_classes=0"),
+        *("--model.g_channels=4", "--model.d_channels=8", "--model.extractor=pixels", "--model.previews=0"),
         *("--data.batch_size=1", "--data.val_samples=2"),
     )
     sgd_rate = 0.01

@@ -7,7 +7,7 @@ from tests.postnet import parity
 class ModelKit(VocoderKit):
     name = "postnet"
     tiny: ClassVar = {
-        "model": {"width": 8, "bank_size": 2, "highway_layers": 1, "griffin_lim_iterations": 0, "previews": 1},
+        "model": {"channels": 8, "bank_size": 2, "highway_layers": 1, "griffin_lim_iterations": 0, "previews": 1},
         "data": {"segment_frames": None, "batch_size": 3},
     }
     deterministic = ("--model.freeze=[norm]",)

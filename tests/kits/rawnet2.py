@@ -18,7 +18,7 @@ def _speech(speaker, number):
 class ModelKit(Kit):
     name = "rawnet2"
     tiny: ClassVar = {
-        "model": {"window": 800, "sinc_taps": 65, "channels": [16, 16, 16], "gru_size": 32, "plots": False},
+        "model": {"window": 800, "sinc_taps": 65, "channels": [16, 16, 16], "gru_size": 32, "previews": 0},
         "data": {"batch_size": 8, "augment": {"speeds": [1.0], "noise": 0.2, "reverb": 0.0}},
     }
     deterministic = ("--model.freeze=['*norm']",)

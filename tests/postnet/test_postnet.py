@@ -20,10 +20,10 @@ FEATURES = {"n_fft": 64, "win_length": 50, "hop_length": 20, "n_mels": 6}
 LENGTHS = torch.tensor([9, 4, 1])
 
 
-@pytest.fixture(params=[{}, {"gru_cell": "parakeet"}, {"skip_width": 5}], ids=str)
+@pytest.fixture(params=[{}, {"gru_cell": "parakeet"}, {"skip_channels": 5}], ids=str)
 def model(request):
     torch.manual_seed(0)
-    model = PostNet(features=FEATURES, width=7, bank_size=4, griffin_lim_iterations=2, **request.param)
+    model = PostNet(features=FEATURES, channels=7, bank_size=4, griffin_lim_iterations=2, **request.param)
     for parameter in model.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
     return model
@@ -58,13 +58,13 @@ def test_padding_reaches_neither_the_loss_nor_the_statistics_nor_the_gradients(m
 
 
 def test_a_frozen_batch_norm_keeps_its_statistics():
-    model = PostNet(features=FEATURES, width=4, bank_size=2, freeze=["bank"])
+    model = PostNet(features=FEATURES, channels=4, bank_size=2, freeze=["bank"])
     Trainer(max_steps=1, **QUIET).fit(model, iter([Segments(torch.rand(2, 6, 9), torch.rand(2, 9, 33), None, 1)]))
     assert not model.network.bank[0].norm.running_mean.any() and model.network.merge.norm.running_mean.any()
 
 
 def test_the_skip_path_starts_near_a_flat_spectrums_level():
-    model, audio = PostNet(width=4, bank_size=1, skip_width=4).eval(), torch.randn(9000) / 20
+    model, audio = PostNet(channels=4, bank_size=1, skip_channels=4).eval(), torch.randn(9000) / 20
     mel, magnitude = model.features.mel_and_magnitude(audio)
     assert (model(mel.T[None])[0].T - magnitude).mean().abs() < 0.02
 

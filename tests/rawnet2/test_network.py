@@ -56,7 +56,7 @@ def test_the_ports_file_continues_with_its_optimiser_and_speakers_in_order(folde
     assert "no threshold" in said and "step 5, with its optimiser's state" in said
     for number in range(16):
         save(tmp_path / f"data/s{number // 2}/{number}", hum(number, 2000), 16_000)
-    fit = ["fit", "--ckpt_path", "new.ckpt", "--data.data_dir", "data", "--trainer.max_steps", 6, "--model.plots=false"]
+    fit = ["fit", "--ckpt_path", "new.ckpt", "--data.data_dir", "data", "--trainer.max_steps", 6, "--model.previews=0"]
     run(*fit).refused("7 speakers", "init_from")
     for path in (tmp_path / "data/s7").iterdir():
         path.unlink()

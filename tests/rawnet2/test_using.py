@@ -22,7 +22,7 @@ from tests.kits.sound import save
 from tests.rawnet2.parity import UNRECORDED
 
 KIT = kit_for("rawnet2")
-MODERN = "energy_hop=40 pooling=statistics loss=aam whitening=0.5 as_norm=5 plots=true"
+MODERN = "energy_hop=40 pooling=statistics loss=aam whitening=0.5 as_norm=5 previews=3"
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,21 @@
+from functools import partial
+
+import torch
+
+from benchmarks.race import Runner, Workload, print_table
+from tests.commands import call
+
+
+def _scaled(factor, device):
+    return partial(torch.mul, torch.randn(50), factor)
+
+
+def _race(factor):
+    runners = [Runner("Ours", partial(_scaled, 1.0)), Runner("Peer", partial(_scaled, factor))]
+    print_table([Workload("Scaling", 1.0, (50, "numbers/s"), runners, 2)], torch.device("cpu"))
+
+
+def test_peers_are_timed_only_if_their_outputs_agree():
+    assert "| Peer |" in call(_race, 1.0).succeeded().out
+    result = call(_race, 1.1)
+    assert "Peer differs from ours by 0.1" in result.err and "numbers/s" not in result.out

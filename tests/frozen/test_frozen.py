@@ -1,0 +1,59 @@
+"""What a release has promised. `format_1/` holds run folders as version 0.1.0 wrote them: never write them again."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from lightning_models import RawNet2, catalog
+from lightning_models.rawnet2 import Enrolments
+from tests.commands import load, run
+from tests.frozen.surface import PINNED, surface
+from tests.kits.sound import hum
+
+FORMAT_1 = Path(__file__).with_name("format_1")
+MODELS = ["transformer", "waveglow", "postnet", "rawnet2", "biggan"]
+
+
+def test_the_public_surface_is_the_pinned_one():
+    pinned, found = set(PINNED.read_text().splitlines()), surface()
+    assert sorted(pinned - found) == [], "Programs may rely on these."
+    assert sorted(found - pinned) == [], "If these are to be public for good, run `python -m tests.frozen.surface`."
+
+
+def outputs(model):
+    """A few numbers that depend on all that a checkpoint holds."""
+    if model.name == "transformer":
+        (best,) = model.generate(model.vocabulary.encode(["nine hundred twelve"], "source"))[0]
+        return [*best.tokens, *best.positional_scores]
+    if model.name == "rawnet2":
+        return [*model.embed(hum(1, 3000)).tolist(), model.threshold]
+    if model.name == "biggan":
+        return model.sample(["3", "8"], seed=1).flatten()[::101].tolist()
+    return model.vocode(model.mel(hum(1, 3000)))[::41].tolist()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_checkpoint_of_format_1_gives_its_recorded_outputs(name):
+    expected = json.loads((FORMAT_1 / name / "outputs.json").read_text())
+    for path in [FORMAT_1 / name / "checkpoints" / "last.ckpt", *(FORMAT_1 / name).glob("*model.safetensors")]:
+        found = outputs(catalog.model_class(name).load_from_checkpoint(path))
+        np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_run_folder_of_format_1_goes_on(name, tmp_path):
+    folder = shutil.copytree(FORMAT_1 / name, tmp_path / "run")
+    said = run("fit", "--config", folder / "config.yaml", "--trainer.max_steps", 7).succeeded().err
+    assert "Resuming at step 6" in said and "applied: trainer.max_steps: 6 -> 7\n" in said
+    assert (folder / "metrics.csv").read_text().startswith((FORMAT_1 / name / "metrics.csv").read_text())
+    steps = [state["step"] for state in load(folder)["optimizer_states"][0]["state"].values() if "step" in state]
+    assert set(map(int, steps)) == {7}
+
+
+def test_enrolments_of_format_1_open():
+    model = RawNet2.load_from_checkpoint(FORMAT_1 / "rawnet2" / "checkpoints" / "last.ckpt")
+    known = Enrolments.load(FORMAT_1 / "rawnet2" / "enrolments.safetensors", model)
+    assert known.identify(hum(2, 3000)).name == "second"
