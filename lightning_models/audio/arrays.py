@@ -1,6 +1,7 @@
 """Checking the waveforms and mels that users pass in or keep in files."""
 
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
@@ -67,7 +68,7 @@ def read_mel(path: Path, bands: int) -> Tensor:
     else:
         try:
             contents = np.lib.format.open_memmap(path, "r")  # A false header cannot make this allocate.
-        except (ValueError, EOFError, SyntaxError):
+        except (ValueError, EOFError, SyntaxError, TokenError, TypeError, OverflowError):
             raise InputError(f"{path} is damaged, cut short or not an array. Replace it, or remove it.") from None
     mel = (
         as_mel(contents, bands, path).squeeze(0) if getattr(contents, "ndim", 0) == 3 else as_mel(contents, bands, path)

@@ -36,9 +36,8 @@ def read_scp(path: Path) -> tuple[Path, dict[str, str]]:
             )
         file = files[utterance] = as_path_text(text)
         if root is None and not file.startswith("/"):
-            root = next(
-                (base for base in (*path.absolute().parents, Path.cwd()) if (base / file).exists()), path.parent
-            )
+            bases = (*path.absolute().parents, Path.cwd())
+            root = next((base for base in bases if os.access(base / file, os.F_OK)), path.parent)
         if not os.access(file if file.startswith("/") else f"{root}/{file}", os.F_OK):
             raise InputError(f"{path}, line {line}: there is no file {file}. Correct the line, or remove it.")
     return root or path.parent, files

@@ -25,7 +25,7 @@ from lightning_models.training.evaluation import Evaluation, merge_in_order
 from lightning_models.training.persistent import FINE_TUNE_HINT, Assets, PersistentModule
 from lightning_models.training.position import Position
 from lightning_models.training.randomness import derive_seed, seed_generators, seeded_cpu
-from lightning_models.training.weights import check_fit, sized_for
+from lightning_models.training.weights import all_finite, check_fit, sized_for
 
 _Architecture = TypeVar("_Architecture", bound=Any)
 TRAINING_WEIGHTS = "training_state_dict"
@@ -94,6 +94,8 @@ class BaseModule(PersistentModule[_Architecture]):
             if model.assets != assets:
                 model._adopt(assets, fresh=False)
         check_fit(model, weights, origin)
+        if not all_finite(weights):
+            raise InputError(f"{origin} has weights that are NaN or infinite. Use an earlier checkpoint.")
         model.load_state_dict(weights)
         return model
 

@@ -1,6 +1,7 @@
 """The two steps between raw text and an older model's symbols: Moses's tokenizer, and BPE codes."""
 
 import io
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -60,7 +61,7 @@ def read_bpe_codes(path: Path) -> str:
     """The merges of subword-nmt or fastBPE, in subword-nmt's form."""
     version, merges = None, list[list[str]]()
     for number, line in enumerate(read_lines(path), 1):
-        fields = [field for field in line.replace("\t", " ").split(" ") if field]  # Other spaces can be symbols.
+        fields = [field for field in re.split("[ \t\r]", line) if field]  # Other spaces can be symbols.
         if not merges and " ".join(fields) in (_CURRENT_VERSION, _FIRST_VERSION):
             version = " ".join(fields)
         elif len(fields) == 2 or (len(fields) == 3 and fields[2].isdigit()):  # fastBPE adds a count.

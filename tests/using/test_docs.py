@@ -1,0 +1,193 @@
+"""Runs each page's commands and snippets in order, on tiny data under the names that the page uses."""
+
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from lightning_models import catalog, load_recipe
+from lightning_models.cli.parser import build_parser
+from lightning_models.cli.sources import gather
+from lightning_models.settings import flatten
+from tests.commands import ROOT, assert_same_weights, call, load, run
+from tests.frozen.surface import PINNED
+from tests.kits import kit_for
+from tests.kits.biggan import drawing
+from tests.kits.biggan import save as save_picture
+from tests.kits.sound import hum, save
+from tests.npu import rig
+from tests.originals import write_original
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+_MODELS = {"audio": "waveglow", **{name: name for name in catalog.model_names()}}  # Other pages use the Transformer.
+_SHORT = ["--trainer.max_steps=2", "--trainer.val_check_interval=2", "--data.num_workers=0"]
+_SMALLER = {
+    "transformer": ["--model.max_len_a=0", "--model.max_len_b=3"],
+    "postnet": ["--model.griffin_lim_iterations=1"],
+    "biggan": ["--model.extractor=pixels", "--model.previews=0", "--data.val_samples=20", "--data.test_samples=20"],
+}
+_ORIGINALS = {
+    "fairseq": [("transformer", "checkpoints/checkpoint_last.pt")],
+    "waveglow": [("waveglow", "waveglow_256channels.pt")],
+    "postnet": [("postnet", "checkpoint_postnet_100000.pth.tar"), ("postnet_parakeet", "100000.pdparams")],
+    "rawnet2": [("rawnet2", "OLD.pt")],
+    "biggan": [("biggan", "WEIGHTS_FOLDER")],
+}
+
+
+def _blocks(page):
+    return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
+
+
+def _commands(text):
+    """What follows our program's name on each line, whatever launches it."""
+    lines = re.findall(r"^(?:srun |torchrun .* -m )?lightning[-_]models (.*)", text.replace("\\\n", ""), re.MULTILINE)
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+def _write_inputs(name, kit):
+    if name == "biggan":
+        for number in range(64):
+            save_picture(Path("DIR", ["cat", "dog", "ship", "truck"][number % 4], str(number)), drawing(0, number))
+        return
+    kit.write_data(Path("DIR"))
+    if name == "transformer":
+        for folder in ("my_corpus", "OTHER", "corpora/fr-en"):
+            shutil.copytree("DIR", folder)
+        for file in ("my.en", "raw.en"):
+            kit.write_inputs(Path(file), range(3))
+        return
+    for folder in ("recordings", "mels_or_recordings"):
+        kit.write_inputs(Path(folder), range(4))
+    for number, file in enumerate(("speech", "speech", "a", "b", "c")):
+        save(Path(file), hum(number, 40_000), 16_000, messy=2 * (number % 2))
+    Path("trials.txt").write_text("1 a.wav b.flac\n0 a.wav c.wav\n")
+
+
+def _write_originals(page, reference):
+    """Gives the settings that the recorded networks need, since they are smaller than the published ones."""
+    flags = []
+    for kind, name in _ORIGINALS[page]:
+        path, settings = write_original(kind, reference, Path(name).parent if "/" in name else Path(kind))
+        path.rename(name)
+        flags += [f"--{key}={value}" for key, value in settings.items()]
+    if page == "fairseq":
+        shutil.copytree(reference / "parity/transformer/mmap", "data-bin")
+    if page == "biggan":
+        classes = len(torch.load("WEIGHTS_FOLDER/G.pth")["shared.weight"])
+        Path("names.txt").write_text("".join(f"class {number}\n" for number in range(classes)))
+        for file in list(Path("WEIGHTS_FOLDER").iterdir()):
+            file.rename(file.with_stem(f"{file.stem}_best0"))
+    return flags
+
+
+def _run_snippets(snippets, name):
+    names = {"play": len}
+    if Path("CKPT").exists():
+        names["model"] = catalog.model_class(name).load_from_checkpoint("CKPT")
+    for snippet in snippets:
+        exec(snippet, names)
+
+
+def _run_command(args, name, import_flags):
+    if args[0] == "import":
+        Path("NEW.ckpt").unlink(missing_ok=True)
+        args += import_flags
+    elif args[0] == "fit":
+        args += _SMALLER.get(name, []) + _SHORT
+        if "--ckpt_path" in args:  # An imported run, of the recorded network's sizes.
+            step = torch.load(args[args.index("--ckpt_path") + 1])["global_step"]
+            args += [f"--trainer.max_steps={step + 1}", "--trainer.default_root_dir=continued"]
+            args = ["1" if word == "N" else word for word in args]
+    run(*args).succeeded()
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if page.stem not in ("adding-a-model", "devices", "npu")],
+    ids=lambda page: page.stem,
+)
+def test_a_page_runs(page, request):
+    name, blocks = _MODELS.get(page.stem, "transformer"), _blocks(page)
+    _write_inputs(name, kit := kit_for(name))
+    flags = _write_originals(page.stem, request.getfixturevalue("reference")) if page.stem in _ORIGINALS else []
+    if page.stem in ("audio", "export", "runs", "transformer"):  # These start from a trained model.
+        features = ["--model.features.sample_rate=22050"] * (name == "waveglow")
+        run("fit", *kit.flags("DIR"), *features, *_SHORT, "--trainer.default_root_dir=before").succeeded()
+        shutil.copy("before/checkpoints/best.ckpt", "CKPT")
+    if page.stem == "audio":
+        Path("predicted_mels").symlink_to("mels")
+    if page.stem == "export":
+        catalog.model_class("postnet")(channels=8, bank_size=2).save_checkpoint("postnet.ckpt")
+    for language, text in blocks:
+        if language == "yaml":
+            Path("mine.yaml").write_text(text)
+            assert "dropout: 0.2" in run(*shlex.split(text.splitlines()[0])[4:], "--print_config").succeeded().out
+        for args in _commands(text.replace("RECIPE", f"{name}/demo")) if not language else ():
+            _run_command(args, name, flags)
+    call(_run_snippets, [text for language, text in blocks if language == "python"], name).succeeded()
+
+
+def test_the_commands_for_clusters_parse_and_the_npu_snippet_runs():
+    commands = [args for _, text in _blocks(ROOT / "docs/devices.md") for args in _commands(text)]
+    assert len(commands) == 3
+    for args in commands:
+        printed = run(*[word.replace("RECIPE", "biggan/demo") for word in args], "--print_config").succeeded().out
+        assert "devices: 8" in printed or "devices: '8'" in printed
+    snippets = [text.replace("devices=8", "devices=2") for _, text in _blocks(ROOT / "docs/npu.md")]
+    call(_run_snippets, snippets, "", env=rig.simulated()).succeeded()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_the_links_options_and_recipes_that_a_page_names_exist(page):
+    text, known = page.read_text(encoding="utf-8"), set()
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        assert (linked := page.parent / target if target else page).exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+    for name in [page.stem] if page.stem in catalog.model_names() else catalog.model_names():
+        known |= {*build_parser("fit", gather("fit", ["--model", name])).get_defaults().keys(branches=True)}
+    known |= set(re.findall(r"\.(\w+)", PINNED.read_text())) | {"network", "generator", "discriminator", "averaged"}
+    for option in re.findall(r"`(?:--)?((?:model|data|trainer|checkpoint|averaging|stopping)\.[\w.]*\w)[` ]", text):
+        assert option in known or option.removeprefix("model.") in known, option
+    for recipe in re.findall(rf"`((?:{'|'.join(catalog.model_names())})/\w+)`", text):
+        assert flatten(load_recipe(recipe))
+
+
+def _with_toy(package, args):
+    for name in [name for name in sys.modules if name.partition(".")[0] == "lightning_models"]:
+        del sys.modules[name]
+    sys.path.insert(0, package)
+    from lightning_models.cli import main
+
+    main(args)
+
+
+def test_the_guides_toy_gets_everything_with_no_further_code(tmp_path):
+    shutil.copytree(ROOT / "lightning_models", tmp_path / "copy" / "lightning_models")
+    *files, (_, commands) = _blocks(ROOT / "docs" / "adding-a-model.md")
+    for _, text in files:
+        (path := tmp_path / "copy" / text.split()[1]).parent.mkdir(exist_ok=True)
+        path.write_text(text)
+    Path("points.txt").write_text("-1 -1\n-1 1\n1 -1\n1 1\n")
+
+    def toy(*args, ranks=1):
+        on_cpu = ["--trainer.accelerator=cpu", f"--trainer.devices={ranks}"] * (args[0] not in ("export", "doctor"))
+        return call(_with_toy, str(tmp_path / "copy"), [*args, *on_cpu], ranks=ranks).succeeded()
+
+    _, scored, _ = (toy(*args) for args in _commands(commands))
+    assert float(scored.out.split()[1]) > 0.9 and Path("quadrants.txt").read_text().split() == list("0123")
+
+    best, fit = "runs/toy/demo/checkpoints/best.ckpt", ["fit", "--config=toy/demo", "--trainer.default_root_dir"]
+    assert toy("test", "--ckpt_path", best, ranks=2).out == scored.out
+    for folder, steps in (("whole", 20), ("parts", 9), ("parts", 20)):
+        toy(*fit, folder, f"--trainer.max_steps={steps}", ranks=2)
+    assert_same_weights(load("parts"), load("whole"))
+    toy("export", "--ckpt_path", best, "--format=safetensors", "--output=toy.safetensors")
+    assert "Starting from the weights" in toy(*fit, "tuned", "--model.init_from=toy.safetensors").err
+    assert re.search(r"toy +ok", toy("doctor", "--accelerator=cpu").out)
