@@ -3,7 +3,7 @@ MODEL ?= transformer
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test test-devices lint bench
+.PHONY: demo test test-devices test-installs test-lowest lint bench
 
 demo: $(INSTALLED)
 	$(BIN)/lightning-models fit --config $(MODEL)/demo
@@ -13,6 +13,12 @@ test: $(INSTALLED)
 
 test-devices: $(INSTALLED)
 	$(BIN)/pytest -m hardware $(ARGS)
+
+test-installs: $(INSTALLED)
+	.ci/installs
+
+test-lowest: $(INSTALLED)
+	.ci/lowest $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -21,7 +21,8 @@ data:
   init_args:
     batch_size: 48
     val_fraction: 0.08
+    augment: {speeds: [0.9, 1.0, 1.1]}
 trainer:
-  max_steps: 800
-  val_check_interval: 400
+  max_steps: 2000
+  val_check_interval: 1000
   check_val_every_n_epoch: null

@@ -1,5 +1,6 @@
 """Runs each page's commands and snippets in order, on tiny data under the names that the page uses."""
 
+import itertools
 import re
 import shlex
 import shutil
@@ -76,7 +77,11 @@ def _write_originals(page, reference):
         path.rename(name)
         flags += [f"--{key}={value}" for key, value in settings.items()]
     if page == "fairseq":
-        shutil.copytree(reference / "parity/transformer/mmap", "data-bin")
+        Path("data-bin").mkdir()
+        for file, split in itertools.product(
+            reference.glob("parity/transformer/mmap/valid.*"), ("train", "valid", "test")
+        ):
+            shutil.copyfile(file, f"data-bin/{split}{file.name.removeprefix('valid')}")
     if page == "biggan":
         classes = len(torch.load("WEIGHTS_FOLDER/G.pth")["shared.weight"])
         Path("names.txt").write_text("".join(f"class {number}\n" for number in range(classes)))
