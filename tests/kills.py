@@ -16,7 +16,7 @@ _FILE_EVENTS = ("open", "os.rename", "os.mkdir", "os.remove")
 
 
 def _die():
-    os.killpg(0, signal.SIGKILL)
+    os.killpg(os.getpid(), signal.SIGKILL)  # It leads a group of its own.
 
 
 def _fit_until(args, moment, amount):
