@@ -72,6 +72,11 @@ def check_record(checkpoint: dict[str, Any], origin: object, model: str | None =
     missing |= {"model", "architecture", "assets"} - record.keys()
     if missing:
         raise InputError(f"{origin} is incomplete: it has no {min(missing)}. Use another checkpoint.")
+    sections = {name: checkpoint.get(name, {}) for name in ("hyper_parameters", "datamodule_hyper_parameters")}
+    sections |= {RUN_SETTINGS: (settings := record.get(RUN_SETTINGS, {}))}
+    sections |= {"trainer": settings.get("trainer", {})} if isinstance(settings, dict) else {}
+    if broken := [name for name, section in sections.items() if not isinstance(section, dict)]:
+        raise InputError(f"{origin} is damaged: its section {broken[0]} holds no settings. Use another checkpoint.")
     if model is not None and record["model"] != model:
         raise InputError(f"{origin} holds a {record['model']} model, not a {model}. Give a {model} checkpoint.")
 

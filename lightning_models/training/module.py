@@ -22,6 +22,7 @@ from lightning_models.storage.checkpoint import RECORD
 from lightning_models.training import position as loop
 from lightning_models.training.accumulation import AccumulationByEpoch, CountWeighting
 from lightning_models.training.evaluation import Evaluation, merge_in_order
+from lightning_models.training.forking import rest_threads_at_forks
 from lightning_models.training.persistent import FINE_TUNE_HINT, Assets, PersistentModule
 from lightning_models.training.position import Position
 from lightning_models.training.randomness import derive_seed, seed_generators, seeded_cpu
@@ -82,6 +83,7 @@ class BaseModule(PersistentModule[_Architecture]):
         self._resuming = False
         self._weighting = CountWeighting()
         self._records: defaultdict[int, dict[int, Any]] = defaultdict(dict)
+        rest_threads_at_forks()
 
     @classmethod
     def with_weights(
