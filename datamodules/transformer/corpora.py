@@ -120,13 +120,13 @@ class TabSeparated(Corpus):
         if self._quotes_cells:
             rows = ((_unquoted(source), _unquoted(target)) for source, target in rows)
         headers = [*_COLUMN_NAMES, (self.languages[0].lower(), self.languages[1].lower())]
-        for row in rows:  # Up to the first line that is not blank.
+        for row in rows:  # Up to the first line with two cells, since a title may come before the header.
             names = (row[0].strip().lower(), row[1].strip().lower())
             if names[::-1] in headers:
                 rows = ((source, target) for target, source in rows)
             elif names not in headers:
                 yield row
-            if any(names):
+            if all(names):
                 break
         yield from rows
 

@@ -84,6 +84,7 @@ def test_skipped_training_pairs_are_counted_and_validation_keeps_every_line(mess
     [
         ("EN\tDE\na\tb\n", [("a", "b")]),
         ("de\ten\nb\ta\nd\tc", [("a", "b"), ("c", "d")]),
+        ("A title\t\nde\ten\nb\ta\n", [("A title", ""), ("a", "b")]),
         ("a\tb\t\n\t\t\n", [("a", "b"), ("", "")]),
         ('"Hi"\t"Hallo"\nhe said "no"\ter\n', [('"Hi"', '"Hallo"'), ('he said "no"', "er")]),
         ('"say ""no"""\tnein\n"a, b"\tc\n', [('say "no"', "nein"), ("a, b", "c")]),
