@@ -76,10 +76,13 @@ def parse(parser: LightningArgumentParser, command: str, sources: Sources) -> Na
     unused = set(RUN_OPTIONS) - {name.partition(".")[0] for name in known}
     settings = {name: value for name, value in sources.settings.items() if name not in unused}
     names = [flag[2:].partition("=")[0] for flag in sources.flags if flag.startswith("--")]
+    sections = {option[: dot.start()] for option in known for dot in re.finditer(r"\.", option)}
+    # In place of a section, jsonargparse takes text for a class or a file that names one, and imports that.
+    if planted := sections & flatten(sources.stored).keys():
+        raise InputError(f"{sources.ckpt_path} is damaged: {min(planted)} holds no settings. Use another checkpoint.")
     for name in [*flatten(settings), *names]:
         parts = name.rstrip("+").split(".")
-        is_section = any(option.startswith(f"{name}.") for option in known)
-        if not is_section and not any(".".join(parts[:end]) in known for end in range(1, len(parts) + 1)):
+        if name not in sections and not any(".".join(parts[:end]) in known for end in range(1, len(parts) + 1)):
             raise InputError(f"`{command}` has no option {name}. {_advice(name, known)}")
     config: Namespace = parser.parse_args(sources.flags, parser.parse_object(settings))
     return config

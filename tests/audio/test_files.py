@@ -107,7 +107,7 @@ def test_a_wav_that_was_written_to_a_pipe_is_whole(tmp_path):
 def test_m4a_without_the_extra_names_it(tmp_path, monkeypatch):
     written(tmp_path / "a.m4a")
     monkeypatch.setitem(sys.modules, "av", None)
-    with pytest.raises(InputError, match=r"a\.m4a.*pip install av"):
+    with pytest.raises(InputError, match=r"a\.m4a.*pip install .lightning-models\[m4a\]"):
         files.examine(tmp_path / "a.m4a")
 
 

@@ -62,7 +62,8 @@ def test_a_run_stopped_before_its_first_validation_is_usable(kit, fit, tmp_path)
 
 
 def test_a_run_folder_is_complete_and_repeating_the_command_changes_nothing(fit, tmp_path):
-    fit(tmp_path, "--checkpoint.every_n_steps", 1, "--checkpoint.keep_last", 2).succeeded()
+    shown = "--model.previews", 1
+    fit(tmp_path, "--checkpoint.every_n_steps", 1, "--checkpoint.keep_last", 2, *shown).succeeded()
     before = snapshot(tmp_path)
     names = {path.name for path in before}
     assert {"config.yaml", "metrics.csv", "summary.json", "best.ckpt", "last.ckpt"} <= names
@@ -70,7 +71,7 @@ def test_a_run_folder_is_complete_and_repeating_the_command_changes_nothing(fit,
     assert any(tmp_path.glob("tensorboard/events*")) and any(tmp_path.glob("samples/*"))
     assert "speed/items_per_second" in (tmp_path / "metrics.csv").read_text()
     assert json.loads((tmp_path / "summary.json").read_text())["best_step"] == 6
-    fit(tmp_path).succeeded()
+    fit(tmp_path, *shown).succeeded()
     assert snapshot(tmp_path) == before
 
 

@@ -26,6 +26,7 @@ from tests.originals import write_original
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 _MODELS = {"audio": "waveglow", **{name: name for name in catalog.model_names()}}  # Other pages use the Transformer.
 _SHORT = ["--trainer.max_steps=2", "--trainer.val_check_interval=2", "--data.num_workers=0"]
+_SHORT += ["--trainer.check_val_every_n_epoch=null"]
 _SMALLER = {
     "transformer": ["--model.max_len_a=0", "--model.max_len_b=3"],
     "postnet": ["--model.griffin_lim_iterations=1"],
