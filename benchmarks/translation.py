@@ -85,12 +85,14 @@ def _transformers(job: _Job, device: torch.device) -> Step:
 
 
 def _workload(name: str, job: _Job, count: int) -> Workload:
-    # The programs end a search by slightly different rules, and int8 tips near ties.
+    # The programs end a search by slightly different rules, and int8 tips near ties. Random weights give little
+    # else, and on AVX2 CTranslate2's int8 changes most of their sentences, so it is judged on trained ones alone.
+    their_int8 = 1.0 if job is _random_base else 0.4
     runners = [
         Runner("Ours", partial(_ours, job, False)),
         Runner("Ours, int8", partial(_ours, job, True), 0.4, cpu_only=True),
         Runner("CTranslate2", partial(_ctranslate2, job, "float32"), 0.1),
-        Runner("CTranslate2, int8", partial(_ctranslate2, job, "int8"), 0.4, cpu_only=True),
+        Runner("CTranslate2, int8", partial(_ctranslate2, job, "int8"), their_int8, cpu_only=True),
         Runner("Transformers", partial(_transformers, job), 0.1),
     ]
     return Workload(f"Beam {_BEAM}, {name}, {count:,} sentences", None, (count, "sentences/s"), runners, 3)
