@@ -8,8 +8,8 @@ model:
     z_size: 8
     embedding_size: 16
     g_spectral_norm: false
-    optimizer: {name: muon, lr: 0.002, adam_lr: 0.008, momentum: 0.8, betas: [0.0, 0.99]}
-    d_lr: null
+    optimizer: {name: muon, lr: 0.001, adam_lr: 0.002, momentum: 0.5, betas: [0.0, 0.99]}
+    d_lr: 0.006 # With a slower discriminator, each digit collapses to one shape.
     schedule: {name: linear, warmup_steps: 10, decay_fraction: 0.5}
     label_prior: data
     ema_decay: 0.95
