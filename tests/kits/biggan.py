@@ -57,7 +57,8 @@ class ModelKit(Kit):
             "ema_start": 3,
             "ema_decay": 0.7,
             "schedule": {"name": "fixed"},
-            "optimizer": {"adam_lr": 0.008},
+            "optimizer": {"lr": 0.002, "adam_lr": 0.008, "momentum": 0.8},
+            "d_lr": None,  # So that a rate that a test sets reaches both networks.
         },
         "data": {"batch_size": 4, "val_samples": 130, "test_samples": 130, "flips": True},
     }
