@@ -61,7 +61,10 @@ def _export(job: _Job, folder: Path) -> tuple[list[list[str]], dict[str, int], d
 def _ctranslate2(job: _Job, compute_type: str, device: torch.device) -> Step:
     with tempfile.TemporaryDirectory() as name:
         pieces, ids, lengths = in_new_process(_export, job, folder := Path(name, "model"))
-        options = {"compute_type": compute_type, "intra_threads": torch.get_num_threads()}
+        # Like us, it searches two batches at once where there are several.
+        lanes = 2 if device.type == "cpu" and len(pieces) > 3 * _BATCH and torch.get_num_threads() % 2 == 0 else 1
+        threads = {"inter_threads": lanes, "intra_threads": torch.get_num_threads() // lanes}
+        options = {"compute_type": compute_type, **threads}
         translator = require("ctranslate2", "bench").Translator(str(folder), device.type, **options)
     search = partial(translator.translate_batch, pieces, beam_size=_BEAM, max_batch_size=_BATCH, **lengths)
     return lambda: [[ids[piece] for piece in result.hypotheses[0]] for result in search()]

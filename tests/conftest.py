@@ -18,6 +18,15 @@ def _private_cache(tmp_path_factory):
     os.environ["LIGHTNING_MODELS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture
+def two_threads():
+    import torch
+
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(1)
+
+
 @pytest.fixture(autouse=True)
 def _scratch_working_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -17,6 +17,7 @@ from lightning_models.kernels.devices import (
     without_autocast,
 )
 from lightning_models.kernels.int8 import in_int8
+from lightning_models.kernels.lanes import side_by_side
 from lightning_models.kernels.layers import attend, attention, dropout
 from lightning_models.kernels.products import Linear, add_linear, add_product_, linear, packing
 from lightning_models.kernels.recurrence import onnx_gru, run_grus
@@ -48,6 +49,7 @@ __all__ = [
     "run_grus",
     "scratch_elements",
     "send",
+    "side_by_side",
     "tensor_float32",
     "without_autocast",
 ]

@@ -318,7 +318,8 @@ class Transformer(BaseModule[Architecture]):
             networks = [self.network, *(model.to(self.device).network for model in others)]
             if changes.pop("int8", self.int8):
                 networks = [kernels.in_int8(network) for network in networks]
-            yield Translator(networks, self.vocabulary, with_changes(self.search, changes), speed)
+            is_in_training = self._is_fitting and not self.trainer.state.stopped
+            yield Translator(networks, self.vocabulary, with_changes(self.search, changes), speed, is_in_training)
 
     @staticmethod
     def _members(ensemble: Any) -> list["Transformer"]:

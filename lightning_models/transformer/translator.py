@@ -4,6 +4,7 @@ import operator
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 from lightning_models import kernels
@@ -86,6 +87,7 @@ class Translator:
     vocabulary: Vocabulary
     search: Search
     speed: Speed = field(default_factory=Speed)
+    is_in_training: bool = False
 
     @property
     def _limit(self) -> int:
@@ -111,16 +113,21 @@ class Translator:
     def _search(self, sources: _Ids, prefixes: _Ids) -> list[list[Hypothesis]]:
         """Search in batches of similar length, and answer in the order given."""
         search, start = self.search, time.perf_counter()
-        order = sorted(range(len(sources)), key=lambda index: -len(sources[index]))
-        found: dict[int, list[Hypothesis]] = {}
+        batches, device = list(_batches(sources, search.beam)), next(self.networks[0].parameters()).device
+
+        def search_batch(indices: list[int]) -> list[list[Hypothesis]]:
+            source = pad([sources[index] for index in indices]).to(device)
+            decoding = Decoding(self.networks, source, search, [prefixes[index] for index in indices])
+            hypotheses = sample(decoding) if search.sampling else beam_search(decoding)
+            bar.update(len(indices))
+            return hypotheses
+
         with progress_bar("Translating", len(sources), "sentences") as bar, kernels.packing(self.networks):
-            while len(found) < len(order):
-                size = max(_TOKENS_PER_BATCH // (search.beam * max(len(sources[order[len(found)]]), 16)), 1)
-                indices = order[len(found) : len(found) + size]
-                source = pad([sources[index] for index in indices]).to(next(self.networks[0].parameters()).device)
-                decoding = Decoding(self.networks, source, search, [prefixes[index] for index in indices])
-                found.update(zip(indices, sample(decoding) if search.sampling else beam_search(decoding), strict=True))
-                bar.update(len(indices))
+            if self.is_in_training:
+                results = [search_batch(indices) for indices in batches]
+            else:
+                results = kernels.side_by_side(search_batch, batches, device)
+        found = dict(zip(chain(*batches), chain(*results), strict=True))
         self.speed.sentences += len(sources)
         self.speed.tokens += sum(len(hypotheses[0].tokens) for hypotheses in found.values())
         self.speed.seconds += time.perf_counter() - start
@@ -138,6 +145,15 @@ class Translator:
             text = self.vocabulary.decode([token for hypothesis in best for token in hypothesis.tokens])
             translations.append(Translation(text, any(hypothesis.truncated for hypothesis in best), len(parts) > 1))
         return translations
+
+
+def _batches(sources: _Ids, beam: int) -> Iterator[list[int]]:
+    """The sources' indices, longest first."""
+    order, start = sorted(range(len(sources)), key=lambda index: -len(sources[index])), 0
+    while start < len(order):
+        size = max(_TOKENS_PER_BATCH // (beam * max(len(sources[order[start]]), 16)), 1)
+        yield order[start : start + size]
+        start += size
 
 
 def _parts(ids: list[int], limit: int, symbols: list[str]) -> Iterator[list[int]]:

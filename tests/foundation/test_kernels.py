@@ -1,6 +1,8 @@
 """Each hand-written kernel against torch's own, on seeded random shapes."""
 
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -94,3 +96,28 @@ def test_int8_is_kept_until_the_weights_change(fused):
     assert kernels.in_int8(network) is not first
     with pytest.raises(InputError, match="float32"):
         kernels.in_int8(network.double())
+
+
+def _threads_of_a_new_thread():
+    with ThreadPoolExecutor() as pool:
+        return pool.submit(torch.get_num_threads).result()
+
+
+def test_jobs_side_by_side_share_the_threads_and_give_them_back(two_threads):
+    both = threading.Barrier(2, timeout=60)
+
+    def work(job):
+        both.wait()
+        return job, torch.get_num_threads(), torch.is_inference_mode_enabled()
+
+    assert kernels.side_by_side(work, range(6), torch.device("cpu")) == [(job, 1, True) for job in range(6)]
+    assert torch.get_num_threads() == _threads_of_a_new_thread() == 2
+    with pytest.raises(ZeroDivisionError):
+        kernels.side_by_side(lambda job: 1 / job, range(6), torch.device("cpu"))
+    assert torch.get_num_threads() == _threads_of_a_new_thread() == 2
+
+
+def test_jobs_side_by_side_keep_the_callers_autocast(two_threads):
+    with torch.autocast("cpu", torch.bfloat16):
+        squares = kernels.side_by_side(lambda matrix: matrix @ matrix, [torch.eye(2)] * 6, torch.device("cpu"))
+    assert {square.dtype for square in squares} == {torch.bfloat16}

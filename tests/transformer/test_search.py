@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from lightning_models import InputError, Transformer
+from lightning_models.transformer import translator
 from lightning_models.transformer.batch import pad
 from lightning_models.transformer.decoding import Decoding, Search
 from lightning_models.transformer.sampling import sample
@@ -233,3 +234,15 @@ def test_int8_nearly_follows_float32_whatever_shares_the_batch(fairseq_model):
     exact, rounded = (fairseq_model.generate(sources, int8=int8, max_len_b=4) for int8 in (False, True))
     assert 0 < statistics.median(abs(a[0].score - b[0].score) for a, b in zip(exact, rounded, strict=True)) < 0.05
     assert fairseq_model.generate(sources[3:4], int8=True, max_len_b=4)[0][0].tokens == rounded[3][0].tokens
+
+
+@pytest.mark.parametrize("settings", [{}, {"sampling": True}, {"int8": True}])
+def test_batches_side_by_side_find_what_one_batch_finds(fairseq_model, two_threads, monkeypatch, settings):
+    torch.manual_seed(0)
+    ids = len(fairseq_model.vocabulary.source_symbols)
+    sources = [[*torch.randint(4, ids, (length,)).tolist(), EOS] for length in torch.randint(1, 12, (20,)).tolist()]
+    options = {"prefixes": [[4 + number] * (number % 2) for number in range(20)], "max_len_b": 4, **settings}
+    together = fairseq_model.generate(sources, **options)
+    monkeypatch.setattr(translator, "_TOKENS_PER_BATCH", 200)
+    apart = fairseq_model.generate(sources, **options)
+    assert [found[0].tokens for found in apart] == [found[0].tokens for found in together]

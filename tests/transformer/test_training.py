@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from lightning_models import InputError, Transformer
 from lightning_models.callbacks import trainer_arguments
 from lightning_models.datamodules import TransformerDataModule
-from lightning_models.transformer import TransformerNetwork
+from lightning_models.transformer import TransformerNetwork, translator
 from lightning_models.transformer.scores import bleu_metric, corpus_scores
 from tests.commands import run
 from tests.transformer.conftest import TINY
@@ -205,3 +205,18 @@ def test_the_test_set_is_reported_on_request_and_steers_nothing(tmp_path):
     torch.testing.assert_close(weights, same_weights, rtol=0, atol=0)
     with pytest.raises(InputError, match="no test data"):
         fit("none", report_test=True)
+
+
+def test_batches_are_searched_side_by_side_only_once_training_has_ended(two_threads, monkeypatch):
+    monkeypatch.setattr(translator, "_TOKENS_PER_BATCH", 1)
+    threads, search = [], translator.beam_search
+    monkeypatch.setattr(translator, "beam_search", lambda job: threads.append(torch.get_num_threads()) or search(job))
+    model, data = (
+        Transformer(**TINY, max_len_b=2),
+        TransformerDataModule(train_pairs=PAIRS[::2], val_pairs=PAIRS[1:12:2]),
+    )
+    Trainer(max_epochs=1, limit_train_batches=1, **QUIET).fit(model, data)
+    assert set(threads) == {2}
+    threads.clear()
+    model.translate([source for source, _ in PAIRS[:6]])
+    assert threads == [1] * 6
