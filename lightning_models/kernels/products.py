@@ -28,7 +28,6 @@ def _onednn_min_width() -> float:
     return 0 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 1024
 
 
-@functools.cache
 def is_mkl_slow() -> bool:
     """Whether MKL has half of oneDNN's speed: from Zen 5 on, which runs AVX-512 whole, and alone has AVX-VNNI."""
     return _onednn_min_width() == 0 and bool(torch.cpu.get_capabilities().get("avx_vnni"))
