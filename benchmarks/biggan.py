@@ -10,7 +10,7 @@ from benchmarks.race import Workload
 from benchmarks.runners import inference_runners, training_runners, update
 from lightning_models import BigGAN, kernels, load_recipe
 from lightning_models.biggan.batch import Pictures
-from lightning_models.biggan.contest import Iteration
+from lightning_models.biggan.iteration import Iteration
 from lightning_models.optim.optimizers import build_optimizer
 
 
@@ -27,14 +27,14 @@ def _training(tuned: bool, device: torch.device) -> Step:
     for_g, for_d = (build_optimizer(part, model.optimizer_settings, fused=fused) for part in (generator, discriminator))
     if not tuned:
         generator.forward = partial(plain.generate, generator)
-        discriminator.forward = partial(plain.judge, discriminator)
+        discriminator.forward = partial(plain.discriminate, discriminator)
 
     def step() -> torch.Tensor:
-        iteration = Iteration(generator, discriminator, model.rules, real)
+        iteration = Iteration(generator, discriminator, model.iteration_settings, real)
         discriminator.requires_grad_(True)
         results = [
             update(for_d, next(iteration.discriminator_losses(0, model.lecam_anchors)))
-            for _ in range(model.rules.d_steps)
+            for _ in range(model.iteration_settings.d_steps)
         ]
         discriminator.requires_grad_(False)
         results.append(update(for_g, next(iteration.generator_losses())))

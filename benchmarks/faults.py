@@ -9,7 +9,7 @@ from pathlib import Path
 from lightning_models import catalog
 
 _KILLS, _STEPS = 20, 300
-_OTHER_FAULTS = ("tests/contract/test_4_nothing_lost.py", "tests/foundation/test_storage.py")
+_OTHER_FAULTS = ("tests/contract/test_4_nothing_lost.py", "tests/storage/test_storage.py")
 
 
 def _kill_all() -> None:

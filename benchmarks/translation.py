@@ -62,8 +62,8 @@ def _ctranslate2(job: _Job, compute_type: str, device: torch.device) -> Step:
     with tempfile.TemporaryDirectory() as name:
         pieces, ids, lengths = in_new_process(_export, job, folder := Path(name, "model"))
         # Like us, it searches two batches at once where there are several.
-        lanes = 2 if device.type == "cpu" and len(pieces) > 3 * _BATCH and torch.get_num_threads() % 2 == 0 else 1
-        threads = {"inter_threads": lanes, "intra_threads": torch.get_num_threads() // lanes}
+        workers = 2 if device.type == "cpu" and len(pieces) > 3 * _BATCH and torch.get_num_threads() % 2 == 0 else 1
+        threads = {"inter_threads": workers, "intra_threads": torch.get_num_threads() // workers}
         options = {"compute_type": compute_type, **threads}
         translator = require("ctranslate2", "bench").Translator(str(folder), device.type, **options)
     search = partial(translator.translate_batch, pieces, beam_size=_BEAM, max_batch_size=_BATCH, **lengths)

@@ -12,7 +12,7 @@ from pytorch_lightning.plugins import CheckpointIO
 from lightning_models.accelerators import with_npu
 from lightning_models.callbacks.averaging import AveragingSettings, WeightAverage
 from lightning_models.callbacks.checkpoints import BestCheckpoint, CheckpointSettings, LastCheckpoint
-from lightning_models.callbacks.fast import FastSteps
+from lightning_models.callbacks.compilation import FastSteps
 from lightning_models.callbacks.folder import RunFolder
 from lightning_models.callbacks.logger import RunLogger
 from lightning_models.callbacks.progress import StepProgressBar

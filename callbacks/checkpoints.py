@@ -15,12 +15,12 @@ from pytorch_lightning.callbacks import Callback, ModelCheckpoint
 
 from lightning_models.callbacks.divergence import MAX_SKIPPED_UPDATES, DivergenceWatch
 from lightning_models.errors import RunInterrupted, TrainingDivergedError
-from lightning_models.kernels import send
+from lightning_models.kernels import to_device
+from lightning_models.loops import Position, is_dry_run, starts_update
 from lightning_models.reporting import say
 from lightning_models.settings import check_range
 from lightning_models.storage.atomic import atomic_write
 from lightning_models.training.module import BaseModule
-from lightning_models.training.position import Position, is_dry_run, starts_update
 
 
 @dataclass(frozen=True)
@@ -145,7 +145,7 @@ class LastCheckpoint(Callback):
         minutes = self.settings.every_minutes
         is_due = minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
         flags = torch.tensor([self._signal or trainer.received_sigterm * signal.SIGTERM, is_due], dtype=torch.float32)
-        flags = torch.cat([send(flags, self._watch.bad_loss.device), self._watch.bad_loss[None].float()])
+        flags = torch.cat([to_device(flags, self._watch.bad_loss.device), self._watch.bad_loss[None].float()])
         number, is_due, bad_loss = trainer.strategy.reduce(flags, reduce_op="max").tolist()
         last = self.folder / "last.ckpt"
         kept = f"{last} is whole, at step {self._saved_step}." if last.exists() else "Nothing was saved."

@@ -8,8 +8,8 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 
 from lightning_models.callbacks.logger import RunLogger
 from lightning_models.errors import InputError
+from lightning_models.loops import is_dry_run
 from lightning_models.storage.atomic import PARTIAL_PATTERN
-from lightning_models.training.position import is_dry_run
 
 _LOCK_WAIT_SECONDS = 10  # The loader workers of a killed run hold the lock for up to five more.
 

@@ -9,11 +9,11 @@ from typing import Any, cast
 from pytorch_lightning import Callback, LightningModule, Trainer
 
 from lightning_models.callbacks.stopping import Stopping
+from lightning_models.loops import is_dry_run
 from lightning_models.reporting import say, warn
 from lightning_models.storage.atomic import write_text
 from lightning_models.training.evaluation import Evaluation
 from lightning_models.training.module import BaseModule
-from lightning_models.training.position import is_dry_run
 
 
 def flat_results(evaluations: Mapping[str, Evaluation]) -> dict[str, float | str]:

@@ -9,10 +9,10 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 
 from lightning_models.audio.files import write_wav
 from lightning_models.callbacks.logger import RunLogger
+from lightning_models.loops import is_dry_run
 from lightning_models.storage.atomic import atomic_write, write_text
 from lightning_models.training.evaluation import Evaluation
 from lightning_models.training.module import BaseModule
-from lightning_models.training.position import is_dry_run
 
 
 class SampleWriter(Callback):

@@ -8,8 +8,8 @@ import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 
 from lightning_models.kernels import peak_memory_bytes
+from lightning_models.loops import ends_update
 from lightning_models.training.module import BaseModule
-from lightning_models.training.position import ends_update
 
 
 class Throughput(Callback):

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_models.training.randomness import derive_seed
+from lightning_models.randomness import derive_seed
 
 _Batch = TypeVar("_Batch", covariant=True)
 _Request = tuple[Any, int]  # An entry of the plan, and the seed for loading it.

@@ -58,7 +58,7 @@ def generate(network: Any, z: Tensor, labels: Tensor) -> Tensor:
     return torch.tanh(_conv(network.output, _normalised(last, image, last.gain, last.shift)))
 
 
-def judge(network: Any, image: Tensor, labels: Tensor) -> Tensor:
+def discriminate(network: Any, image: Tensor, labels: Tensor) -> Tensor:
     image = image.contiguous()
     for block in network.blocks:
         if isinstance(block, Attention):

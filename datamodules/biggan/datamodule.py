@@ -100,11 +100,11 @@ class BigGANDataModule(BaseDataModule):
 
     @property
     def batch_budget(self) -> tuple[int, str]:
-        return self.batch_size * (self._model.rules.d_accumulation if self._model else 1), "pictures"
+        return self.batch_size * (self._model.iteration_settings.d_accumulation if self._model else 1), "pictures"
 
     @property
     def _pictures_per_iteration(self) -> int:
-        return self.batch_size * (self._model.rules.real_batches if self._model else 1)
+        return self.batch_size * (self._model.iteration_settings.real_batches if self._model else 1)
 
     def prepare(self, stage: str) -> None:
         self._sets, self._requested = {}, None
@@ -202,7 +202,7 @@ class BigGANDataModule(BaseDataModule):
         return TrainingBatches(self._sets["train"], self._labels("train"), count, self.flips, self.crop_padding)
 
     def _draws(self, split: str, count: int) -> ResumableLoader[Draws]:
-        in_proportion = self._model is not None and self._model.rules.label_prior == "data"
+        in_proportion = self._model is not None and self._model.iteration_settings.label_prior == "data"
         return self.loader(DrawBatches(labels_like(self._labels(split), count, in_proportion)))
 
     def val_dataloader(self) -> ResumableLoader[Draws]:

@@ -13,7 +13,7 @@ Augmentation = Literal["color", "translation", "cutout"]
 
 def _beside(pictures: Tensor, drawn: Tensor) -> Tensor:
     """Every draw is made on the CPU, so that all devices train alike."""
-    return kernels.send(drawn, pictures.device, pictures.dtype)
+    return kernels.to_device(drawn, pictures.device, pictures.dtype)
 
 
 def _color(pictures: Tensor) -> Tensor:

@@ -13,15 +13,15 @@ from pytorch_lightning import Callback
 from pytorch_lightning.core.optimizer import LightningOptimizer
 from torch import Tensor, nn
 
-from lightning_models.biggan import brock, sampling
+from lightning_models.biggan import checkpoint_import, sampling
 from lightning_models.biggan.architecture import Activation, Architecture, Conditioning, Initialisation
 from lightning_models.biggan.augment import Augmentation
 from lightning_models.biggan.batch import Draws, PictureData, Pictures
-from lightning_models.biggan.contest import Iteration, LabelPrior, Rules
 from lightning_models.biggan.discriminator import Discriminator
+from lightning_models.biggan.evaluation import Judge, score_modes, shipped_extractor
 from lightning_models.biggan.extractors import Extractor
 from lightning_models.biggan.generator import Generator
-from lightning_models.biggan.judge import Judge, score_modes, shipped_extractor
+from lightning_models.biggan.iteration import Iteration, IterationSettings, LabelPrior
 from lightning_models.biggan.layers import INITIALISERS, initialise
 from lightning_models.biggan.losses import LECAM_DECAY, add_orthogonal_gradients
 from lightning_models.biggan.sampling import Classes, Label, Labels, class_assets
@@ -29,7 +29,9 @@ from lightning_models.biggan.sheets import progress_sheets
 from lightning_models.biggan.spectral import ClassTable, Spectral
 from lightning_models.distributed import all_ranks_together, average_over_ranks_
 from lightning_models.errors import InputError
+from lightning_models.loops import syncs_batch_norm
 from lightning_models.optim import OptimizerSettings, ScheduleSettings
+from lightning_models.randomness import seeded_cpu
 from lightning_models.reporting import warn
 from lightning_models.settings import check_range, suggest, with_changes
 from lightning_models.storage.cache import default_cache_dir
@@ -38,8 +40,6 @@ from lightning_models.training import manual
 from lightning_models.training.evaluation import Evaluation
 from lightning_models.training.module import BaseModule
 from lightning_models.training.persistent import Assets
-from lightning_models.training.position import syncs_batch_norm
-from lightning_models.training.randomness import seeded_cpu
 from lightning_models.training.weights import RowNames
 
 _OPTIMIZER = OptimizerSettings(name="adam", lr=1e-4, betas=(0.0, 0.999), eps=1e-6)
@@ -171,7 +171,9 @@ class BigGAN(BaseModule[Architecture]):
             freeze=freeze,
         )
         self.automatic_optimization = False
-        self.rules = Rules(d_steps, d_accumulation, g_accumulation, g_batch_size, label_prior, tuple(diff_augment))
+        self.iteration_settings = IterationSettings(
+            d_steps, d_accumulation, g_accumulation, g_batch_size, label_prior, tuple(diff_augment)
+        )
         self.init, self.d_lr, self.gradient_clip_val = init, d_lr, gradient_clip_val
         self.g_orthogonal, self.d_orthogonal = g_orthogonal, d_orthogonal
         self.lecam, self.lecam_start, self.ema_decay, self.ema_start = lecam, lecam_start, ema_decay, ema_start
@@ -191,7 +193,7 @@ class BigGAN(BaseModule[Architecture]):
     def _import_original(cls, path: str | os.PathLike[str], **settings: Any) -> tuple[Self, dict[str, Any]]:
         """The setting `suffix` picks a save, such as `best0`. `classes` names the classes: a list, or a text file."""
         suffix, names = settings.pop("suffix", None), settings.pop("classes", None)
-        run = brock.read(Path(path), settings, suffix)
+        run = checkpoint_import.read(Path(path), settings, suffix)
         assets = class_assets(run.classes if names is None else names)
         if len(assets["classes"]) != run.classes:
             raise InputError(f"{path} has {run.classes:,} classes, but `classes` names {len(assets['classes']):,}.")
@@ -270,8 +272,11 @@ class BigGAN(BaseModule[Architecture]):
 
     def training_step(self, batch: Pictures, batch_idx: int) -> Tensor:
         for_g, for_d = cast(list[LightningOptimizer], self.optimizers())
-        iteration, step = Iteration(self.generator, self.discriminator, self.rules, batch), self.global_step
-        for _ in range(self.rules.d_steps):
+        iteration, step = (
+            Iteration(self.generator, self.discriminator, self.iteration_settings, batch),
+            self.global_step,
+        )
+        for _ in range(self.iteration_settings.d_steps):
             losses = iteration.discriminator_losses(self.lecam * (step >= self.lecam_start), self.lecam_anchors)
             manual.update(self, for_d, losses, is_step=False)
             if self.lecam:
@@ -424,7 +429,7 @@ class BigGAN(BaseModule[Architecture]):
         """Give the averaged generator the batch-norm statistics of its own pictures, in place of averaged ones."""
         if batches < 1:
             raise InputError(f"Standing statistics need at least one batch, not {batches}.")
-        count, size = self.rules.g_batch_size or _STANDING_BATCH, self.architecture.noise_size
+        count, size = self.iteration_settings.g_batch_size or _STANDING_BATCH, self.architecture.noise_size
         random = torch.Generator().manual_seed(0)
         z = torch.randn(batches, count, size, generator=random).to(self.averaged.output.weight)
         labels = torch.randint(len(self.class_names), (batches, count), generator=random).to(self.device)

@@ -17,10 +17,10 @@ from torch import Tensor
 from lightning_models import kernels
 from lightning_models.biggan.generator import Generator
 from lightning_models.errors import InputError
+from lightning_models.randomness import derive_seed
 from lightning_models.reporting import first_few, progress_bar
 from lightning_models.settings import suggest
 from lightning_models.storage.text import read_lines
-from lightning_models.training.randomness import derive_seed
 
 Label = str | int
 Labels = Label | Sequence[Label] | np.ndarray | Tensor

@@ -9,12 +9,12 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 
 from lightning_models.cli.sources import Sources, run_settings, same_path
 from lightning_models.errors import InputError
+from lightning_models.loops import is_dry_run
 from lightning_models.reporting import say
 from lightning_models.settings import flatten
 from lightning_models.storage.atomic import write_text
 from lightning_models.storage.checkpoint import RECORD, RUN_SETTINGS
 from lightning_models.training.persistent import FINE_TUNE_HINT
-from lightning_models.training.position import is_dry_run
 
 _UNREPORTED = ("model.init_from", "data.cache_dir")
 

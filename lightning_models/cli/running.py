@@ -14,7 +14,7 @@ from lightning_models.accelerators import NPUProfiler, TraceProfiler, with_npu
 from lightning_models.accelerators.selection import uses_npu
 from lightning_models.callbacks import PredictionWriter, trainer_arguments
 from lightning_models.callbacks.arguments import progress_bar_unless, with_atomic_io
-from lightning_models.callbacks.fast import FastSteps
+from lightning_models.callbacks.compilation import FastSteps
 from lightning_models.callbacks.report import ScoreReport
 from lightning_models.callbacks.samples import SampleWriter
 from lightning_models.cli.parser import as_plain, as_yaml, build_parser, parse

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from lightning_models import catalog, kernels
 from lightning_models.accelerators import runtime, with_npu
 from lightning_models.errors import LightningModelsError
-from lightning_models.training.randomness import seeded_cpu
+from lightning_models.randomness import seeded_cpu
 
 _TOLERANCE = 1e-2  # Accelerators may multiply float32 matrices in a shorter format.
 

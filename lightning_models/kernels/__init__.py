@@ -12,15 +12,15 @@ from lightning_models.kernels.devices import (
     orthogonalisation_dtype,
     peak_memory_bytes,
     scratch_elements,
-    send,
     tensor_float32,
+    to_device,
     without_autocast,
 )
 from lightning_models.kernels.int8 import in_int8
-from lightning_models.kernels.lanes import side_by_side
 from lightning_models.kernels.layers import attend, attention, dropout
-from lightning_models.kernels.products import Linear, add_linear, add_product_, linear, packing
+from lightning_models.kernels.matmul import Linear, add_linear, add_product_, linear, packing
 from lightning_models.kernels.recurrence import onnx_gru, run_grus
+from lightning_models.kernels.threads import map_in_threads
 
 __all__ = [
     "Linear",
@@ -41,6 +41,7 @@ __all__ = [
     "is_eager_float32_on_cpu",
     "is_traced",
     "linear",
+    "map_in_threads",
     "max_pool",
     "onnx_gru",
     "orthogonalisation_dtype",
@@ -48,8 +49,7 @@ __all__ = [
     "peak_memory_bytes",
     "run_grus",
     "scratch_elements",
-    "send",
-    "side_by_side",
     "tensor_float32",
+    "to_device",
     "without_autocast",
 ]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_models.kernels import winograd
 from lightning_models.kernels.devices import has_channels_last, is_eager_float32_on_cpu, is_traced
-from lightning_models.kernels.products import add_product_, is_mkl_slow
+from lightning_models.kernels.matmul import add_product_, is_mkl_slow
 
 _LONG_SEQUENCE, _LONG_MULTIPLIES = 200, 1 << 22
 _FAR_DILATION = 16  # From here a convolution's taps evict each other from the cache.

@@ -79,7 +79,7 @@ def can_pin_memory(device: torch.device) -> bool:
     return device.type not in ("cpu", "mps")
 
 
-def send(values: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+def to_device(values: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """`values.to(device, dtype)`, which from the host does not wait for the work that the device has queued."""
     values = values.to(dtype or values.dtype)
     if values.is_cpu and can_pin_memory(device):

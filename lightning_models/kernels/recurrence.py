@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_models.kernels.devices import is_eager_float32_on_cpu
-from lightning_models.kernels.products import linear
+from lightning_models.kernels.matmul import linear
 
 _LONG = 100  # From so many steps, it pays to lay the weight out as the product reads it.
 

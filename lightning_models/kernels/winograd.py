@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_models.kernels.devices import scratch_elements
-from lightning_models.kernels.products import is_mkl_slow
+from lightning_models.kernels.matmul import is_mkl_slow
 
 _POINTS = (1, 0, -1, 1 / 2, -2, 2, -1 / 2)  # And infinity. More would cost accuracy.
 _TILE = 4  # The outputs along an axis of an image, and the taps in each piece of a long kernel.

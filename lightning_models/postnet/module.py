@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_models.optim import OptimizerSettings, ScheduleSettings
-from lightning_models.postnet import originals
+from lightning_models.postnet import checkpoint_import
 from lightning_models.postnet.architecture import Architecture, Cell
 from lightning_models.postnet.features import PostNetFeatures
 from lightning_models.postnet.network import PostNetNetwork
@@ -92,7 +92,7 @@ class PostNet(Vocoder[Architecture]):
 
     @classmethod
     def _import_original(cls, path: str | os.PathLike[str], **settings: Any) -> tuple[Self, dict[str, Any]]:
-        original = originals.read(Path(path), settings)
+        original = checkpoint_import.read(Path(path), settings)
         model = cls.with_weights(original.settings, {}, original.weights, path)
         return model, model.continuation_checkpoint(original.position, original.optimizer_states)
 

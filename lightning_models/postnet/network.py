@@ -17,7 +17,7 @@ class _Frames:
         if lengths is not None:  # With lengths on the host, `nonzero` does not wait for the device.
             mask = (torch.arange(mel.shape[1], device=lengths.device) < lengths[:, None])[..., None]
             parts = lengths, mask, mask.flatten().nonzero().squeeze(1)
-            self.lengths, self.mask, self.rows = (kernels.send(part, mel.device) for part in parts)
+            self.lengths, self.mask, self.rows = (kernels.to_device(part, mel.device) for part in parts)
 
     def cleared(self, sequence: Tensor) -> Tensor:
         """With zeros for padding, which is what a convolution sees past the end of a clip that is alone."""

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from lightning_models.errors import InputError
 from lightning_models.optim import OptimizerSettings, ScheduleSettings
-from lightning_models.rawnet2 import jung
+from lightning_models.rawnet2 import checkpoint_import
 from lightning_models.rawnet2.architecture import Architecture, Loss, Pooling
 from lightning_models.rawnet2.batch import Crops, Embedded, SpeakerData, Utterances
 from lightning_models.rawnet2.evaluation import evaluate
@@ -140,7 +140,7 @@ class RawNet2(BaseModule[Architecture]):
     def _import_original(cls, path: _AnyPath, **settings: Any) -> tuple[Self, dict[str, Any]]:
         """The settings `trials`, `trials_dir` and `cohort_dir` go to `calibrate`."""
         places = {name: settings.pop(name) for name in ("trials", "trials_dir", "cohort_dir") if name in settings}
-        original, speakers = jung.read(Path(path), settings)
+        original, speakers = checkpoint_import.read(Path(path), settings)
         assets = {"speakers": [f"#{number}" for number in range(speakers)], "named": False}
         model = cls.with_weights(original.settings, assets, original.weights, path)
         if "trials" in places:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from lightning_models.errors import InputError
+from lightning_models.loops import Position
 from lightning_models.reporting import say
 from lightning_models.settings import flatten, plain
 from lightning_models.storage.pickles import as_tensor
-from lightning_models.training.position import Position
 
 OptimizerStates = dict[str, dict[str, Any]]
 """Each parameter's state, under our name for it."""

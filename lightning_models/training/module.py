@@ -12,20 +12,20 @@ import torch
 from torch import Tensor, nn
 
 from lightning_models import kernels
+from lightning_models import loops as loop
 from lightning_models.distributed import copy_from_first_rank_, from_all_ranks
 from lightning_models.errors import InputError, LightningModelsError, TrainingDivergedError
+from lightning_models.loops import Position
 from lightning_models.optim.optimizers import OptimizerSettings, build_optimizer
 from lightning_models.optim.schedules import Plateau, ScheduleSettings, learning_rate
+from lightning_models.randomness import derive_seed, seed_generators, seeded_cpu
 from lightning_models.reporting import say, warn
 from lightning_models.settings import check_names, plain, suggest
 from lightning_models.storage.checkpoint import RECORD
-from lightning_models.training import position as loop
 from lightning_models.training.accumulation import AccumulationByEpoch, CountWeighting
 from lightning_models.training.evaluation import Evaluation, merge_in_order
 from lightning_models.training.forking import rest_threads_at_forks
 from lightning_models.training.persistent import FINE_TUNE_HINT, Assets, PersistentModule
-from lightning_models.training.position import Position
-from lightning_models.training.randomness import derive_seed, seed_generators, seeded_cpu
 from lightning_models.training.weights import all_finite, check_fit, sized_for
 
 _Architecture = TypeVar("_Architecture", bound=Any)

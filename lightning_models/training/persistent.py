@@ -13,13 +13,13 @@ from pytorch_lightning.trainer.states import TrainerFn
 
 from lightning_models.distributed import all_ranks_together
 from lightning_models.errors import InputError, TrainingDivergedError
+from lightning_models.loops import runs_in_child_processes
 from lightning_models.optim.parameters import select_parameters
+from lightning_models.randomness import derive_seed, seeded_cpu
 from lightning_models.reporting import say
 from lightning_models.settings import accepted_by, check_names, flatten, plain, with_changes
 from lightning_models.storage.checkpoint import FORMAT_VERSION, RECORD, check_record, read_checkpoint, write_checkpoint
 from lightning_models.storage.safe_tensors import write_safetensors
-from lightning_models.training.position import runs_in_child_processes
-from lightning_models.training.randomness import derive_seed, seeded_cpu
 from lightning_models.training.weights import RowNames, all_finite, check_fit, load_matching_rows
 
 _Architecture = TypeVar("_Architecture", bound=Any)

@@ -35,7 +35,7 @@ class Pairs(NamedTuple):
         return cls(pad(sources), pad(targets), sum(map(len, targets)))
 
     def to(self, device: torch.device) -> "Pairs":
-        return Pairs(kernels.send(self.source, device), kernels.send(self.target, device), self.target_tokens)
+        return Pairs(kernels.to_device(self.source, device), kernels.to_device(self.target, device), self.target_tokens)
 
     @property
     def previous(self) -> Tensor:

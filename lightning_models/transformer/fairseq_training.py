@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_models.loops import Position
 from lightning_models.optim.schedules import Plateau
 from lightning_models.reporting import warn
 from lightning_models.training.importing import OptimizerStates
-from lightning_models.training.position import Position
 from lightning_models.transformer.fairseq_weights import OUTPUT_TABLE, SOURCE_TABLE, TARGET_TABLE, convert, our_name
 
 _MOMENTS = {

@@ -22,9 +22,9 @@ from lightning_models.storage.atomic import atomic_folder
 from lightning_models.storage.checkpoint import RECORD, RUN_SETTINGS
 from lightning_models.training.accumulation import AccumulationByEpoch
 from lightning_models.training.evaluation import Evaluation
+from lightning_models.training.memory_check import fits_in_memory
 from lightning_models.training.module import BaseModule
 from lightning_models.training.persistent import Assets
-from lightning_models.training.rehearsal import fits_in_memory
 from lightning_models.training.weights import RowNames
 from lightning_models.transformer import fairseq
 from lightning_models.transformer.architecture import Architecture, FinalNorm, Norm, Positions, Preset, Tying
@@ -299,7 +299,7 @@ class Transformer(BaseModule[Architecture]):
         return [translation.text for translation in translations]
 
     def _report_speed(self) -> None:
-        speed, self._speed = Speed.side_by_side(from_all_ranks(self._speed)), Speed()
+        speed, self._speed = Speed.over_ranks(from_all_ranks(self._speed)), Speed()
         if speed.sentences:
             say(str(speed))
 

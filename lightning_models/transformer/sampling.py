@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_models.errors import InputError
-from lightning_models.training.randomness import derive_seed
+from lightning_models.randomness import derive_seed
 from lightning_models.transformer.decoding import DAMAGED, Decoding, Hypothesis, Search, best_first
 from lightning_models.transformer.vocabulary import EOS, PAD
 

@@ -41,7 +41,7 @@ class Speed:
     seconds: float = 0.0
 
     @classmethod
-    def side_by_side(cls, ranks: Sequence["Speed"]) -> "Speed":
+    def over_ranks(cls, ranks: Sequence["Speed"]) -> "Speed":
         counts = sum(rank.sentences for rank in ranks), sum(rank.tokens for rank in ranks)
         return cls(*counts, max(rank.seconds for rank in ranks))
 
@@ -126,7 +126,7 @@ class Translator:
             if self.is_in_training:
                 results = [search_batch(indices) for indices in batches]
             else:
-                results = kernels.side_by_side(search_batch, batches, device)
+                results = kernels.map_in_threads(search_batch, batches, device)
         found = dict(zip(chain(*batches), chain(*results), strict=True))
         self.speed.sentences += len(sources)
         self.speed.tokens += sum(len(hypotheses[0].tokens) for hypotheses in found.values())

@@ -17,12 +17,12 @@ from lightning_models.storage.onnx_graphs import Graph, write_onnx
 from lightning_models.training.persistent import Assets
 from lightning_models.vocoding.batch import Segments
 from lightning_models.vocoding.module import VOCODER_SCORES, Vocoder
-from lightning_models.waveglow import nvidia
+from lightning_models.waveglow import checkpoint_import
 from lightning_models.waveglow.architecture import Architecture
 from lightning_models.waveglow.features import WaveGlowFeatures
+from lightning_models.waveglow.inference import Sampling, Synthesizer
 from lightning_models.waveglow.network import Encoded, WaveGlowNetwork
 from lightning_models.waveglow.synthesis import FoldedNetwork
-from lightning_models.waveglow.voice import Sampling, Voice
 
 _FEATURES, _OPTIMIZER, _SCHEDULE = WaveGlowFeatures(), OptimizerSettings(name="adam", lr=1e-4), ScheduleSettings()
 _STREAMED_FRAMES = 32
@@ -104,12 +104,12 @@ class WaveGlow(Vocoder[Architecture]):
         check_range(self, "training_sigma", low=1e-6)
         check_range(self, "previews", low=0)
         self.sampling = Sampling(sigma, denoise, sampling_seed)
-        self._voice: Voice | None = None
+        self._voice: Synthesizer | None = None
         self._adopt({})
 
     @classmethod
     def _import_original(cls, path: str | os.PathLike[str], **settings: Any) -> tuple[Self, dict[str, Any]]:
-        original = nvidia.read(Path(path), settings)
+        original = checkpoint_import.read(Path(path), settings)
         model = cls.with_weights(original.settings, {}, original.weights, path)
         return model, model.continuation_checkpoint(original.position, original.optimizer_states)
 
@@ -146,7 +146,7 @@ class WaveGlow(Vocoder[Architecture]):
     on_test_start = on_predict_start = on_validation_end = on_test_end = on_predict_end = on_validation_start
 
     def _resynthesise(self, mel: Tensor) -> Tensor:
-        voice = self._voice = self._voice or Voice(self.network)
+        voice = self._voice = self._voice or Synthesizer(self.network)
         samples = mel.shape[1] * self.features.hop_length
         return self._joined([mel], samples, lambda _, clip: voice.whole(clip, self.sampling))[0]
 
@@ -171,7 +171,7 @@ class WaveGlow(Vocoder[Architecture]):
         """
         sampling = self._sampling(sigma=sigma, denoise=denoise, seed=seed)
         clips, frames, is_batch = self._checked_clips(mel, lengths)
-        z, voice = None if noise is None else self._as_z(noise, len(clips), frames), Voice(self.network)
+        z, voice = None if noise is None else self._as_z(noise, len(clips), frames), Synthesizer(self.network)
         audio = self._joined(
             clips,
             frames * self.features.hop_length,
@@ -201,7 +201,7 @@ class WaveGlow(Vocoder[Architecture]):
         if isinstance(mel, Tensor | np.ndarray):
             self._checked_clips(mel, None)
             mel = as_mel(mel, self.features.n_mels).split(_STREAMED_FRAMES, dim=-1)
-        return Voice(self.network).stream(self._checked_chunks(mel), sampling)
+        return Synthesizer(self.network).stream(self._checked_chunks(mel), sampling)
 
     def _checked_chunks(self, chunks: Iterable[Any]) -> Iterator[Tensor]:
         shape = None

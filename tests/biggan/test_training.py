@@ -9,7 +9,7 @@ from pytorch_lightning import Callback, Trainer
 from lightning_models import InputError
 from lightning_models.biggan.losses import hinges, lecam_penalty, orthogonal_gradient
 from lightning_models.biggan.norms import OutputNorm
-from lightning_models.training.randomness import derive_seed
+from lightning_models.randomness import derive_seed
 from tests.biggan.conftest import QUIET, tiny
 from tests.commands import call, load, run
 from tests.kits import kit_for

@@ -3,7 +3,7 @@ import math
 import torch
 from pytorch_lightning import Callback, Trainer
 
-from lightning_models.kernels import products
+from lightning_models.kernels import matmul
 
 
 def test_outputs_losses_and_gradients_are_the_originals(kit, reference):
@@ -12,9 +12,9 @@ def test_outputs_losses_and_gradients_are_the_originals(kit, reference):
 
 def test_the_other_matrix_library_gives_the_same_training(kit, data, monkeypatch):
     weights = []
-    monkeypatch.setattr(products, "_ONEDNN_MIN_MULTIPLIES", 0)
+    monkeypatch.setattr(matmul, "_ONEDNN_MIN_MULTIPLIES", 0)
     for width in (math.inf, 0, 32) if torch.backends.mkldnn.is_available() else [math.inf]:
-        monkeypatch.setattr(products, "_onednn_min_width", lambda width=width: width)
+        monkeypatch.setattr(matmul, "_onednn_min_width", lambda width=width: width)
         torch.manual_seed(0)
         model, datamodule = kit.build(data, optimizer={"name": "sgd", "lr": 3 * kit.sgd_rate})
         Trainer(accelerator="cpu", max_steps=4, limit_val_batches=0, logger=False, enable_checkpointing=False).fit(

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from lightning_models.datamodules.rawnet2.voices import utterance
+from lightning_models.datamodules.rawnet2.synthetic import utterance
 from tests.kits import Kit
 from tests.kits.sound import Close, hum, save
 from tests.rawnet2 import parity

@@ -20,7 +20,7 @@ LabelPrior = Literal["uniform", "data"]
 
 
 @dataclass(frozen=True)
-class Rules:
+class IterationSettings:
     """See `BigGAN` for what each field means."""
 
     d_steps: int
@@ -47,14 +47,16 @@ class Iteration:
     Noise and labels come from the CPU's generator, which is seeded by the rank and the place in the run.
     """
 
-    def __init__(self, generator: Generator, discriminator: Discriminator, rules: Rules, real: Pictures) -> None:
-        self.generator, self.discriminator, self.rules = generator, discriminator, rules
+    def __init__(
+        self, generator: Generator, discriminator: Discriminator, settings: IterationSettings, real: Pictures
+    ) -> None:
+        self.generator, self.discriminator, self.settings = generator, discriminator, settings
         side, (pixels, self.labels) = generator.architecture.resolution, real
-        self.batch_size, rest = divmod(len(pixels), rules.real_batches)
+        self.batch_size, rest = divmod(len(pixels), settings.real_batches)
         if rest or not self.batch_size or pixels.shape[1:] != (3, side, side):
             raise InputError(
                 f"An iteration takes pictures as [count, 3, {side}, {side}], with a count that d_steps times "
-                f"d_accumulation ({rules.real_batches}) divides. This batch is {list(pixels.shape)}."
+                f"d_accumulation ({settings.real_batches}) divides. This batch is {list(pixels.shape)}."
             )
         self._real = zip(pixels.split(self.batch_size), self.labels.split(self.batch_size), strict=True)
         self._dtype = generator.output.weight.dtype
@@ -65,35 +67,38 @@ class Iteration:
 
     def _generate(self, count: int, real_labels: Tensor | None = None) -> tuple[Tensor, Tensor]:
         device = self.labels.device
-        z = kernels.send(torch.randn(count, self.generator.architecture.noise_size), device, self._dtype)
-        if self.rules.label_prior == "uniform":
-            labels = kernels.send(torch.randint(len(self.discriminator.embedding.weight), (count,)), device)
+        z = kernels.to_device(torch.randn(count, self.generator.architecture.noise_size), device, self._dtype)
+        if self.settings.label_prior == "uniform":
+            labels = kernels.to_device(torch.randint(len(self.discriminator.embedding.weight), (count,)), device)
         elif real_labels is None:
-            labels = self.labels[kernels.send(torch.randint(len(self.labels), (count,)), device)]
+            labels = self.labels[kernels.to_device(torch.randint(len(self.labels), (count,)), device)]
         else:  # With equal labels on both sides, what all pictures share cancels in the class embeddings' gradient.
             labels = real_labels
         return self.generator(z, labels).to(self._dtype), labels
 
-    def _judge(self, pictures: Tensor, labels: Tensor) -> Tensor:
-        logits: Tensor = self.discriminator(augmented(pictures, self.rules.diff_augment), labels)
+    def _discriminate(self, pictures: Tensor, labels: Tensor) -> Tensor:
+        logits: Tensor = self.discriminator(augmented(pictures, self.settings.diff_augment), labels)
         return logits
 
     def discriminator_losses(self, lecam: float, anchors: Tensor) -> Iterator[Tensor]:
-        parts, self.logits = self.rules.d_accumulation, torch.zeros_like(self.logits)
+        parts, self.logits = self.settings.d_accumulation, torch.zeros_like(self.logits)
         for _ in range(parts):
             pixels, labels = next(self._real)
             pictures = pixels.to(self._dtype) / 127.5 - 1 if pixels.dtype == torch.uint8 else pixels.to(self._dtype)
             with torch.no_grad():
                 generated, generated_labels = self._generate(len(pixels), labels)
             both = torch.cat([generated, kernels.in_image_layout(pictures)])
-            fake, real = self._judge(both, torch.cat([generated_labels, labels])).float().chunk(2)
+            fake, real = self._discriminate(both, torch.cat([generated_labels, labels])).float().chunk(2)
             losses = hinges(real, fake)
-            self.losses[1:] += losses.detach() / self.rules.real_batches
+            self.losses[1:] += losses.detach() / self.settings.real_batches
             self.logits += torch.stack([real, fake]).detach().mean(1) / parts
             yield (losses.sum() + lecam * lecam_penalty(real, fake, anchors) if lecam else losses.sum()) / parts
 
     def generator_losses(self) -> Iterator[Tensor]:
-        for _ in range(parts := self.rules.g_accumulation):
-            loss = -self._judge(*self._generate(self.rules.g_batch_size or self.batch_size)).float().mean() / parts
+        for _ in range(parts := self.settings.g_accumulation):
+            loss = (
+                -self._discriminate(*self._generate(self.settings.g_batch_size or self.batch_size)).float().mean()
+                / parts
+            )
             self.losses[0] += loss.detach()
             yield loss

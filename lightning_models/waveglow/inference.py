@@ -24,7 +24,7 @@ class Sampling:
         check_range(self, "sigma", "denoise", "seed", low=0)
 
 
-class Voice:
+class Synthesizer:
     """A network as it stands now, ready to vocode any number of mels."""
 
     def __init__(self, network: WaveGlowNetwork) -> None:

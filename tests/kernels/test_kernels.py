@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from lightning_models import InputError, kernels
-from lightning_models.kernels import convolutions, products, winograd
-from tests.foundation.test_plain_formulas import assert_same_values_and_gradients, shaken
+from lightning_models.kernels import convolutions, matmul, winograd
+from tests.kernels.test_plain_formulas import assert_same_values_and_gradients, shaken
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -50,7 +50,7 @@ def test_winograd_on_an_image(seed):
     ("shape", "taps"), [((1, 600, 256), 3), ((1, 600, 256), 5), ((1, 600, 256), 16), ((4, 256, 16, 16), 3)]
 )
 def test_winograd_is_chosen_for_wide_layers_and_rounds_to_five_digits(shape, taps, monkeypatch):
-    monkeypatch.setattr(products, "_onednn_min_width", lambda: 1024)
+    monkeypatch.setattr(matmul, "_onednn_min_width", lambda: 1024)
     torch.manual_seed(0)
     values, is_image = torch.randn(shape), len(shape) == 4
     layer = (nn.Conv2d if is_image else nn.Conv1d)(256, 256, taps, padding=1).requires_grad_(False)
@@ -110,14 +110,14 @@ def test_jobs_side_by_side_share_the_threads_and_give_them_back(two_threads):
         both.wait()
         return job, torch.get_num_threads(), torch.is_inference_mode_enabled()
 
-    assert kernels.side_by_side(work, range(6), torch.device("cpu")) == [(job, 1, True) for job in range(6)]
+    assert kernels.map_in_threads(work, range(6), torch.device("cpu")) == [(job, 1, True) for job in range(6)]
     assert torch.get_num_threads() == _threads_of_a_new_thread() == 2
     with pytest.raises(ZeroDivisionError):
-        kernels.side_by_side(lambda job: 1 / job, range(6), torch.device("cpu"))
+        kernels.map_in_threads(lambda job: 1 / job, range(6), torch.device("cpu"))
     assert torch.get_num_threads() == _threads_of_a_new_thread() == 2
 
 
 def test_jobs_side_by_side_keep_the_callers_autocast(two_threads):
     with torch.autocast("cpu", torch.bfloat16):
-        squares = kernels.side_by_side(lambda matrix: matrix @ matrix, [torch.eye(2)] * 6, torch.device("cpu"))
+        squares = kernels.map_in_threads(lambda matrix: matrix @ matrix, [torch.eye(2)] * 6, torch.device("cpu"))
     assert {square.dtype for square in squares} == {torch.bfloat16}

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from lightning_models.errors import InputError
+from lightning_models.loops import Position
 from lightning_models.settings import plain
 from lightning_models.storage.pickles import Inert, module_parameters, read_inert
 from lightning_models.training.importing import Original, adam_states, count_numbered, named_tensors, renamed, settle
-from lightning_models.training.position import Position
 from lightning_models.waveglow.features import WaveGlowFeatures
 
 _RENAMES = {

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_models.errors import InputError
+from lightning_models.loops import Position
 from lightning_models.rawnet2.architecture import Architecture
 from lightning_models.reporting import say
 from lightning_models.storage.pickles import read_inert
@@ -19,7 +20,6 @@ from lightning_models.training.importing import (
     renamed,
     settle,
 )
-from lightning_models.training.position import Position
 
 _RENAMES = {
     r"^ln\.gamma": "front.gain",

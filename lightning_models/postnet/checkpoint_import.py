@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_models.errors import InputError
+from lightning_models.loops import Position
 from lightning_models.postnet.features import PostNetFeatures
 from lightning_models.settings import plain
 from lightning_models.storage.pickles import read_inert
@@ -21,7 +22,6 @@ from lightning_models.training.importing import (
     renamed,
     settle,
 )
-from lightning_models.training.position import Position
 
 _TRANSFORMER_TTS = {
     r"^pre_projection\.conv": "input",

@@ -12,7 +12,7 @@ from PIL import Image
 
 from lightning_models import InputError, RawNet2
 from lightning_models.datamodules.rawnet2 import batches
-from lightning_models.datamodules.rawnet2.voices import utterance
+from lightning_models.datamodules.rawnet2.synthetic import utterance
 from lightning_models.datamodules.recordings.index import Recordings
 from lightning_models.rawnet2 import Enrolments
 from lightning_models.rawnet2.metrics import ErrorCurve

@@ -10,13 +10,13 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_models.biggan.brock_weights import convert, discriminator_sizes, generator_sizes, parameters_of
+from lightning_models.biggan.original_weights import convert, discriminator_sizes, generator_sizes, parameters_of
 from lightning_models.errors import InputError
+from lightning_models.loops import Position
 from lightning_models.reporting import say
 from lightning_models.storage.pickles import read_inert
 from lightning_models.storage.text import read_lines
 from lightning_models.training.importing import OptimizerStates, adam_states, named_tensors, settle
-from lightning_models.training.position import Position
 
 _FILE_NAME = re.compile(r"(G_ema|G_optim|D_optim|G|D|state_dict)(?:_(.+))?\.(?i:pth|safetensors)")
 _ASSUMED = {"g_activation": "relu", "d_activation": "relu", "norm_eps": 1e-5, "spectral_eps": 1e-6}
