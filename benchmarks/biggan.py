@@ -9,7 +9,7 @@ from benchmarks.plain import biggan as plain
 from benchmarks.race import Workload
 from benchmarks.runners import inference_runners, training_runners, update
 from lightning_models import BigGAN, kernels, load_recipe
-from lightning_models.biggan.batch import Pictures
+from lightning_models.biggan.batch import Images
 from lightning_models.biggan.iteration import Iteration
 from lightning_models.optim.optimizers import build_optimizer
 
@@ -21,7 +21,7 @@ def _model(device: torch.device) -> BigGAN:
 def _training(tuned: bool, device: torch.device) -> Step:
     model, fused = _model(device), tuned and kernels.has_fused_optimizers(device)
     generator, discriminator = model.generator, model.discriminator
-    real = Pictures(
+    real = Images(
         torch.randint(256, (64, 3, 32, 32), dtype=torch.uint8).to(device), torch.randint(10, (64,)).to(device)
     )
     for_g, for_d = (build_optimizer(part, model.optimizer_settings, fused=fused) for part in (generator, discriminator))
@@ -33,11 +33,11 @@ def _training(tuned: bool, device: torch.device) -> Step:
         iteration = Iteration(generator, discriminator, model.iteration_settings, real)
         discriminator.requires_grad_(True)
         results = [
-            update(for_d, next(iteration.discriminator_losses(0, model.lecam_anchors)))
+            update(for_d, next(iteration.discriminator_losses(model.discriminator_loss, 0, model.lecam_anchors)))
             for _ in range(model.iteration_settings.d_steps)
         ]
         discriminator.requires_grad_(False)
-        results.append(update(for_g, next(iteration.generator_losses())))
+        results.append(update(for_g, next(iteration.generator_losses(model.generator_loss))))
         model.update_average(model.ema_decay)
         return torch.cat(results)
 

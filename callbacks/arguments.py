@@ -5,28 +5,30 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pytorch_lightning import Callback
+from pytorch_lightning import Callback, LightningModule
 from pytorch_lightning.callbacks import ProgressBar
 from pytorch_lightning.plugins import CheckpointIO
 
 from lightning_models.accelerators import with_npu
-from lightning_models.callbacks.averaging import AveragingSettings, WeightAverage
+from lightning_models.callbacks.averaging import AveragingSettings, ResumableWeightAveraging
 from lightning_models.callbacks.checkpoints import BestCheckpoint, CheckpointSettings, LastCheckpoint
-from lightning_models.callbacks.compilation import FastSteps
+from lightning_models.callbacks.compilation import CompileAndTF32
 from lightning_models.callbacks.folder import RunFolder
-from lightning_models.callbacks.logger import RunLogger
+from lightning_models.callbacks.loggers import RunCSVLogger, RunTensorBoardLogger
 from lightning_models.callbacks.progress import StepProgressBar
 from lightning_models.callbacks.report import RunReport
+from lightning_models.callbacks.resume import ExactResume
 from lightning_models.callbacks.samples import SampleWriter
+from lightning_models.callbacks.schedules import ScheduleSync
+from lightning_models.callbacks.signals import SafeStop
 from lightning_models.callbacks.stopping import Stopping, StoppingSettings
 from lightning_models.callbacks.throughput import Throughput
 from lightning_models.settings import as_list, with_changes
 from lightning_models.storage.checkpoint import AtomicCheckpointIO
-from lightning_models.training.module import BaseModule
 
 
 def trainer_arguments(
-    model: BaseModule[Any],
+    model: LightningModule,
     default_root_dir: str | os.PathLike[str],
     *,
     checkpoint: CheckpointSettings | Mapping[str, Any] | None = None,
@@ -41,6 +43,8 @@ def trainer_arguments(
 ) -> dict[str, Any]:
     """Keyword arguments for a stock `Trainer` that keeps `model`'s run in the folder `default_root_dir`.
 
+    `model` may be any LightningModule. Its attributes `monitor` and `monitor_mode`, if it has them, name the logged
+    score that picks `best.ckpt`, and whether "min" or "max" is better.
     `trainer` holds further Trainer arguments. Its callbacks, loggers and plugins are added to ours.
     An NPU is found and set up by `with_npu`, which takes `loss_scale`. A run whose total batch is not `original_batch`
     gets a warning. `compile` runs training steps through `torch.compile`, and `tf32` lets a GPU round their products.
@@ -50,23 +54,32 @@ def trainer_arguments(
     folder = Path(default_root_dir).expanduser().absolute()
     averaging = with_changes(AveragingSettings(), averaging or {})
     own = as_list(trainer.pop("callbacks", None))
-    callbacks: list[Callback] = [RunFolder(folder), FastSteps(compile=compile, tf32=tf32)]
+    callbacks: list[Callback] = [
+        ExactResume(),
+        ScheduleSync(),
+        RunFolder(folder),
+        CompileAndTF32(compile=compile, tf32=tf32),
+    ]
     if averaging.mode != "none":
-        callbacks.append(WeightAverage(averaging))
-    stopper = Stopping(with_changes(StoppingSettings(), stopping or {}))
+        callbacks.append(ResumableWeightAveraging(averaging))
+    monitor = getattr(model, "monitor", None)
+    mode: Any = getattr(model, "monitor_mode", "min")
+    stopper = Stopping(with_changes(StoppingSettings(), stopping or {}), monitor, mode)
     callbacks += [Throughput(), *progress_bar_unless(own, trainer), SampleWriter(folder, save_predictions)]
     if trainer.get("enable_checkpointing") is not False:
-        callbacks.append(BestCheckpoint(folder / "checkpoints", model.monitor, model.monitor_mode))
+        callbacks.append(BestCheckpoint(folder / "checkpoints", monitor, mode))
         callbacks.append(LastCheckpoint(folder / "checkpoints", with_changes(CheckpointSettings(), checkpoint or {})))
-    callbacks += [RunReport(folder, stopper, original_batch), stopper]
+    else:
+        callbacks.append(SafeStop())
+    callbacks += [RunReport(folder, stopper, original_batch), *own, stopper]
     loggers = trainer.pop("logger", None)
     return {
         "enable_model_summary": False,
         "num_sanity_val_steps": 0,  # The data is checked while it is set up.
         **{name: value for name, value in trainer.items() if value is not None or name == "check_val_every_n_epoch"},
         "default_root_dir": folder,
-        "callbacks": callbacks + own,
-        "logger": loggers is not False and [RunLogger(folder), *as_list(loggers)],
+        "callbacks": callbacks,
+        "logger": loggers is not False and [RunTensorBoardLogger(folder), RunCSVLogger(folder), *as_list(loggers)],
         "plugins": with_atomic_io(trainer.get("plugins")),
     }
 

@@ -4,11 +4,13 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
-from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning.callbacks import WeightAveraging
 from torch import Tensor
+from torch.optim.swa_utils import AveragedModel
 
 from lightning_models.settings import check_choices, check_range
-from lightning_models.training.module import AVERAGED_WEIGHTS, TRAINING_WEIGHTS
+from lightning_models.storage.checkpoint import TRAINING_WEIGHTS
 
 
 @dataclass(frozen=True)
@@ -34,70 +36,66 @@ class AveragingSettings:
         check_range(self, "every_n_steps", low=1)
 
 
-def _weights(model: LightningModule) -> dict[str, Tensor]:
-    """The floating-point parameters and buffers, each tied one once."""
-    first_names = {id(tensor): name for name, tensor in reversed(model.state_dict(keep_vars=True).items())}
-    state = model.state_dict()
-    return {name: state[name] for name in first_names.values() if state[name].is_floating_point()}
+class ResumableWeightAveraging(WeightAveraging):
+    """Lightning's overwrites the trained weights before the last save, so that a run cannot go on.
 
-
-class WeightAverage(Callback):
-    """Lightning's `WeightAveraging` overwrites the trained weights before the last save, so runs cannot go on."""
+    It also copies the model before a checkpoint has built the network, and swaps too briefly for the module's hooks.
+    """
 
     def __init__(self, settings: AveragingSettings) -> None:
+        super().__init__()
         self.settings = settings
-        self._average: dict[str, Tensor] = {}
-        self._snapshots = self._step = 0
-        self._is_training = False
+        self._stored: dict[str, Any] = {}
+
+    def should_update(self, step_idx: int | None = None, epoch_idx: int | None = None) -> bool:
+        since_start = -1 if step_idx is None else step_idx + 1 - self.settings.start_step
+        return since_start >= 0 and since_start % self.settings.every_n_steps == 0
+
+    @property
+    def _snapshots(self) -> int:
+        return 0 if self._average_model is None else int(self._average_model.n_averaged)
+
+    @torch.no_grad()
+    def _blend(self, averages: Any, weights: Any, _: Tensor | int) -> None:
+        share = max(1 / (self._snapshots + 1), 1 - self.settings.decay if self.settings.mode == "ema" else 0)
+        if averages[0].is_floating_point():
+            torch._foreach_lerp_(averages, weights, share)
+        else:
+            torch._foreach_copy_(averages, weights)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._average_model, self._stored = None, {}
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._is_training = True
-        self._average = {name: tensor.to(pl_module.device) for name, tensor in self._average.items()}
+        self._average_model = AveragedModel(pl_module, multi_avg_fn=self._blend, use_buffers=True)
+        if self._stored:
+            self._average_model.module.load_state_dict(self._stored.pop("state_dict"), strict=False)
+            self._average_model.n_averaged.fill_(self._stored.pop("averaged_snapshots"))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._step = trainer.global_step
-
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
-        is_update, self._step = trainer.global_step != self._step, trainer.global_step
-        since_start = self._step - self.settings.start_step
-        if not is_update or since_start < 0 or since_start % self.settings.every_n_steps:
-            return
-        weights = _weights(pl_module)
-        self._snapshots += 1
-        if not self._average:
-            self._average = {name: tensor.clone() for name, tensor in weights.items()}
-            return
-        share = max(1 / self._snapshots, 1 - self.settings.decay if self.settings.mode == "ema" else 0)
-        torch._foreach_lerp_([self._average[name] for name in weights], list(weights.values()), share)
-
-    def _swap(self, model: LightningModule) -> None:
-        if self._is_training and self._average:
-            for name, tensor in _weights(model).items():
-                held = tensor.clone()
-                tensor.copy_(self._average[name])
-                self._average[name] = held
+        self._latest_update_step = trainer.global_step
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._swap(pl_module)
+        if self._snapshots:
+            self._swap_models(pl_module)
 
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._swap(pl_module)
+    on_validation_end = on_validation_start
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._average:
-            for name, tensor in _weights(pl_module).items():
-                tensor.copy_(self._average[name])
-        self._is_training = False
+        if self._snapshots:
+            self._copy_average_to_current(pl_module)
+        self._average_model = None
+
+    def _leave_weights(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """The hooks above do the work of these."""
+
+    on_validation_epoch_start = on_validation_epoch_end = on_train_end = _leave_weights
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if self._is_training and self._average:
-            live = pl_module.state_dict(keep_vars=True)
-            averages = {id(live[name]): tensor for name, tensor in self._average.items()}
-            checkpoint[TRAINING_WEIGHTS] = state = checkpoint["state_dict"]
-            checkpoint["state_dict"] = {name: averages.get(id(live[name]), tensor) for name, tensor in state.items()}
-            checkpoint["averaged_snapshots"] = self._snapshots
+        if self._average_model is not None and self._snapshots:
+            checkpoint[TRAINING_WEIGHTS], checkpoint["averaged_snapshots"] = checkpoint["state_dict"], self._snapshots
+            checkpoint["state_dict"] = self._average_model.module.state_dict()
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        stored = checkpoint.get(AVERAGED_WEIGHTS)
-        self._average = {name: stored[name].clone() for name in _weights(pl_module)} if stored else {}
-        self._snapshots = checkpoint["averaged_snapshots"] if stored else 0
+        if TRAINING_WEIGHTS in checkpoint and trainer.state.fn == "fit":
+            self._stored = {name: checkpoint[name] for name in ("state_dict", "averaged_snapshots")}

@@ -1,26 +1,24 @@
 """`last.ckpt`, its numbered copies, and `best.ckpt`."""
 
 import shutil
-import signal
-import threading
 import time
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import torch
 from pytorch_lightning import LightningModule, Trainer
-from pytorch_lightning.callbacks import Callback, ModelCheckpoint
+from pytorch_lightning.callbacks import ModelCheckpoint
 
-from lightning_models.callbacks.divergence import MAX_SKIPPED_UPDATES, DivergenceWatch
-from lightning_models.errors import RunInterrupted, TrainingDivergedError
-from lightning_models.kernels import to_device
-from lightning_models.loops import Position, is_dry_run, starts_update
-from lightning_models.reporting import say
+from lightning_models.callbacks.divergence import DivergenceWatch
+from lightning_models.callbacks.resume import ExactResume
+from lightning_models.callbacks.signals import SafeStop
+from lightning_models.distributed import from_all_ranks
+from lightning_models.loops import Position, callbacks_of, is_dry_run
+from lightning_models.reporting import warn
 from lightning_models.settings import check_range
 from lightning_models.storage.atomic import atomic_write
-from lightning_models.training.module import BaseModule
 
 
 @dataclass(frozen=True)
@@ -53,11 +51,20 @@ class CheckpointSettings:
 class BestCheckpoint(ModelCheckpoint):
     """Keeps `best.ckpt`, also after the run folder has moved. Of equal scores, the later one wins."""
 
-    def __init__(self, folder: Path, monitor: str, mode: Literal["min", "max"]) -> None:
+    def __init__(self, folder: Path, monitor: str | None, mode: Literal["min", "max"]) -> None:
         super().__init__(
             folder, "best", monitor, mode=mode, save_on_train_epoch_end=False, enable_version_counter=False
         )
         self.path = folder / "best.ckpt"
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.monitor in trainer.callback_metrics:
+            super().on_validation_end(trainer, pl_module)
+        elif self.monitor is not None and trainer.state.fn == "fit":
+            warn(
+                f"{self.monitor} was not logged, so no score picks best.ckpt or stops this run. Set the model's "
+                f"monitor to a score that is: {', '.join(trainer.callback_metrics) or 'there is none'}."
+            )
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         with warnings.catch_warnings():
@@ -73,35 +80,25 @@ class BestCheckpoint(ModelCheckpoint):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # A run continued in a new folder has no best model there yet.
-        if (score := state_dict["best_model_score"]) is not None and self.path.exists():
+        if (score := state_dict["best_model_score"]) is not None and from_all_ranks(self.path.exists())[0]:
             self.best_model_path = self.kth_best_model_path = str(self.path)
             self.best_model_score = self.kth_value = score
             self.best_k_models = {str(self.path): score}
 
 
-class LastCheckpoint(Callback):
-    """Writes `last.ckpt`, only between updates and after any validation due there, and only while training is sound.
-
-    SIGTERM and Ctrl-C become a flag. The ranks agree on it before the next update, save, and exit.
-    """
+class LastCheckpoint(SafeStop):
+    """Also writes `last.ckpt` after validations, on a timer and at the end, but only while training is sound."""
 
     def __init__(self, folder: Path, settings: CheckpointSettings) -> None:
+        super().__init__()
         self.folder, self.settings = folder, settings
         self._watch: DivergenceWatch | None = None
-        self._signal = 0
         self._saved_step, self._saved_at, self._validated = 0, 0.0, False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._watch, self._signal = DivergenceWatch(trainer), 0
+        super().on_train_start(trainer, pl_module)
+        self._watch = DivergenceWatch(trainer)
         self._saved_step, self._saved_at, self._validated = trainer.global_step, time.monotonic(), False
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGTERM, signal.SIGINT):  # Lightning puts the earlier handlers back at the end.
-                signal.signal(number, self._note_signal)
-
-    def _note_signal(self, number: int, frame: object) -> None:
-        if number == self._signal == signal.SIGINT:  # A second Ctrl-C does not wait.
-            raise KeyboardInterrupt
-        self._signal = number
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -111,15 +108,12 @@ class LastCheckpoint(Callback):
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._watch is not None:
-            self._agree(trainer)
+            self._check(trainer)
             self._validated = True
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if starts_update(trainer, batch_idx):
-            self._between_updates(trainer, pl_module, is_end=False)
-
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._between_updates(trainer, pl_module, is_end=True)
+        self._check(trainer)
+        self.save(trainer)
         self._close()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -127,7 +121,8 @@ class LastCheckpoint(Callback):
         if is_dry_run(trainer) or trainer.strategy.broadcast((self.folder / "last.ckpt").exists()):
             return
         if trainer.ckpt_path is None:
-            self._save(trainer, wants_copy=False)
+            self._saved_step = trainer.global_step
+            self.save(trainer)
         elif trainer.is_global_zero:
             _copy(Path(trainer.ckpt_path), self.folder / "last.ckpt")
 
@@ -139,50 +134,42 @@ class LastCheckpoint(Callback):
             self._watch.close()
             self._watch = None
 
-    def _agree(self, trainer: Trainer) -> tuple[int, bool]:
+    def _check(self, trainer: Trainer) -> tuple[int, bool]:
         """Raise if any rank has diverged. Otherwise give any rank's signal, and whether any rank's timer is due."""
         assert self._watch is not None
         minutes = self.settings.every_minutes
         is_due = minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
-        flags = torch.tensor([self._signal or trainer.received_sigterm * signal.SIGTERM, is_due], dtype=torch.float32)
-        flags = torch.cat([to_device(flags, self._watch.bad_loss.device), self._watch.bad_loss[None].float()])
-        number, is_due, bad_loss = trainer.strategy.reduce(flags, reduce_op="max").tolist()
-        last = self.folder / "last.ckpt"
-        kept = f"{last} is whole, at step {self._saved_step}." if last.exists() else "Nothing was saved."
-        if bad_loss:
-            raise TrainingDivergedError(
-                f"The loss is not finite at step {trainer.global_step}, so training stopped. {kept} "
-                "Lower --model.optimizer.lr or set --trainer.gradient_clip_val, and run the command again."
-            )
-        if self._watch.skipped >= MAX_SKIPPED_UPDATES:
-            raise TrainingDivergedError(
-                f"{self._watch.skipped} updates in a row overflowed in fp16, so training stopped at step "
-                f"{trainer.global_step}. {kept} Use --trainer.precision bf16-mixed or 32, and run the command again."
-            )
-        return int(number), bool(is_due)
+        number, is_any_due, bad_loss = self.agree(trainer, is_due, on_device=self._watch.bad_loss)
+        if error := self._watch.error(bool(bad_loss), trainer.global_step, self.folder / "last.ckpt", self._saved_step):
+            raise error
+        return number, bool(is_any_due)
 
-    def _between_updates(self, trainer: Trainer, model: LightningModule, is_end: bool) -> None:
+    def between_updates(self, trainer: Trainer) -> None:
         assert self._watch is not None
-        number, is_due = self._agree(trainer)
-        is_new = trainer.global_step > self._saved_step
-        wants_copy = is_new and self.settings.wants_copy(cast(BaseModule[Any], model).position)
-        # While updates are being skipped, routine saves wait to see whether the run recovers.
-        is_routine = (wants_copy or self._validated or (is_due and is_new)) and not self._watch.skipped
-        if (number or is_end or is_routine) and not is_dry_run(trainer):
-            self._save(trainer, wants_copy)
-        if number and not is_end:
-            name = signal.Signals(number).name
-            say(f"Stopped by {name} at step {trainer.global_step}, and saved. Run the same command to go on.")
-            raise RunInterrupted(128 + number)
+        number, is_due = self._check(trainer)
+        is_routine = self._validated or (is_due and trainer.global_step > self._saved_step) or self._wants_copy(trainer)
+        if number:
+            self.stop(trainer, number)
+        if is_routine and not self._watch.skipped:  # While updates are being skipped, wait to see if the run recovers.
+            self.save(trainer)
 
-    def _save(self, trainer: Trainer, wants_copy: bool) -> None:
+    def _wants_copy(self, trainer: Trainer) -> bool:
+        is_new = trainer.global_step > self._saved_step
+        return is_new and self.settings.wants_copy(callbacks_of(trainer, ExactResume)[0].position(trainer))
+
+    def save(self, trainer: Trainer) -> str:
+        if is_dry_run(trainer):
+            return "A dry run saves nothing."
         for logger in trainer.loggers:
             logger.save()
-        last = self.folder / "last.ckpt"
+        last, wants_copy = self.folder / "last.ckpt", self._wants_copy(trainer)
         trainer.save_checkpoint(last, weights_only=False)
         self._saved_step, self._saved_at, self._validated = trainer.global_step, time.monotonic(), False
-        if not trainer.is_global_zero:
-            return
+        if trainer.is_global_zero:
+            self._make_copies(trainer, last, wants_copy)
+        return "It is saved: run the same command to go on."
+
+    def _make_copies(self, trainer: Trainer, last: Path, wants_copy: bool) -> None:
         for best in trainer.checkpoint_callbacks:
             if isinstance(best, BestCheckpoint) and best.best_model_score is None:
                 _copy(last, best.path)  # Until there is a score, the latest model is the one to use.

@@ -2,20 +2,24 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, cast
+from typing import Any
 
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import nn
 
 from lightning_models import kernels
-from lightning_models.training.module import BaseModule
 
 _Forwards = list[tuple[nn.Module, Callable[..., Any]]]
 
 
-def compile_forwards(model: BaseModule[Any]) -> _Forwards:
-    return [(part, torch.compile(part.forward, dynamic=not model.has_fixed_shapes)) for part in model.compiled_parts()]
+def compile_forwards(module: Any) -> _Forwards:
+    """Of the module's `compiled_parts` or, if it names none, of its children that have weights."""
+    if hasattr(module, "compiled_parts"):
+        parts, dynamic = module.compiled_parts(), not module.has_fixed_shapes
+    else:
+        parts, dynamic = [child for child in module.children() if list(child.parameters())], None
+    return [(part, torch.compile(part.forward, dynamic=dynamic)) for part in parts]
 
 
 @contextmanager
@@ -29,7 +33,7 @@ def replaced_forwards(forwards: _Forwards) -> Iterator[None]:
             del part.forward
 
 
-class FastSteps(Callback):
+class CompileAndTF32(Callback):
     """Outside a training step the model is as it was, so checkpoints keep their keys and scores stay exact."""
 
     def __init__(self, *, compile: bool, tf32: bool) -> None:
@@ -38,7 +42,7 @@ class FastSteps(Callback):
         self._step = ExitStack()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._forwards = compile_forwards(cast(BaseModule[Any], pl_module)) if self.compile else []
+        self._forwards = compile_forwards(pl_module) if self.compile else []
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         self._step.enter_context(kernels.tensor_float32(pl_module.device, self.tf32))

@@ -6,9 +6,9 @@ from typing import Any
 from filelock import BaseFileLock, FileLock, Timeout
 from pytorch_lightning import Callback, LightningModule, Trainer
 
-from lightning_models.callbacks.logger import RunLogger
+from lightning_models.callbacks.loggers import RunCSVLogger, RunTensorBoardLogger
 from lightning_models.errors import InputError
-from lightning_models.loops import is_dry_run
+from lightning_models.loops import is_dry_run, logged_step
 from lightning_models.storage.atomic import PARTIAL_PATTERN
 
 _LOCK_WAIT_SECONDS = 10  # The loader workers of a killed run hold the lock for up to five more.
@@ -28,11 +28,12 @@ class RunFolder(Callback):
         self._lock: BaseFileLock | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage != "fit":
-            return
-        problem = self._claim() if trainer.is_global_zero else None
+        problem = self._claim() if stage == "fit" and trainer.is_global_zero else None
         if problem := trainer.strategy.broadcast(problem):
             raise InputError(problem)
+        for logger in trainer.loggers:
+            if isinstance(logger, RunTensorBoardLogger):
+                logger.may_write = True
 
     def _claim(self) -> str | None:
         try:
@@ -57,8 +58,8 @@ class RunFolder(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for logger in trainer.loggers:
-            if isinstance(logger, RunLogger):
-                logger.rewind(trainer.global_step)
+            if isinstance(logger, RunCSVLogger | RunTensorBoardLogger):
+                logger.rewind(logged_step(trainer))
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._release()

@@ -1,72 +1,70 @@
 """Progress bars that count updates over the whole run."""
 
 import math
-from typing import Any, cast
+from typing import Any
 
 from pytorch_lightning import LightningModule, Trainer
-from pytorch_lightning.callbacks import ProgressBar
-from tqdm import tqdm
+from pytorch_lightning.callbacks import TQDMProgressBar
 
+from lightning_models.loops import total_steps
 from lightning_models.reporting import progress_bar
-from lightning_models.training.module import BaseModule
 
 
-class StepProgressBar(ProgressBar):
-    """Lightning's bars count one epoch's batches and write to standard output, where predictions may be going."""
+class StepProgressBar(TQDMProgressBar):
+    """Lightning's bars count one epoch's batches, and are redrawn on standard output, where predictions may go."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._enabled = True
-        self._loss: dict[str, float] = {}
-        self._bars: list[tqdm[Any]] = []  # Training's, and above it that of a validation.
+    def _bar(self, description: str, total: float | None = None, unit: str = "batches", **options: Any) -> Any:
+        return progress_bar(description, total, unit, disable=self.is_disabled, **options)
 
-    def enable(self) -> None:
-        self._enabled = True
+    def init_train_tqdm(self) -> Any:
+        total, done = total_steps(self.trainer), self.trainer.global_step
+        return self._bar("Training", total if total < math.inf else None, "steps", initial=done, smoothing=0.05)
 
-    def disable(self) -> None:
-        self._enabled = False
+    def init_sanity_tqdm(self) -> Any:
+        return self._bar("Validating", sum(self.trainer.num_sanity_val_batches))
 
-    def _open(self, description: str, total: float, unit: str, **options: Any) -> None:
-        shown = total if 0 <= total < math.inf else None
-        self._bars.append(progress_bar(description, shown, unit, disable=not self._enabled, **options))
+    def init_validation_tqdm(self) -> Any:
+        return self._bar("Validating", sum(self.trainer.num_val_batches))
 
-    def _close(self, *_: Any, **__: Any) -> None:
-        self._bars.pop().close()
+    def init_test_tqdm(self) -> Any:
+        return self._bar("Testing", sum(self.trainer.num_test_batches))
 
-    def _advance(self, *_: Any, **__: Any) -> None:
-        self._bars[-1].update()
+    def init_predict_tqdm(self) -> Any:
+        return self._bar("Predicting", sum(self.trainer.num_predict_batches))
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        total = cast(BaseModule[Any], pl_module).accumulation.total_steps(trainer)
-        self._open("Training", total, "steps", initial=trainer.global_step, smoothing=0.05)
-
-    def fetch_loss(self, trainer: Trainer) -> dict[str, float]:
-        """Anew only at logged steps, since that waits for the device."""
-        interval, loss = trainer.log_every_n_steps, trainer.callback_metrics.get("train/loss")  # type: ignore[attr-defined]
-        if loss is not None and (not self._loss or (interval and trainer.global_step % interval == 0)):
-            self._loss = {"train/loss": float(loss)}
-        return self._loss
+    def get_metrics(self, trainer: Trainer, pl_module: LightningModule) -> dict[str, Any]:
+        return {"epoch": trainer.current_epoch, **trainer.progress_bar_metrics}
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
-        bar = self._bars[-1]
-        if self._enabled and trainer.global_step > bar.n:
-            shown = {"epoch": trainer.current_epoch, **self.fetch_loss(trainer), **trainer.progress_bar_metrics}
-            bar.set_postfix(shown, refresh=False)
+        bar = self.train_progress_bar
+        if self.is_enabled and trainer.global_step > bar.n:
+            bar.set_postfix(self.get_metrics(trainer, pl_module), refresh=False)
             bar.update(trainer.global_step - bar.n)
 
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        batches = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
-        self._open("Validating", sum(batches), "batches")
+    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
+        self.val_progress_bar.update()
 
-    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._open("Testing", sum(trainer.num_test_batches), "batches")
+    def on_test_batch_end(self, *_: Any, **__: Any) -> None:
+        self.test_progress_bar.update()
 
-    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._open("Predicting", sum(trainer.num_predict_batches), "batches")
+    def on_predict_batch_end(self, *_: Any, **__: Any) -> None:
+        self.predict_progress_bar.update()
 
-    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _advance
-    on_train_end = on_validation_end = on_test_end = on_predict_end = _close
+    def _keep_bar(self, *_: Any, **__: Any) -> None:
+        """Lightning would start it afresh here, or redraw it."""
+
+    on_train_epoch_start = on_train_epoch_end = _keep_bar
+    on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _keep_bar
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.val_progress_bar.close()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        while self._bars:
-            self._close()
+        for bar in (
+            self._val_progress_bar,
+            self._train_progress_bar,
+            self._test_progress_bar,
+            self._predict_progress_bar,
+        ):
+            if bar is not None:
+                bar.close()

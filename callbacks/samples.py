@@ -2,17 +2,15 @@
 
 import textwrap
 from pathlib import Path
-from typing import Any, cast
 
 from PIL import Image
 from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning.loggers import TensorBoardLogger
 
 from lightning_models.audio.files import write_wav
-from lightning_models.callbacks.logger import RunLogger
+from lightning_models.evaluation import Samples, samples_of
 from lightning_models.loops import is_dry_run
 from lightning_models.storage.atomic import atomic_write, write_text
-from lightning_models.training.evaluation import Evaluation
-from lightning_models.training.module import BaseModule
 
 
 class SampleWriter(Callback):
@@ -27,31 +25,31 @@ class SampleWriter(Callback):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.sanity_checking or is_dry_run(trainer) or not trainer.is_global_zero:
             return
-        for prefix, evaluation in cast(BaseModule[Any], pl_module).evaluations.items():
-            self._write(trainer, prefix, evaluation)
+        for prefix, samples in samples_of(pl_module).items():
+            self._write(trainer, prefix, samples)
 
     on_test_end = on_validation_end
 
-    def _write(self, trainer: Trainer, prefix: str, evaluation: Evaluation) -> None:
-        boards = [logger.tensorboard for logger in trainer.loggers if isinstance(logger, RunLogger)]
-        samples, step, name = self.folder / "samples", max(trainer.global_step - 1, 0), prefix.replace("/", "-")
+    def _write(self, trainer: Trainer, prefix: str, samples: Samples) -> None:
+        boards = [logger.experiment for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)]
+        folder, step, name = self.folder / "samples", max(trainer.global_step - 1, 0), prefix.replace("/", "-")
         stem = f"{name}-{trainer.global_step:08d}" if trainer.state.fn == "fit" else name
-        if evaluation.predictions and (self.save_predictions or evaluation.keep_predictions):
+        if samples.predictions and (self.save_predictions or samples.keep_predictions):
             # What is kept unasked is kept only of the latest evaluation.
             path = self.folder / "predictions" / f"{stem if self.save_predictions else name}.txt"
-            write_text(path, "".join(f"{line}\n" for line in evaluation.predictions))
-        if evaluation.preview:
-            write_text(samples / f"{stem}.txt", evaluation.preview + "\n")
+            write_text(path, "".join(f"{line}\n" for line in samples.predictions))
+        if samples.preview:
+            write_text(folder / f"{stem}.txt", samples.preview + "\n")
             for board in boards:
                 # Indented, the text is a code block, so TensorBoard reads no Markdown or HTML in it.
-                board.add_text(prefix, textwrap.indent(evaluation.preview, "    ", lambda _: True), step)
-        for label, sound in evaluation.sounds.items():
-            write_wav(samples / f"{name if sound.is_fixed else stem}-{label}.wav", sound.samples, sound.rate)
+                board.add_text(prefix, textwrap.indent(samples.preview, "    ", lambda _: True), step)
+        for label, sound in samples.sounds.items():
+            write_wav(folder / f"{name if sound.is_fixed else stem}-{label}.wav", sound.samples, sound.rate)
             for board in boards:
                 board.add_audio(f"{prefix}/{label}", sound.samples.clip(-1, 1), step, sound.rate)
-        for label, draw in evaluation.pictures.items():
+        for label, draw in samples.images.items():
             pixels = draw()
-            with atomic_write(samples / f"{stem}-{label}.png") as stream:
+            with atomic_write(folder / f"{stem}-{label}.png") as stream:
                 Image.fromarray(pixels).save(stream, "PNG")
             for board in boards:
                 board.add_image(f"{prefix}/{label}", pixels, step, dataformats="HWC")

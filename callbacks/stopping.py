@@ -1,13 +1,19 @@
 """Stopping on a target score, on patience, or at a minimum learning rate."""
 
+import math
+import sys
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
-from pytorch_lightning import Callback, LightningModule, Trainer
+import torch
+from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning.callbacks import EarlyStopping
 
+from lightning_models.callbacks.schedules import schedules_of
+from lightning_models.errors import InputError
+from lightning_models.loops import ends_epoch
 from lightning_models.reporting import say
 from lightning_models.settings import check_range
-from lightning_models.training.module import BaseModule
 
 
 @dataclass(frozen=True)
@@ -29,63 +35,69 @@ class StoppingSettings:
         check_range(self, "min_lr", low=0)
 
 
-class Stopping(Callback):
-    """Also has the last step validated, so that `best.ckpt` has seen the end of the run.
+class Stopping(EarlyStopping):
+    """Lightning's trains on when a stopped run is resumed, and restores its old patience over a new one.
 
-    Lightning's `EarlyStopping` trains on when a stopped run is resumed, and restores its old patience over a new one.
+    This also has the last step validated, so that `best.ckpt` has seen the end of the run.
     """
 
-    def __init__(self, settings: StoppingSettings) -> None:
+    def __init__(self, settings: StoppingSettings, monitor: str | None, mode: str) -> None:
+        if monitor is None and (settings.target is not None or settings.patience is not None):
+            raise InputError(
+                "stopping.target and stopping.patience need a score. Give the module the attributes `monitor`, the "
+                'name of a score that it logs, and `monitor_mode`, "min" or "max".'
+            )
+        patience = settings.patience or sys.maxsize
+        checks: dict[str, Any] = {"strict": False, "check_finite": False, "check_on_train_epoch_end": False}
+        super().__init__(monitor or "", patience=patience, mode=mode, **checks)
         self.settings = settings
         self.reason: str | None = None
-        self._monitor, self._misses = "", 0
-        self._best: float | None = None
+
+    @property
+    def state_key(self) -> str:
+        return "Stopping"
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.reason = None
-        if (monitor := cast(BaseModule[Any], pl_module).monitor) != self._monitor:
-            self._monitor, self._best, self._misses = monitor, None, 0
-        self._decide(trainer, pl_module)
+        self._decide(trainer)
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
-        position, epochs = cast(BaseModule[Any], pl_module).position, trainer.max_epochs
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        ends_last_epoch = ends_epoch(trainer, batch_idx) and trainer.current_epoch + 1 == trainer.max_epochs
         # Lightning validates before it heeds this flag, but not when it merely reaches a limit.
-        trainer.should_stop |= 0 <= trainer.max_steps <= position.step or 0 <= (epochs or -1) <= position.epoch
-        self._decide(trainer, pl_module)
+        trainer.should_stop |= 0 <= trainer.max_steps <= trainer.global_step or ends_last_epoch
+        self._decide(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.state.fn != "fit" or trainer.sanity_checking:
-            return
-        model = cast(BaseModule[Any], pl_module)
-        score = model.evaluations["val"].scores[model.monitor.removeprefix("val/")]
-        if self._best is None or _sign(model) * score > _sign(model) * self._best:
-            self._best, self._misses = score, 0
-        else:
-            self._misses += 1
-        self._decide(trainer, model)
+        super().on_validation_end(trainer, pl_module)
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._decide(trainer)
 
-    def _decide(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.reason is None and (reason := self._find_reason(trainer, cast(BaseModule[Any], pl_module))):
+    def _decide(self, trainer: Trainer) -> None:
+        if self.reason is None and (reason := self._find_reason(trainer)):
             self.reason, trainer.should_stop = reason, True
             say(f"Stopping at step {trainer.global_step}: {reason}.")
 
-    def _find_reason(self, trainer: Trainer, model: BaseModule[Any]) -> str | None:
-        target, patience, min_lr = self.settings.target, self.settings.patience, self.settings.min_lr
-        if target is not None and self._best is not None and _sign(model) * self._best >= _sign(model) * target:
-            return f"{model.monitor} has reached the target of {target:g}"
-        if patience is not None and self._misses >= patience:
-            return f"{model.monitor} has not improved in {self._misses} validations"
-        is_warm = trainer.global_step >= max(model.schedule_settings.warmup_steps, 1)
-        if min_lr is not None and is_warm and model.current_learning_rate() < min_lr:
-            return f"the learning rate is below {min_lr:g}"
-        return None
+    def _find_reason(self, trainer: Trainer) -> str | None:
+        target, min_lr, sign = self.settings.target, self.settings.min_lr, 1 if self.mode == "max" else -1
+        if target is not None and sign * float(self.best_score) >= sign * target:
+            return f"{self.monitor} has reached the target of {target:g}"
+        if self.wait_count >= self.patience:
+            return f"{self.monitor} has not improved in {self.wait_count} validations"
+        if min_lr is None:
+            return None
+        is_warm = trainer.global_step >= max([1, *(one.settings.warmup_steps for one in schedules_of(trainer))])
+        is_low = trainer.optimizers[0].param_groups[0]["lr"] < min_lr
+        return f"the learning rate is below {min_lr:g}" if is_warm and is_low else None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"monitor": self._monitor, "best": self._best, "misses": self._misses}
+        best = float(self.best_score)
+        return {"monitor": self.monitor, "best": best if math.isfinite(best) else None, "misses": self.wait_count}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._monitor, self._best, self._misses = state_dict["monitor"], state_dict["best"], state_dict["misses"]
-
-
-def _sign(model: BaseModule[Any]) -> int:
-    return 1 if model.monitor_mode == "max" else -1
+        if state_dict["monitor"] == self.monitor and state_dict["best"] is not None:
+            self.best_score, self.wait_count = (
+                torch.tensor(state_dict["best"], dtype=torch.float64),
+                state_dict["misses"],
+            )

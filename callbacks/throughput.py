@@ -2,18 +2,20 @@
 
 import time
 from collections import Counter
-from typing import Any, cast
+from typing import Any
 
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 
 from lightning_models.kernels import peak_memory_bytes
-from lightning_models.loops import ends_update
-from lightning_models.training.module import BaseModule
+from lightning_models.loops import ends_update, is_logged_step
 
 
 class Throughput(Callback):
-    """Logs `speed/*` at each logged step. Rates are summed over the ranks, and leave validation out."""
+    """Logs `speed/*` at each logged step. Rates are summed over the ranks, and leave validation out.
+
+    A batch gives its size by unit, such as items and tokens, in its attribute `counts`.
+    """
 
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
@@ -35,9 +37,9 @@ class Throughput(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._counts.update(cast(BaseModule[Any], pl_module).batch_counts(batch))
-        interval, step = trainer.log_every_n_steps, trainer.global_step  # type: ignore[attr-defined]
-        if not (interval and ends_update(trainer, batch_idx) and (step % interval == 0 or step == trainer.max_steps)):
+        self._counts.update(getattr(batch, "counts", None) or {"batches": 1})
+        is_logged = is_logged_step(trainer) or trainer.global_step == trainer.max_steps
+        if not (is_logged and ends_update(trainer, batch_idx)):
             return
         counts = list(self._counts.values())
         if trainer.world_size > 1:

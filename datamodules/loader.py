@@ -1,10 +1,6 @@
 """The loader that every datamodule uses: it shards itself over the ranks, and resumes at any batch."""
 
 import math
-import os
-import signal
-import sys
-import threading
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any, Generic, Protocol, Self, TypeVar
@@ -13,6 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from lightning_models.callbacks.signals import OutliveSignals
 from lightning_models.randomness import derive_seed
 
 _Batch = TypeVar("_Batch", covariant=True)
@@ -42,20 +39,6 @@ class _Loading(Dataset[_Batch]):
 
 def _unchanged(batch: Any) -> Any:
     return batch
-
-
-def _outlive_signals(worker_id: int) -> None:
-    """Ctrl-C and a scheduler's SIGTERM reach workers too. They must serve on until the run has been saved."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if sys.platform == "linux":
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-
-        def obey_parent_only() -> None:
-            while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
-                pass
-            os._exit(0)
-
-        threading.Thread(target=obey_parent_only, daemon=True).start()
 
 
 class ResumableLoader(Generic[_Batch]):
@@ -103,7 +86,7 @@ class ResumableLoader(Generic[_Batch]):
             sampler=requests,
             collate_fn=_unchanged,
             num_workers=self.num_workers,
-            worker_init_fn=_outlive_signals,
+            worker_init_fn=OutliveSignals(),
             pin_memory=self.pin_memory,
             generator=torch.Generator(),  # Without one, starting the loader draws from the global generator.
         )

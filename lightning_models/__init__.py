@@ -1,5 +1,6 @@
 """Classic networks on PyTorch Lightning. A model is imported when it is first used."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from lightning_models import catalog
@@ -11,10 +12,12 @@ if TYPE_CHECKING:
     from lightning_models.biggan import BigGAN
     from lightning_models.postnet import PostNet
     from lightning_models.rawnet2 import RawNet2
+    from lightning_models.training.module import BaseModule
     from lightning_models.transformer import Transformer
     from lightning_models.waveglow import WaveGlow
 
 __all__ = [
+    "BaseModule",
     "BigGAN",
     "InputError",
     "LightningModelsError",
@@ -29,6 +32,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name == "BaseModule":
+        return importlib.import_module(f"{__name__}.training.module").BaseModule
     if name != name.lower() and name.lower() in catalog.model_names():
         return catalog.model_class(name.lower())
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -16,9 +16,10 @@ from lightning_models.errors import InputError
 from lightning_models.settings import suggest
 
 if TYPE_CHECKING:
-    from lightning_models.training.module import BaseModule
+    from lightning_models.training.persistent import PersistentModule
 
 _RECIPES = Path(__file__).parent / "configs"
+_NESTED = ("init_args", "dict_kwargs")
 _MAX_CONFIG_BYTES, _MAX_CONFIG_VALUES = 1 << 20, 100_000
 
 
@@ -42,10 +43,10 @@ def _find_class(module_name: str, lower_name: str) -> Any:
     return next(value for name, value in members.items() if name.lower() == lower_name and isinstance(value, type))
 
 
-def model_class(name: str) -> "type[BaseModule[Any]]":
+def model_class(name: str) -> "type[PersistentModule[Any]]":
     if name not in model_names():
         raise InputError(f"There is no model {name!r}. {suggest(name, model_names())}")
-    found: type[BaseModule[Any]] = _find_class(f"lightning_models.{name}", name)
+    found: type[PersistentModule[Any]] = _find_class(f"lightning_models.{name}", name)
     return found
 
 
@@ -63,7 +64,7 @@ def recipe_path(name: str | os.PathLike[str]) -> Path:
     return _RECIPES / f"{short}.yaml"
 
 
-def _check_values(recipe: dict[Any, Any], path: Path) -> None:
+def _check_values(recipe: dict[Any, Any], path: object) -> None:
     values: list[Any] = [recipe]
     for value in values:
         if isinstance(value, dict) and (strays := [name for name in value if not isinstance(name, str)]):
@@ -73,31 +74,43 @@ def _check_values(recipe: dict[Any, Any], path: Path) -> None:
             raise InputError(f"{path} holds over {_MAX_CONFIG_VALUES:,} values, counting aliases. Shorten it.")
 
 
+def read_yaml(source: str | os.PathLike[str]) -> dict[str, Any]:
+    """The settings in a shipped recipe, in a file, or in text that starts with a brace."""
+    path = None if os.fspath(source).startswith("{") else recipe_path(source)
+    if path is not None and path.stat().st_size > _MAX_CONFIG_BYTES:
+        raise InputError(f"{path} is larger than 1 MiB, so it is no config. Give a YAML file or a recipe's name.")
+    try:
+        recipe = yaml.load(os.fspath(source) if path is None else path.read_bytes(), _Loader) or {}
+    except (yaml.YAMLError, ValueError, RecursionError) as error:  # An impossible date is a ValueError.
+        raise InputError(f"{source} is not valid YAML. Correct this, and save it as UTF-8:\n{error}") from None
+    if not isinstance(recipe, dict):
+        raise InputError(
+            f"{source} must hold sections such as 'model:' and 'trainer:'. See `lightning-models configs`."
+        )
+    _check_values(recipe, source)
+    return recipe
+
+
 def load_recipe(name: str | os.PathLike[str]) -> dict[str, Any]:
     """The settings of a shipped recipe or a YAML file, by section.
 
     `model` and `data` are each flattened to keyword arguments; their classes are under `classes`.
     """
-    path = recipe_path(name)
-    if path.stat().st_size > _MAX_CONFIG_BYTES:
-        raise InputError(f"{path} is larger than 1 MiB, so it is no config. Give a YAML file or a recipe's name.")
-    try:
-        with path.open("rb") as stream:
-            recipe = yaml.load(stream, _Loader) or {}
-    except (yaml.YAMLError, ValueError, RecursionError) as error:  # An impossible date is a ValueError.
-        raise InputError(f"{path} is not valid YAML. Correct this, and save it as UTF-8:\n{error}") from None
-    if not isinstance(recipe, dict):
-        raise InputError(f"{path} must hold sections such as 'model:' and 'trainer:'. See `lightning-models configs`.")
-    _check_values(recipe, path)
+    return in_sections(read_yaml(name), name)
+
+
+def in_sections(recipe: dict[str, Any], path: object) -> dict[str, Any]:
     recipe = {section: settings for section, settings in recipe.items() if settings is not None}
     classes = {}
     for section in ("model", "data", "trainer"):
         settings = recipe.setdefault(section, {})
         if isinstance(settings, str) and section != "trainer":
             settings = recipe[section] = {"class_path": settings}
-        if not isinstance(settings, dict) or not isinstance(settings.get("init_args") or {}, dict):
+        if not isinstance(settings, dict) or not all(isinstance(settings.get(key) or {}, dict) for key in _NESTED):
             raise InputError(f"In {path}, '{section}:' must be followed by indented 'name: value' lines.")
-        settings |= settings.pop("init_args", None) or {}
+        settings = recipe[section] = dict(settings)
+        for key in _NESTED:
+            settings |= settings.pop(key, None) or {}
         if "class_path" in settings:
             classes[section] = str(settings.pop("class_path"))
     return recipe | {"classes": classes}

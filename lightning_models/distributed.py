@@ -29,18 +29,17 @@ def host_group() -> Any:
     return _HOST_GROUPS[dist.group.WORLD]
 
 
-def from_all_ranks(value: _Value) -> list[_Value]:
+def rank_and_count() -> tuple[int, int]:
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
+
+
+def from_all_ranks(value: _Value, group: Any = None) -> list[_Value]:
     """Every rank's `value`, in rank order."""
-    if (group := host_group()) is None:
+    if (group := group or host_group()) is None:
         return [value]
-    values: list[Any] = [None] * dist.get_world_size()
+    values: list[Any] = [None] * dist.get_world_size(group)
     dist.all_gather_object(values, value, group)
     return values
-
-
-def sum_on_host_(total: Tensor) -> None:
-    if (group := host_group()) is not None:
-        dist.all_reduce(total, group=group)
 
 
 def _exchange_as_one(tensors: Sequence[Tensor], exchange: Callable[[Tensor], object]) -> None:

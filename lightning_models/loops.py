@@ -1,19 +1,19 @@
-"""Where a run stands between two updates. This is the only module that touches Lightning's private loop counters.
+"""Where a run stands between two updates. This is the only module that touches the private parts of Lightning's loops.
 
 Lightning resumes differently according to the hook in which a checkpoint was saved, and in some cases repeats or skips
 batches. So a checkpoint carries a `Position`, and the counters are rebuilt from that, the same way every time.
 """
 
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
-from pytorch_lightning import Trainer
+from lightning_fabric.utilities.data import sized_len
+from pytorch_lightning import Callback, Trainer
+from pytorch_lightning.callbacks import GradientAccumulationScheduler
 from pytorch_lightning.strategies.launchers import _MultiProcessingLauncher
-
-
-@runtime_checkable
-class Seekable(Protocol):
-    def seek(self, epoch: int, batch: int) -> None: ...
+from pytorch_lightning.utilities import CombinedLoader
 
 
 @dataclass(frozen=True)
@@ -28,15 +28,20 @@ class Position:
     ranks: int = 0
 
     @classmethod
-    def after_update(cls, trainer: Trainer, batch_idx: int) -> "Position":
-        """Where the run will stand once the current batch has made its update."""
+    def after_batch(cls, trainer: Trainer, batch_idx: int) -> "Position":
         total = trainer.fit_loop.epoch_loop.total_batch_idx + 1
-        sizes = trainer.num_training_batches, trainer.world_size
-        position = cls(trainer.global_step + 1, trainer.current_epoch, batch_idx + 1, total, *sizes)
-        return replace(position, epoch=position.epoch + 1, batch=0) if _ends_epoch(trainer, batch_idx) else position
+        position = cls(
+            step=trainer.global_step,
+            epoch=trainer.current_epoch,
+            batch=batch_idx + 1,
+            total_batches=total,
+            epoch_length=trainer.num_training_batches,
+            ranks=trainer.world_size,
+        )
+        return replace(position, epoch=position.epoch + 1, batch=0) if ends_epoch(trainer, batch_idx) else position
 
 
-def _ends_epoch(trainer: Trainer, batch_idx: int) -> bool:
+def ends_epoch(trainer: Trainer, batch_idx: int) -> bool:
     return trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches
 
 
@@ -45,7 +50,41 @@ def starts_update(trainer: Trainer, batch_idx: int) -> bool:
 
 
 def ends_update(trainer: Trainer, batch_idx: int) -> bool:
-    return (batch_idx + 1) % trainer.accumulate_grad_batches == 0 or _ends_epoch(trainer, batch_idx)
+    return (batch_idx + 1) % trainer.accumulate_grad_batches == 0 or ends_epoch(trainer, batch_idx)
+
+
+def is_logged_step(trainer: Trainer) -> bool:
+    interval: int = trainer.log_every_n_steps  # type: ignore[attr-defined]
+    return bool(interval) and trainer.global_step % interval == 0
+
+
+def callbacks_of(trainer: Trainer, kind: type) -> list[Any]:
+    return [callback for callback in trainer.callbacks if isinstance(callback, kind)]  # type: ignore[attr-defined]
+
+
+def add_callback(trainer: Trainer, callback: Callback, stage: str) -> None:
+    """For one that comes after the others have been set up."""
+    trainer.callbacks.insert(0, callback)  # type: ignore[attr-defined]
+    callback.setup(trainer, trainer.lightning_module, stage)
+
+
+def accumulation(trainer: Trainer, epoch: int) -> int:
+    """The batches in an update in that epoch."""
+    for scheduler in callbacks_of(trainer, GradientAccumulationScheduler):
+        return int(scheduler.get_accumulate_grad_batches(epoch))
+    return trainer.accumulate_grad_batches
+
+
+def total_steps(trainer: Trainer) -> float:
+    """The updates in the whole run. Lightning's estimate knows nothing of an accumulation that changes."""
+    epochs, batches = trainer.max_epochs, trainer.num_training_batches
+    if epochs is None or epochs < 1 or batches == math.inf:
+        steps = math.inf
+    elif callbacks_of(trainer, GradientAccumulationScheduler):
+        steps = sum(math.ceil(batches / accumulation(trainer, epoch)) for epoch in range(epochs))
+    else:
+        steps = math.ceil(batches / trainer.accumulate_grad_batches) * epochs
+    return steps if trainer.max_steps < 0 else min(steps, trainer.max_steps)
 
 
 def _counters(count: int, begun: int = 0) -> dict[str, int]:
@@ -70,20 +109,60 @@ def rebuild_loop_state(checkpoint: dict[str, Any], trainer: Trainer, position: P
     checkpoint["loops"] = {"fit_loop": state}
 
 
-def move_to(trainer: Trainer, position: Position) -> None:
-    """Point the loop and the loader at `position`: at the same share of the epoch, if its length has changed."""
+def move_to(trainer: Trainer, position: Position) -> int:
+    """Point the loop at `position` and give its batch: at the same share of the epoch, if its length has changed."""
     batch, length = position.batch, trainer.num_training_batches
-    if batch and length != position.epoch_length and max(length, position.epoch_length) < float("inf"):
+    if batch and length != position.epoch_length and max(length, position.epoch_length) < math.inf:
         batch = int(batch * length // position.epoch_length)
-    batch -= batch % trainer.accumulate_grad_batches
+    batch -= batch % accumulation(trainer, position.epoch)
     trainer.fit_loop.epoch_loop.batch_progress.current.load_state_dict(_counters(batch))
-    if isinstance(trainer.train_dataloader, Seekable):
-        trainer.train_dataloader.seek(position.epoch, batch)
+    return batch
 
 
-def align_logged_step(trainer: Trainer) -> None:
-    """Lightning counts one logged step too many when it resumes where a validation was due."""
-    trainer.fit_loop.epoch_loop._batches_that_stepped = trainer.global_step
+def end_restart(trainer: Trainer) -> None:
+    """Lightning would keep an epoch that it resumed in from its accumulation schedule and its plateau scheduler."""
+    trainer.accumulate_grad_batches = accumulation(trainer, trainer.current_epoch)
+    trainer.fit_loop._restarting = False
+
+
+def processed_batches(trainer: Trainer) -> int:
+    total: Any = trainer.fit_loop.epoch_loop.batch_progress.total
+    return int(total.processed)
+
+
+def logged_step(trainer: Trainer) -> int:
+    """The step under which the next update is logged. Unlike `global_step`, it counts several optimisers as one."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def set_logged_step(trainer: Trainer, step: int) -> None:
+    trainer.fit_loop.epoch_loop._batches_that_stepped = step
+
+
+def training_loaders(trainer: Trainer) -> CombinedLoader:
+    assert trainer.fit_loop._combined_loader is not None
+    return trainer.fit_loop._combined_loader
+
+
+def has_length(trainer: Trainer) -> bool:
+    """Whether each training loader has one. The others may be good for one pass only, which Lightning has begun."""
+    return all(sized_len(loader) is not None for loader in training_loaders(trainer).flattened)
+
+
+def fetch_through(trainer: Trainer, wrap: Callable[[CombinedLoader], Iterable[Any]]) -> None:
+    """Have the loop draw its batches from a wrapper, while `trainer.train_dataloader` stays the user's own object."""
+    fetcher = trainer.fit_loop._data_fetcher
+    if fetcher is not None and fetcher.combined_loader is training_loaders(trainer):
+        fetcher.setup(wrap(fetcher.combined_loader))  # type: ignore[arg-type]
+        iter(fetcher)
+
+
+def loader_states(trainer: Trainer) -> list[dict[str, Any]]:
+    return training_loaders(trainer)._state_dicts()
+
+
+def store_loader_states(checkpoint: dict[str, Any], states: list[dict[str, Any]]) -> None:
+    checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"] = states
 
 
 def run_sanity_check(trainer: Trainer) -> None:
@@ -101,6 +180,7 @@ def syncs_batch_norm(trainer: Trainer) -> bool:
     return getattr(trainer.strategy, "_layer_sync", None) is not None
 
 
-def runs_in_child_processes(trainer: Trainer) -> bool:
-    """Whether the strategy spawns or forks, and then hands only the model's `state_dict` back to the user's process."""
-    return isinstance(trainer.strategy.launcher, _MultiProcessingLauncher)
+def start_method(trainer: Trainer) -> str | None:
+    """`spawn` or `fork`, if the ranks are children that hand only a `state_dict` back to the user's process."""
+    launcher = trainer.strategy.launcher
+    return launcher._start_method if isinstance(launcher, _MultiProcessingLauncher) else None

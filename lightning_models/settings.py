@@ -6,6 +6,7 @@ import enum
 import inspect
 import os
 from collections.abc import Iterable, Mapping
+from types import SimpleNamespace
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 from lightning_models.errors import InputError
@@ -50,7 +51,7 @@ def with_changes(default: _Settings, changes: _Settings | Mapping[str, Any]) -> 
 
 def plain(value: Any) -> Any:
     """`value` as built-in numbers, strings, lists and dicts."""
-    if dataclasses.is_dataclass(value):
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = vars(value)
     if isinstance(value, Mapping):
         return {str(name): plain(item) for name, item in value.items()}
@@ -63,6 +64,18 @@ def plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
+def storable(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings as plain values, without those that hold objects: a checkpoint could not open with them."""
+    values = plain(settings)
+    return {name: value for name, value in values.items() if _is_plain(value)}
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
+    return value is None or isinstance(value, str | bytes | int | float)
+
+
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested settings under dotted names."""
     flat: dict[str, Any] = {}
@@ -71,27 +84,40 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _parameter_names(kind: type) -> set[str]:
-    """The constructor's arguments, following `**kwargs` up to the base classes."""
-    names: set[str] = set()
+def parameter_types(kind: type) -> dict[str, Any]:
+    """The constructor's arguments and their annotations, following `**kwargs` up to the base classes."""
+    types: dict[str, Any] = {}
     for ancestor in kind.__mro__:
-        if "__init__" in vars(ancestor):
-            parameters = inspect.signature(vars(ancestor)["__init__"]).parameters
-            names |= parameters.keys()
+        if (constructor := vars(ancestor).get("__init__")) is not None:
+            parameters = inspect.signature(constructor).parameters
+            for name, parameter in list(parameters.items())[1:]:
+                if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
+                    types.setdefault(name, _annotation(constructor, parameter))
             if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters.values()):
                 break
-    return names - {"self"}
+    return types
+
+
+def _annotation(function: Any, parameter: inspect.Parameter) -> Any:
+    """Resolved one at a time, so that a name that exists only for type checkers leaves the others known."""
+    if parameter.annotation is parameter.empty:
+        return Any if parameter.default is None or parameter.default is parameter.empty else type(parameter.default)
+    holder = SimpleNamespace(__annotations__={"": parameter.annotation})
+    try:
+        return get_type_hints(holder, inspect.unwrap(function).__globals__)[""]
+    except (NameError, TypeError):
+        return parameter.annotation
 
 
 def accepted_by(kind: type, settings: Mapping[str, Any]) -> dict[str, Any]:
     """The stored settings that `kind` takes, which a class and its subclasses need not agree on."""
-    known = _parameter_names(kind)
+    known = parameter_types(kind)
     return {name: value for name, value in settings.items() if name in known}
 
 
 def check_names(kind: type, settings: Iterable[str]) -> None:
     """Refuse settings that `kind` does not take."""
-    known = _parameter_names(kind)
+    known = parameter_types(kind)
     for name in settings:
         if name not in known:
             raise InputError(f"{kind.__name__} has no setting {name!r}. {suggest(name, known)}")

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from pytorch_lightning.utilities import rank_zero_only
 
-from lightning_models.cli import main
+from lightning_models.cli import CLI, main
 from tests.npu import rig
 
 ROOT = Path(__file__).parents[1]
@@ -96,6 +96,23 @@ def call(function, *args, ranks=1, stdin=b"", env=None):
         out, err = (Path(folder, name).read_bytes().decode() for name in ("out", "err"))
         assert not hung, err
         return Result([process.exitcode for process in processes], out, err)
+
+
+class _Parsed(Exception):
+    pass
+
+
+class _ParseOnly(CLI):
+    def parse_arguments(self, parser, args):
+        raise _Parsed(self._parser(self.sources.command))
+
+
+def parser_of(*args):
+    """The parser that has this command's options."""
+    try:
+        _ParseOnly(args=[*args, "--help"])
+    except _Parsed as parsed:
+        return parsed.args[0]
 
 
 def load(run_dir, name="last"):

@@ -6,7 +6,7 @@ import importlib
 from lightning_models import catalog
 
 for module in (
-    "lightning_models.cli.running",
+    "lightning_models.cli.lightning_cli",
     "lightning_models.cli.doctor",
     "lightning_models.cli.mels",
     "matplotlib.backends.backend_agg",

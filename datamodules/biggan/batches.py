@@ -5,7 +5,7 @@ import math
 import numpy as np
 import torch
 
-from lightning_models.biggan.batch import Draws, Pictures
+from lightning_models.biggan.batch import Draws, Images
 from lightning_models.biggan.sampling import count_variants
 from lightning_models.datamodules.biggan.sets import PictureSet
 from lightning_models.datamodules.shuffled import ShuffledBatches
@@ -18,7 +18,7 @@ class TrainingBatches(ShuffledBatches):
         super().__init__(len(pictures), count)
         self.pictures, self.labels, self.flips, self.crop_padding = pictures, labels, flips, crop_padding
 
-    def load(self, entry: np.ndarray, random: np.random.Generator) -> Pictures:
+    def load(self, entry: np.ndarray, random: np.random.Generator) -> Images:
         pixels = self.pictures.read(entry)
         if self.flips:
             flipped = random.random(len(pixels)) < 0.5
@@ -31,7 +31,7 @@ class TrainingBatches(ShuffledBatches):
             for number, (top, left) in enumerate(random.integers(2 * margin + 1, size=(len(pixels), 2))):
                 pixels[number] = padded[number, top : top + side, left : left + side]
         planes = np.ascontiguousarray(pixels.transpose(0, 3, 1, 2))
-        return Pictures(torch.from_numpy(planes), torch.from_numpy(self.labels[entry]).long())
+        return Images(torch.from_numpy(planes), torch.from_numpy(self.labels[entry]).long())
 
 
 class DrawBatches:

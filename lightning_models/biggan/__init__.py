@@ -1,10 +1,20 @@
 """BigGAN and BigGAN-deep: class-conditional pictures."""
 
 from lightning_models.biggan.architecture import Architecture
-from lightning_models.biggan.batch import Pictures
+from lightning_models.biggan.batch import Draws, Images, Pictures, collate
 from lightning_models.biggan.discriminator import Discriminator
 from lightning_models.biggan.extractors import Extractor
 from lightning_models.biggan.generator import Generator
 from lightning_models.biggan.module import BigGAN
 
-__all__ = ["Architecture", "BigGAN", "Discriminator", "Extractor", "Generator", "Pictures"]
+__all__ = [
+    "Architecture",
+    "BigGAN",
+    "Discriminator",
+    "Draws",
+    "Extractor",
+    "Generator",
+    "Images",
+    "Pictures",
+    "collate",
+]

@@ -1,22 +1,57 @@
-"""What BigGAN and its datamodule hand each other."""
+"""BigGAN's batches, and what the model asks of a datamodule."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from lightning_models.biggan.sampling import Classes
+from lightning_models.errors import InputError
 
-class Pictures(NamedTuple):
+
+class Images(NamedTuple):
     """The real pictures of one whole iteration."""
 
     pixels: Tensor
     """[count, 3, side, side]: bytes, or floats in [-1, 1]."""
     labels: Tensor
 
+    @property
+    def counts(self) -> dict[str, int]:
+        return {"items": len(self.labels)}
+
+
+Pictures = Images
+
+
+def collate(items: Sequence[Any], class_names: Sequence[str], resolution: int) -> Images:
+    """A batch of (image, class) pairs, or for prediction of classes alone. A class is a name or a number.
+
+    An image is a Pillow image, or an array or tensor with three channels first or last: bytes, or floats in [-1, 1].
+    """
+    shape, classes, images, labels = (3, resolution, resolution), Classes(class_names), [], []
+    for image, label in (
+        item if isinstance(item, tuple | list) else (np.zeros(shape, np.uint8), item) for item in items
+    ):
+        pixels = torch.as_tensor(np.array(image.convert("RGB")) if hasattr(image, "convert") else image)
+        images.append(pixels.permute(2, 0, 1) if pixels.shape == shape[::-1] else pixels)
+        if images[-1].shape != shape or not (pixels.dtype == torch.uint8 or pixels.is_floating_point()):
+            raise InputError(
+                f"An image is {list(pixels.shape)} of {pixels.dtype}, and this model takes {list(shape)} of bytes or "
+                "floats. Crop, resize or convert it in the data set."
+            )
+        labels.append(classes.number(label.item() if isinstance(label, Tensor) else label))
+    return Images(torch.stack(images), torch.tensor(labels))
+
 
 class Draws(NamedTuple):
-    """Batch `number` of the pictures to generate: those from `first` on, of `total`."""
+    """What our datamodule gives for evaluation and prediction: the classes of the images to generate.
+
+    It is batch `number`, and has the images from `first` on, of `total`.
+    """
 
     number: int
     first: int

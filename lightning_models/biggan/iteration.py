@@ -1,6 +1,6 @@
 """One iteration of training: some updates of the discriminator, and then one of the generator."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,10 +9,10 @@ from torch import Tensor
 
 from lightning_models import kernels
 from lightning_models.biggan.augment import AUGMENTATIONS, Augmentation, augmented
-from lightning_models.biggan.batch import Pictures
+from lightning_models.biggan.batch import Images
 from lightning_models.biggan.discriminator import Discriminator
 from lightning_models.biggan.generator import Generator
-from lightning_models.biggan.losses import hinges, lecam_penalty
+from lightning_models.biggan.losses import lecam_penalty
 from lightning_models.errors import InputError
 from lightning_models.settings import check_choices, check_range, suggest
 
@@ -48,7 +48,7 @@ class Iteration:
     """
 
     def __init__(
-        self, generator: Generator, discriminator: Discriminator, settings: IterationSettings, real: Pictures
+        self, generator: Generator, discriminator: Discriminator, settings: IterationSettings, real: Images
     ) -> None:
         self.generator, self.discriminator, self.settings = generator, discriminator, settings
         side, (pixels, self.labels) = generator.architecture.resolution, real
@@ -80,7 +80,9 @@ class Iteration:
         logits: Tensor = self.discriminator(augmented(pictures, self.settings.diff_augment), labels)
         return logits
 
-    def discriminator_losses(self, lecam: float, anchors: Tensor) -> Iterator[Tensor]:
+    def discriminator_losses(
+        self, loss: Callable[[Tensor, Tensor], Tensor], lecam: float, anchors: Tensor
+    ) -> Iterator[Tensor]:
         parts, self.logits = self.settings.d_accumulation, torch.zeros_like(self.logits)
         for _ in range(parts):
             pixels, labels = next(self._real)
@@ -89,16 +91,14 @@ class Iteration:
                 generated, generated_labels = self._generate(len(pixels), labels)
             both = torch.cat([generated, kernels.in_image_layout(pictures)])
             fake, real = self._discriminate(both, torch.cat([generated_labels, labels])).float().chunk(2)
-            losses = hinges(real, fake)
+            losses = loss(real, fake)
             self.losses[1:] += losses.detach() / self.settings.real_batches
             self.logits += torch.stack([real, fake]).detach().mean(1) / parts
             yield (losses.sum() + lecam * lecam_penalty(real, fake, anchors) if lecam else losses.sum()) / parts
 
-    def generator_losses(self) -> Iterator[Tensor]:
+    def generator_losses(self, loss: Callable[[Tensor], Tensor]) -> Iterator[Tensor]:
         for _ in range(parts := self.settings.g_accumulation):
-            loss = (
-                -self._discriminate(*self._generate(self.settings.g_batch_size or self.batch_size)).float().mean()
-                / parts
-            )
-            self.losses[0] += loss.detach()
-            yield loss
+            fake = self._discriminate(*self._generate(self.settings.g_batch_size or self.batch_size)).float()
+            share = loss(fake) / parts
+            self.losses[0] += share.detach()
+            yield share

@@ -2,9 +2,11 @@
 
 import copy
 import os
-from collections.abc import Sequence
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, Self, cast
 
 import numpy as np
@@ -16,20 +18,22 @@ from torch import Tensor, nn
 from lightning_models.biggan import checkpoint_import, sampling
 from lightning_models.biggan.architecture import Activation, Architecture, Conditioning, Initialisation
 from lightning_models.biggan.augment import Augmentation
-from lightning_models.biggan.batch import Draws, PictureData, Pictures
+from lightning_models.biggan.batch import Draws, Images, PictureData, collate
 from lightning_models.biggan.discriminator import Discriminator
-from lightning_models.biggan.evaluation import Judge, score_modes, shipped_extractor
+from lightning_models.biggan.evaluation import Features, score_name, shipped_extractor
 from lightning_models.biggan.extractors import Extractor
 from lightning_models.biggan.generator import Generator
 from lightning_models.biggan.iteration import Iteration, IterationSettings, LabelPrior
 from lightning_models.biggan.layers import INITIALISERS, initialise
-from lightning_models.biggan.losses import LECAM_DECAY, add_orthogonal_gradients
+from lightning_models.biggan.losses import LECAM_DECAY, add_orthogonal_gradients, hinges
 from lightning_models.biggan.sampling import Classes, Label, Labels, class_assets
 from lightning_models.biggan.sheets import progress_sheets
 from lightning_models.biggan.spectral import ClassTable, Spectral
-from lightning_models.distributed import all_ranks_together, average_over_ranks_
+from lightning_models.distributed import all_ranks_together, average_over_ranks_, rank_and_count
 from lightning_models.errors import InputError
-from lightning_models.loops import syncs_batch_norm
+from lightning_models.evaluation import Evaluation, SetResults
+from lightning_models.loops import is_logged_step, syncs_batch_norm
+from lightning_models.metrics import Diversity, FrechetDistance, InceptionScore
 from lightning_models.optim import OptimizerSettings, ScheduleSettings
 from lightning_models.randomness import seeded_cpu
 from lightning_models.reporting import warn
@@ -37,10 +41,10 @@ from lightning_models.settings import check_range, suggest, with_changes
 from lightning_models.storage.cache import default_cache_dir
 from lightning_models.storage.onnx_graphs import Graph, write_onnx
 from lightning_models.training import manual
-from lightning_models.training.evaluation import Evaluation
-from lightning_models.training.module import BaseModule
-from lightning_models.training.persistent import Assets
-from lightning_models.training.weights import RowNames
+from lightning_models.training.fine_tuning import RowNames
+from lightning_models.training.importing import continuation
+from lightning_models.training.module import Mode
+from lightning_models.training.persistent import Assets, PersistentModule
 
 _OPTIMIZER = OptimizerSettings(name="adam", lr=1e-4, betas=(0.0, 0.999), eps=1e-6)
 _SCHEDULE = ScheduleSettings()
@@ -49,7 +53,7 @@ _STANDING_BATCH = 64
 _Noise = Tensor | np.ndarray
 
 
-class BigGAN(BaseModule[Architecture]):
+class BigGAN(PersistentModule[Architecture]):
     """Class-conditional pictures, after Brock et al. (2019). One Trainer step is one update of the generator (G).
 
     Args:
@@ -95,13 +99,15 @@ class BigGAN(BaseModule[Architecture]):
         sampling_seed: The seed of the pictures that `predict` and scoring draw.
         previews: How many classes each evaluation's sheets show. With 0, no sheets are drawn.
         monitor: The validation score that picks `best.ckpt` and stops training. Null means the Fréchet distance.
+        monitor_mode: Whether less or more of it is better. It is needed only for a score of your own.
         init_from: A checkpoint to fine-tune. Its architecture is used, and classes of the same name keep their rows.
         freeze: Parts of parameter names that are not trained, such as `discriminator.blocks.0`.
     """
 
     name = "biggan"
     export_formats = ("onnx", "safetensors")
-    tables = ("embedding", "gain", "shift", "output")
+    adamw_parts = ("embedding", "gain", "shift", "output")
+    score_modes: Mapping[str, Mode] = MappingProxyType({})  # Their names follow from the extractor.
     needs_input = False
     generator: Generator
     discriminator: Discriminator
@@ -153,26 +159,53 @@ class BigGAN(BaseModule[Architecture]):
         sampling_seed: int = 0,
         previews: int = 50,
         monitor: str | None = None,
+        monitor_mode: Mode | None = None,
         init_from: str | Path | None = None,
         freeze: Sequence[str] = (),
     ) -> None:
-        sizes = resolution, deep, g_channels, d_channels, g_depth, d_depth, z_size, embedding_size, conditioning
-        g_sides, d_sides = (None if sides is None else tuple(sides) for sides in (g_attention, d_attention))
-        details = g_activation, d_activation, d_wide, g_spectral_norm, norm_eps, spectral_eps
-        scores = score_modes(extractor)
+        architecture = Architecture(
+            resolution=resolution,
+            deep=deep,
+            g_channels=g_channels,
+            d_channels=d_channels,
+            g_depth=g_depth,
+            d_depth=d_depth,
+            z_size=z_size,
+            embedding_size=embedding_size,
+            conditioning=conditioning,
+            g_attention=None if g_attention is None else tuple(g_attention),
+            d_attention=None if d_attention is None else tuple(d_attention),
+            g_activation=g_activation,
+            d_activation=d_activation,
+            d_wide=d_wide,
+            g_spectral_norm=g_spectral_norm,
+            norm_eps=norm_eps,
+            spectral_eps=spectral_eps,
+        )
+        modes: dict[str, Mode] = {"fid": "min", "diversity": "max"}
+        modes |= {} if extractor == "pixels" else {"inception_score": "max"}
+        self.score_modes = {
+            **self.score_modes,
+            **{f"val/{score_name(name, extractor)}": mode for name, mode in modes.items()},
+        }
+        self.loss_name = f"val/{score_name('fid', extractor)}"
         super().__init__(
-            Architecture(*sizes, g_sides, d_sides, *details),
+            architecture,
             optimizer=with_changes(_OPTIMIZER, optimizer),
             schedule=with_changes(_SCHEDULE, schedule),
-            scores=scores,
-            monitor=monitor or f"val/{next(iter(scores))}",
+            monitor=monitor or self.loss_name,
+            monitor_mode=monitor_mode,
             init_from=init_from,
-            keep_assets=False,
             freeze=freeze,
         )
         self.automatic_optimization = False
         self.iteration_settings = IterationSettings(
-            d_steps, d_accumulation, g_accumulation, g_batch_size, label_prior, tuple(diff_augment)
+            d_steps=d_steps,
+            d_accumulation=d_accumulation,
+            g_accumulation=g_accumulation,
+            g_batch_size=g_batch_size,
+            label_prior=label_prior,
+            diff_augment=tuple(diff_augment),
         )
         self.init, self.d_lr, self.gradient_clip_val = init, d_lr, gradient_clip_val
         self.g_orthogonal, self.d_orthogonal = g_orthogonal, d_orthogonal
@@ -185,9 +218,11 @@ class BigGAN(BaseModule[Architecture]):
         check_range(self, "ema_decay", low=0, below=1)
         if init not in INITIALISERS:
             raise InputError(f"init cannot be {init!r}. {suggest(init, INITIALISERS)}")
-        self._judge: Judge | None = None
+        self.evaluation = Evaluation(fid=FrechetDistance(), diversity=Diversity(), inception_score=InceptionScore())
+        self._features: Features | None = None
+        self._drawn = Counter[int]()  # For a user's own loader: the images of each class so far.
         if classes is not None:
-            self._adopt(class_assets(classes))
+            self._build_network(class_assets(classes))
 
     @classmethod
     def _import_original(cls, path: str | os.PathLike[str], **settings: Any) -> tuple[Self, dict[str, Any]]:
@@ -204,22 +239,21 @@ class BigGAN(BaseModule[Architecture]):
                 fresh = Discriminator(blank.architecture, run.classes, blank.init)
             weights |= fresh.state_dict(prefix="discriminator.")
         model = cls.with_weights(run.settings, assets, weights, path)
-        return model, model.continuation_checkpoint(run.position, *run.optimizer_states)
+        return model, continuation(model.to_checkpoint(), run.position, *run.optimizer_states)
 
     def _assets_from_data(self, datamodule: Any) -> Assets | None:
         found = datamodule.class_names() if isinstance(datamodule, PictureData) else None
         return None if found is None else {"classes": found[0], "named": found[1]}
 
-    def _build(self, assets: Assets) -> None:
+    def _create_network(self, assets: Assets, fresh: bool) -> None:
         self.generator = Generator(self.architecture, len(assets["classes"]), init=None)
         self.discriminator = Discriminator(self.architecture, len(assets["classes"]), init=None)
         self.averaged = copy.deepcopy(self.generator).requires_grad_(False)
         self.register_buffer("lecam_anchors", torch.zeros(2))
-
-    def _initialise(self) -> None:
-        initialise(self.generator, self.init)
-        initialise(self.discriminator, self.init)
-        self.averaged.load_state_dict(self.generator.state_dict())
+        if fresh:  # Orthogonal weights are slow to draw.
+            initialise(self.generator, self.init)
+            initialise(self.discriminator, self.init)
+            self.averaged.load_state_dict(self.generator.state_dict())
 
     def _row_names(self, assets: Assets) -> RowNames:
         tables = [f"{name}.weight" for name, layer in self.named_modules() if isinstance(layer, ClassTable)]
@@ -232,28 +266,28 @@ class BigGAN(BaseModule[Architecture]):
         assert self.assets is not None
         return list(self.assets["classes"])
 
+    @property
+    def collate_fn(self) -> Callable[[Sequence[Any]], Images]:
+        """`collate` with this model's classes and resolution, for a `DataLoader` of your own."""
+        return partial(collate, class_names=self.class_names, resolution=self.architecture.resolution)
+
     def forward(self, z: Tensor, labels: Tensor) -> Tensor:
         """The pictures of the generator that is being trained."""
         self.require_network()
         pictures: Tensor = self.generator(z, labels)
         return pictures
 
-    def configure_callbacks(self) -> list[Callback]:
+    def configure_callbacks(self) -> Sequence[Callback]:
         """The one hook that comes before Lightning's own check of these options."""
-        if self._is_fitting:
+        if self.attached_trainer is not None and self.trainer.state.fn == "fit":
             accumulation = "--model.d_accumulation and --model.g_accumulation"
             manual.refuse_trainer_options(self.trainer, accumulation, "--model.gradient_clip_val")
-        return []
+        return super().configure_callbacks()
 
     def configure_optimizers(self) -> Any:
-        settings = for_d = self.optimizer_settings
-        if self.d_lr is not None:
-            adam_lr = settings.adam_lr and settings.adam_lr * self.d_lr / (settings.lr or self.d_lr)
-            for_d = replace(settings, lr=self.d_lr, adam_lr=adam_lr)
-        return [self.optimizer_for("generator.", settings), self.optimizer_for("discriminator.", for_d)]
+        return [self.optimizer_for("generator."), self.optimizer_for("discriminator.", self.d_lr)]
 
     def on_train_start(self) -> None:
-        super().on_train_start()
         for norm in self.generator.batch_norms():
             norm.synchronised = syncs_batch_norm(self.trainer) and self.trainer.world_size > 1
 
@@ -270,19 +304,31 @@ class BigGAN(BaseModule[Architecture]):
     def compiled_parts(self) -> list[nn.Module]:
         return [self.generator, self.discriminator]
 
-    def training_step(self, batch: Pictures, batch_idx: int) -> Tensor:
+    def discriminator_loss(self, real: Tensor, fake: Tensor) -> Tensor:
+        """[2]: the hinge losses of the discriminator's logits for real and for generated images."""
+        return hinges(real, fake)
+
+    def generator_loss(self, fake: Tensor) -> Tensor:
+        """Of the discriminator's logits for generated images. It is logged as train/loss."""
+        return -fake.mean()
+
+    def training_step(self, batch: Images, batch_idx: int) -> Tensor:
+        """Updates both networks. To change what they learn, override their losses, and not this result."""
         for_g, for_d = cast(list[LightningOptimizer], self.optimizers())
         iteration, step = (
             Iteration(self.generator, self.discriminator, self.iteration_settings, batch),
             self.global_step,
         )
         for _ in range(self.iteration_settings.d_steps):
-            losses = iteration.discriminator_losses(self.lecam * (step >= self.lecam_start), self.lecam_anchors)
+            losses = iteration.discriminator_losses(
+                self.discriminator_loss, self.lecam * (step >= self.lecam_start), self.lecam_anchors
+            )
             manual.update(self, for_d, losses, is_step=False)
             if self.lecam:
                 average_over_ranks_([iteration.logits])
                 self.lecam_anchors.lerp_(iteration.logits.to(self.dtype), 1 - LECAM_DECAY)
-        manual.update(self, for_g, iteration.generator_losses(), is_step=True)
+        manual.update(self, for_g, iteration.generator_losses(self.generator_loss), is_step=True)
+        manual.step_schedulers(self, batch_idx)
         self.update_average(self.ema_decay if step >= self.ema_start else 0.0)
         self._log_iteration(iteration.losses)
         return iteration.losses.sum()
@@ -295,8 +341,6 @@ class BigGAN(BaseModule[Architecture]):
             add_orthogonal_gradients(network, strength, spared=self.generator.embedding)
         if self.gradient_clip_val:
             torch.nn.utils.clip_grad_norm_(network.parameters(), self.gradient_clip_val)
-        if is_generator:
-            super().on_before_optimizer_step(optimizer)
 
     @torch.no_grad()
     def update_average(self, decay: float) -> None:
@@ -306,83 +350,112 @@ class BigGAN(BaseModule[Architecture]):
 
     def _log_iteration(self, losses: Tensor) -> None:
         average_over_ranks_([losses])
-        self.log_loss(losses[0])
-        values = {"train/d_real_loss": losses[1], "train/d_fake_loss": losses[2]}
-        interval = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
-        if interval and self.global_step % interval == 0:
+        values = {"train/loss": losses[0], "train/d_real_loss": losses[1], "train/d_fake_loss": losses[2]}
+        if is_logged_step(self.trainer):
             for name, layer in self.named_modules():
                 if isinstance(layer, Spectral) and layer.eps is not None and not name.startswith("averaged"):
                     values[f"singular_value/{name}"] = layer.sigma
         self.log_dict(values, batch_size=1)
 
-    def batch_counts(self, batch: Pictures) -> dict[str, int]:
-        return {"items": len(batch[0])}
-
     def make_extractor(self) -> Extractor:
         """Override this to score with an extractor of your own, and name that in the setting `extractor`."""
-        datamodule = getattr(self._attached_trainer, "datamodule", None)
+        datamodule = getattr(self.attached_trainer, "datamodule", None)
         weights = None if self.extractor_weights is None else Path(self.extractor_weights).expanduser()
         return shipped_extractor(self.extractor, weights, getattr(datamodule, "cache_dir", default_cache_dir()))
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        trainer = self.trainer
-        datamodule = getattr(trainer, "datamodule", None)
-        is_scored = stage != "predict" and (stage == "test" or trainer.limit_val_batches != 0)
-        if is_scored and isinstance(datamodule, PictureData):
-            with all_ranks_together(), seeded_cpu(0):
-                ranks = trainer.global_rank, trainer.world_size
-                self._judge = Judge(self.extractor, self.make_extractor(), datamodule.cache_dir, *ranks)
+        is_scored = stage != "predict" and (stage == "test" or self.trainer.limit_val_batches != 0)
+        self._features = None
+        if is_scored and isinstance(getattr(self.trainer, "datamodule", None), PictureData):
+            with all_ranks_together():
+                self._extractor()  # A missing one is reported now, and not after an epoch.
 
     def teardown(self, stage: str) -> None:
         super().teardown(stage)
-        self._judge = None
+        self._features = None
 
-    def _start_drawing(self) -> None:
+    def _extractor(self) -> Features:
+        with seeded_cpu(0):
+            self._features = self._features or Features(self.extractor, self.make_extractor())
+        return self._features
+
+    def on_validation_start(self) -> None:
+        self._drawn.clear()
         if self.standing_batches:
             self.take_standing_statistics(self.standing_batches)
-        if self._judge is not None:
-            self._judge.reset()
 
-    on_validation_start = on_test_start = on_predict_start = _start_drawing
+    on_test_start = on_predict_start = on_validation_start
 
-    def _draw(self, draws: Draws, seed: int | str) -> Tensor:
-        z = sampling.noise(draws.labels, draws.variants, self.architecture.noise_size, seed, self.truncation)
-        return sampling.as_bytes(self._generate(z, torch.from_numpy(draws.labels)))
+    def _draw(self, labels: np.ndarray, variants: np.ndarray | None, seed: int | str) -> Tensor:
+        if variants is None:
+            rank, ranks = rank_and_count()
+            variants = sampling.count_variants(labels, self._drawn) * ranks + rank
+        z = sampling.noise(labels, variants, self.architecture.noise_size, seed, self.truncation)
+        return sampling.as_bytes(self._generate(z, torch.from_numpy(labels)))
 
-    @property
-    def _split(self) -> str:
-        return "test" if self.trainer.testing else "val"
+    def validation_step(self, batch: Draws | Images, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+        """Generates an image for each label, updates the scores with them, and returns them as bytes."""
+        results, extract = self.evaluation[dataloader_idx], self._extractor()
+        stage, metrics, (rank, ranks) = results.prefix.partition("/")[0], results.metrics, rank_and_count()
+        if isinstance(batch, Draws):
+            data: Any = getattr(self.trainer, "datamodule", None)
+            if batch_idx == 0:
+                real = extract.moments(reference := data.reference(stage), data.cache_dir, self.device)
+                metrics.fid.reference = metrics.diversity.reference = real
+                results.samples.notes["compared"] = f"{len(reference.labels):,} {reference.kind}"
+            labels, variants, first = torch.from_numpy(batch.labels), batch.variants, batch.first
+            # The batches that only even out the ranks come to another rank than the one whose turn they were.
+            new = len(labels) if batch.number % ranks == rank else 0
+            splits = torch.arange(first, first + new) * metrics.inception_score.splits // batch.total
+            results.outputs[batch.number] = len(labels)
+        else:
+            pixels, labels = batch
+            (numbers, new), variants, splits = results.number_items(len(labels)), None, None
+            features, _ = extract(pixels if pixels.dtype == torch.uint8 else sampling.as_bytes(pixels))
+            for metric in (metrics.fid, metrics.diversity):
+                metric.update(features[:new], real=True, labels=labels[:new])
+            results.outputs |= dict.fromkeys(numbers, 1)
 
-    def evaluate_batch(self, batch: Draws) -> dict[int, Any]:
-        if self._judge is None:
-            raise InputError("BigGAN is scored through a BigGANDataModule. Use one, or give no validation loader.")
-        self._judge.add(self._draw(batch, f"{self._split} {self.sampling_seed}"), batch, len(self.class_names))
-        return {batch.number: len(batch.labels)}
+        images = self._draw(labels.cpu().numpy(), variants, f"{stage} {self.sampling_seed}")
+        features, logits = extract(images)
+        for metric in (metrics.fid, metrics.diversity):
+            metric.update(features[:new], real=False, labels=labels[:new])
+        if logits is not None:
+            metrics.inception_score.update(logits[:new], splits)
+        for name, metric in metrics.items():
+            if metric.update_called:
+                results.log(self, score_name(name, self.extractor), metric)
+        return images
 
-    def score(self, records: list[int]) -> Evaluation:
-        assert self._judge is not None
-        reference = self.trainer.datamodule.reference(self._split)  # type: ignore[attr-defined]
-        scores = self._judge.scores(reference, self.device)
-        diversity = next(value for name, value in scores.items() if name.startswith("diversity"))
+    test_step = validation_step
+
+    def on_validation_epoch_end(self) -> None:
+        for results in self.evaluation:
+            if count := sum(results.gather_outputs()):
+                self._describe(results, count)
+
+    on_test_epoch_end = on_validation_epoch_end
+
+    def _describe(self, results: SetResults, count: int) -> None:
+        notes, diversity = results.samples.notes, float(results.metrics.diversity.compute())
+        notes["compared"] = f"{count:,} generated and {notes.get('compared', 'as many real')} pictures"
         if diversity < _COLLAPSED and self.truncation is None:
             warn(
                 f"The samples have collapsed: those of a class differ {diversity:.0%} as much as real ones. Early in "
                 "a run this often passes. If it stays, lower the learning rates or set --model.diff_augment."
             )
         # They are drawn now, because a weight average is swapped out again before they are written.
-        is_shown = self.previews and self.trainer.is_global_zero and not self.trainer.sanity_checking
-        sizes = self.architecture.noise_size, self.previews
-        sheets = progress_sheets(self._generate, self.class_names, *sizes) if is_shown else {}
-        return Evaluation(
-            scores,
-            notes={"compared": f"{sum(records):,} generated and {len(reference.labels):,} {reference.kind} pictures"},
-            pictures={name: pixels.copy for name, pixels in sheets.items()},
-        )
+        if self.previews and self.trainer.is_global_zero and not self.trainer.sanity_checking:
+            sheets = progress_sheets(self._generate, self.class_names, self.architecture.noise_size, self.previews)
+            results.samples.images = {name: pixels.copy for name, pixels in sheets.items()}
 
-    def predict_step(self, batch: Draws, batch_idx: int, dataloader_idx: int = 0) -> np.ndarray:
-        """[count, 3, side, side] bytes."""
-        return self._draw(batch, self.sampling_seed).cpu().contiguous().numpy()
+    def predict_step(self, batch: Draws | Images, batch_idx: int, dataloader_idx: int = 0) -> np.ndarray:
+        """An image for each label, as [count, 3, side, side] bytes."""
+        labels, variants = (
+            (batch.labels, batch.variants) if isinstance(batch, Draws) else (batch[1].cpu().numpy(), None)
+        )
+        return self._draw(labels, variants, self.sampling_seed).cpu().contiguous().numpy()
 
     def _generate(self, z: Tensor, labels: Tensor) -> Tensor:
         with self.inference():

@@ -77,9 +77,9 @@ class Classes:
         return np.array([self.number(label) for label in listed], np.int64)
 
 
-def count_variants(labels: np.ndarray) -> np.ndarray:
-    """For each label, how many equal ones come before it."""
-    seen, variants = Counter[int](), np.zeros(len(labels), np.int64)
+def count_variants(labels: np.ndarray, seen: Counter[int] | None = None) -> np.ndarray:
+    """For each label, how many equal ones come before it. `seen` keeps count from one call to the next."""
+    seen, variants = Counter[int]() if seen is None else seen, np.zeros(len(labels), np.int64)
     for place, label in enumerate(labels.tolist()):
         variants[place] = seen[label]
         seen[label] += 1

@@ -20,21 +20,23 @@ TRAINER_COMMANDS = ("fit", "validate", "test", "predict")
 _MORE = (
     "Add --config RECIPE or --ckpt_path CKPT to --help for all options, among them --model.*, --data.*, --trainer.*."
 )
+OPTIMIZER_HELP = (
+    "--optimizer CLASS replaces model.optimizer, and --optimizer.lr is then the peak of the model's schedule. "
+    "--lr_scheduler CLASS replaces that schedule. It steps once an epoch, as in Lightning, or after every update with "
+    "--lr_scheduler_interval step. BigGAN's generator and discriminator get one of each: --optimizer.lr is the "
+    "generator's learning rate, and --model.d_lr stays the discriminator's."
+)
 _EPILOGS = {
     **dict.fromkeys(TRAINER_COMMANDS, _MORE),
+    "fit": f"{OPTIMIZER_HELP} {_MORE}",
     "mels": "Name the vocoder with --ckpt_path or --config. With a config, --model.features.NAME changes a setting.",
     "import": "Give settings that the files leave open as --NAME VALUE; the model's page in the docs lists them.",
 }
 
 
-def add_sources_and_targets(parser: ArgumentParser, command: str) -> None:
-    """What the Trainer's commands take whatever the model."""
-    parser.add_argument("-c", "--config", help="A shipped recipe's name or a YAML file. May be repeated.")
-    parser.add_argument("--ckpt_path", help="The checkpoint to use, or for `fit` to continue from.")
-    parser.add_argument("--print_config", action="store_true", help="Print the complete settings, and stop.")
-    if command == "predict":
-        parser.add_argument("--input", help="What to run the model on. For text, - is standard input.")
-        parser.add_argument("--output", help="Where the results go. For text, - is standard output.")
+def add_prediction_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--input", help="What to run the model on. For text, - is standard input.")
+    parser.add_argument("--output", help="Where the results go. For text, - is standard output.")
 
 
 def command_parser(command: str) -> ArgumentParser:
@@ -43,7 +45,12 @@ def command_parser(command: str) -> ArgumentParser:
     parser = ArgumentParser(name, description=description, epilog=_EPILOGS.get(command), allow_abbrev=False)
     add = parser.add_argument
     if command in TRAINER_COMMANDS:
-        add_sources_and_targets(parser, command)
+        add("-c", "--config", help="A shipped recipe's name or a YAML file. May be repeated.")
+        add("--ckpt_path", help="The checkpoint to use, or for `fit` to continue from.")
+        add("--print_config", action="store_true", help="Print the complete settings, and stop.")
+        if command == "predict":
+            add_prediction_arguments(parser)
+        add("--model", metavar="CLASS", help="A LightningModule of your own, by its import path.")
         add("--data.data_dir", metavar="DIR", help="The data.")
         add("--trainer.default_root_dir", metavar="RUN", help="The folder for what the command writes.")
     elif command == "mels":
@@ -56,6 +63,7 @@ def command_parser(command: str) -> ArgumentParser:
         add("output", type=Path, help="the checkpoint to write")
     elif command == "export":
         add("--ckpt_path", required=True, help="the checkpoint")
+        add("--model", metavar="CLASS", help="the subclass that wrote it, by its import path")
         add("--format", required=True, choices=["onnx", "ctranslate2", "safetensors"])
         add("--output", required=True, help="a new file, or for ctranslate2 a new folder")
     elif command == "doctor":

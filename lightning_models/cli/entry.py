@@ -4,7 +4,6 @@ import argparse
 import importlib.util
 import os
 import sys
-import traceback
 from collections.abc import Sequence
 from importlib.metadata import version
 
@@ -13,7 +12,6 @@ from lightning_models.allocator import keep_freed_memory
 from lightning_models.cli.commands import SUMMARIES, TRAINER_COMMANDS, command_parser
 from lightning_models.errors import LightningModelsError, is_out_of_memory
 
-_LOST_RANK = ("Connection closed by peer", "Connection reset by peer")
 _EXAMPLE = "Try: lightning-models fit --config transformer/demo. Add --help to a command for its options."
 
 
@@ -33,7 +31,7 @@ def main(args: Sequence[str] | None = None) -> None:
         raise SystemExit(141) from None
     except KeyboardInterrupt:
         raise SystemExit(130) from None
-    except Exception as error:
+    except (LightningModelsError, argparse.ArgumentError, OSError, MemoryError, RuntimeError) as error:
         if os.environ.get("LIGHTNING_MODELS_DEBUG") or (message := _plain_message(error)) is None:
             raise
         print(f"Error: {message}", file=sys.stderr)
@@ -54,7 +52,7 @@ def _run(command: str, args: list[str]) -> None:
     # Without CANN, torch-npu's automatic loading would break `import torch`. We import it when an NPU is wanted.
     if importlib.util.find_spec("torch_npu") is not None:
         os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
-    from lightning_models.cli import doctor, exporting, importing, mels, running
+    from lightning_models.cli import CLI, doctor, exporting, importing, mels
     from lightning_models.cli.quiet import without_chatter
 
     keep_freed_memory()
@@ -68,7 +66,7 @@ def _run(command: str, args: list[str]) -> None:
         elif command == "doctor":
             doctor.run(options.accelerator)
         else:
-            running.run(command, args)
+            CLI(args=[command, *args], parser_kwargs={"exit_on_error": False, "prog": "lightning-models"})
 
 
 def _show_recipes(name: str | None) -> None:
@@ -82,22 +80,9 @@ def _show_recipes(name: str | None) -> None:
 
 
 def _plain_message(error: Exception) -> str | None:
-    """What to tell the user, or None for an error that is a fault of ours and deserves its traceback."""
-    kind, text = type(error).__name__, str(error)
-    if isinstance(error, LightningModelsError) or kind == "MisconfigurationException":
-        return text
-    raised_in = traceback.extract_tb(error.__traceback__)[-1].filename
-    if type(error) is ValueError and "pytorch_lightning" in raised_in:  # Trainer options that do not fit together.
-        return text.strip()
-    if kind == "ProcessRaisedException" and "lightning_models.errors." in text:  # From a spawned rank.
-        return text.rpartition("lightning_models.errors.")[2].partition(": ")[2].strip()
-    if kind == "ProcessExitedException" or any(sign in text for sign in _LOST_RANK):
-        return "Another rank has stopped, so this one does too. Run the same command to go on from the last checkpoint."
-    if type(error) is RuntimeError and text.startswith("DataLoader worker"):
-        return (
-            "A loader worker has died, perhaps for lack of memory or shared memory. Run the same command to go on from "
-            "the last checkpoint, with fewer --data.num_workers if it happens again."
-        )
+    """What to tell the user, or None for an error in code, which deserves its traceback."""
+    if isinstance(error, LightningModelsError | argparse.ArgumentError):
+        return str(error)
     if isinstance(error, OSError) and error.strerror:
         place = f"{error.filename}: " if error.filename else ""
         return f"{place}{error.strerror}. Files written earlier are whole. Mend this, and run the command again."

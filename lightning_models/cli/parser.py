@@ -1,120 +1,102 @@
-"""The options of `fit`, `validate`, `test` and `predict`, derived from the classes' signatures."""
+"""Our own options, and parsing the sources of settings that lie below the flags."""
 
 import re
-from typing import Any, NoReturn
+from typing import Any, Literal
 
 import yaml
 from jsonargparse import Namespace
-from pytorch_lightning import Trainer
 from pytorch_lightning.cli import LightningArgumentParser
 
-from lightning_models.callbacks import AveragingSettings, CheckpointSettings, StoppingSettings
-from lightning_models.cli.commands import add_sources_and_targets
-from lightning_models.cli.sources import RUN_OPTIONS, Sources
+from lightning_models.cli.commands import OPTIMIZER_HELP, add_prediction_arguments
+from lightning_models.cli.sources import Sources, is_shipped
+from lightning_models.cli.stored import OPTIMIZER_OPTIONS, RUN_OPTIONS, RUN_SECTIONS
 from lightning_models.errors import InputError
 from lightning_models.settings import flatten, suggest
+from lightning_models.storage.checkpoint import class_path
 
 DEFAULT_SEED = 1
-_FIT_SECTIONS = {"checkpoint": CheckpointSettings, "averaging": AveragingSettings, "stopping": StoppingSettings}
 
 
-class _Parser(LightningArgumentParser):
-    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        raise InputError(_condensed(message))
+class Parser(LightningArgumentParser):
+    """The model's and the data's options are those of one class each, which the configs that it writes name."""
+
+    classes: dict[str, Any] | None = None
+
+    def add_class_arguments(self, class_type: Any, *args: Any, **kwargs: Any) -> list[str]:
+        kwargs["skip"] = {*(kwargs.get("skip") or ()), *getattr(class_type, "in_memory", ())}
+        return list(super().add_class_arguments(class_type, *args, **kwargs))
+
+    def dump(self, *args: Any, **kwargs: Any) -> str:
+        text: str = super().dump(*args, **kwargs)
+        if self.classes is None or kwargs.get("with_comments") or kwargs.get("format", "yaml").startswith("json"):
+            return text
+        settings = yaml.safe_load(text) or {}
+        for section, kind in self.classes.items():
+            if isinstance(kind, type):
+                public = "lightning_models" + ".datamodules" * (section == "data")
+                path = f"{public}.{kind.__name__}" if is_shipped(kind) else class_path(kind)
+                settings[section] = {"class_path": path, "init_args": settings.get(section) or {}}
+        first = {name: settings[name] for name in ("seed_everything", "model", "data") if name in settings}
+        return yaml.safe_dump(first | settings, sort_keys=False, allow_unicode=True)
 
 
-def _condensed(message: str) -> str:
-    """jsonargparse explains each type of a union in turn. Keep the option, the value and the types."""
-    option = re.search(r'(?:Parser key "|argument --)([\w.]+)', message)
-    value = re.search(r"(?:Given value|Got value): (.*)", message)
-    types = re.search(r"Subtypes: \[(.*)\]|Expected an? (.*?)\. Got", message)
-    if not (option and value and types):
-        return message
-    expected = re.sub(r"<class '([\w.]+)'>", r"\1", types[1] or types[2]).replace("typing.", "")
-    return f"--{option[1]} cannot be {value[1]}. It takes: {expected.replace('NoneType', 'null')}."
+def add_run_arguments(parser: LightningArgumentParser, command: str) -> None:
+    add = parser.add_argument
+    if command == "predict":
+        add_prediction_arguments(parser)
+        return
+    add("--save_predictions", type=bool, default=False, help="Keep every evaluation's predictions in the run folder.")
+    if command != "fit":
+        return
+    parser.epilog = OPTIMIZER_HELP
+    add("--lr_scheduler_interval", type=Literal["epoch", "step"], default="epoch", help="When an --lr_scheduler steps.")
+    add("--loss_scale", type=float | None, help="On an NPU, a fixed loss scale for 16-mixed.")
+    add("--original_batch", type=int | None, help="Warn unless the total batch is this size.")
+    add("--compile", type=bool, default=False, help="Run training steps through torch.compile.")
+    add("--tf32", type=bool, default=True, help="On a GPU, train float32 in TensorFloat-32.")
+    profile = "Trace this many steps (5 if none is given) after a warm-up, and stop. Nothing else is written."
+    add("--profile", type=int | None, nargs="?", const=5, help=profile)
+    for name, settings in RUN_SECTIONS.items():
+        parser.add_class_arguments(settings, name)
 
 
-def build_parser(command: str, sources: Sources) -> LightningArgumentParser:
-    parser = _Parser(
-        prog=f"lightning-models {command}",
-        description="Flags beat configs, which beat the checkpoint. With a recipe or checkpoint, its options show too.",
-        allow_abbrev=False,
-    )
-    add_sources_and_targets(parser, command)
-    parser.add_argument("--seed_everything", type=int, default=DEFAULT_SEED, help="The seed of all randomness.")
-    if command != "predict":
-        parser.add_argument(
-            "--save_predictions",
-            type=bool,
-            default=False,
-            help="Keep every evaluation's predictions in the run folder.",
-        )
-    if sources.model_class is not None and sources.data_class is not None:
-        parser.add_class_arguments(sources.model_class, "model", fail_untyped=False)
-        parser.add_class_arguments(sources.data_class, "data", fail_untyped=False, skip={*sources.data_class.in_memory})
-    if command == "fit":
-        parser.add_argument("--loss_scale", type=float | None, help="On an NPU, a fixed loss scale for 16-mixed.")
-        parser.add_argument("--original_batch", type=int | None, help="Warn unless the total batch is this size.")
-        parser.add_argument("--compile", type=bool, default=False, help="Run training steps through torch.compile.")
-        parser.add_argument("--tf32", type=bool, default=True, help="On a GPU, train float32 in TensorFloat-32.")
-        parser.add_argument(
-            "--profile",
-            type=int | None,
-            nargs="?",
-            const=5,
-            help="Trace this many steps (5 if none is given) after a warm-up, and stop. Nothing else is written.",
-        )
-        for name, settings in _FIT_SECTIONS.items():
-            parser.add_class_arguments(settings, name)
-    parser.add_class_arguments(Trainer, "trainer", fail_untyped=False, instantiate=False)
-    return parser
-
-
-def parse(parser: LightningArgumentParser, command: str, sources: Sources) -> Namespace:
-    known = {*parser.get_defaults().keys(), "help"}
+def parse_layers(parser: LightningArgumentParser, sources: Sources) -> Namespace:
+    """All that the flags override. It is checked with them, since they may bring what is required."""
+    config, unchecked = parser.get_defaults(), {"_skip_validation": True}
+    known = set(config.keys())
     # A run's config serves the other commands too, which pass over what only training uses.
-    unused = set(RUN_OPTIONS) - {name.partition(".")[0] for name in known}
-    settings = {name: value for name, value in sources.settings.items() if name not in unused}
-    names = [flag[2:].partition("=")[0] for flag in sources.flags if flag.startswith("--")]
-    sections = {option[: dot.start()] for option in known for dot in re.finditer(r"\.", option)}
-    # In place of a section, jsonargparse takes text for a class or a file that names one, and imports that.
-    if planted := sections & flatten(sources.stored).keys():
-        raise InputError(f"{sources.ckpt_path} is damaged: {min(planted)} holds no settings. Use another checkpoint.")
-    for name in [*flatten(settings), *names]:
-        parts = name.rstrip("+").split(".")
-        if name not in sections and not any(".".join(parts[:end]) in known for end in range(1, len(parts) + 1)):
-            raise InputError(f"`{command}` has no option {name}. {_advice(name, known)}")
-    config: Namespace = parser.parse_args(sources.flags, parser.parse_object(settings))
+    unused = {*RUN_OPTIONS, *OPTIMIZER_OPTIONS, "profile", "ckpt_path"} - {name.partition(".")[0] for name in known}
+    environment = parser.parse_env(sources.environment, defaults=False, **unchecked)
+    sources.environment_values = flatten(environment.as_dict())
+    _check_names([name for name in sources.given if name.partition(".")[0] not in unused], parser, known, sources)
+    stored = dict(sources.stored.settings)
+    stored["data"] = {name: value for name, value in stored.get("data", {}).items() if name not in sources.outdated}
+    for section in ("model", "data"):  # A class and its subclasses need not agree on their arguments.
+        names = {name.split(".")[1] for name in known if name.startswith(f"{section}.")}
+        stored[section] = {name: value for name, value in stored.get(section, {}).items() if name in names}
+    layers = (stored, *sources.recipes, environment.as_dict(), *sources.configs, {"model": sources.architecture})
+    for layer in layers:
+        if settings := {name: value for name, value in layer.items() if name not in unused and value != {}}:
+            config = parser.parse_object(settings, config, env=False, defaults=False, **unchecked)
     return config
 
 
-def _advice(name: str, known: set[str]) -> str:
-    section, _, last = name.rpartition(".")
-    if namesakes := sorted(option for option in known if option.rpartition(".")[2] == last):
-        return f"Did you mean {' or '.join(namesakes)}?"
-    advice = suggest(name, [option for option in known if option.rpartition(".")[0] == section] or known)
-    return advice if advice.startswith("Did") else "Add --help to see the options."
+def _check_names(names: list[str], parser: LightningArgumentParser, known: set[str], sources: Sources) -> None:
+    """The parser would refuse a misspelt name too, but suggest none."""
+    sections = {option[: dot.start()] for option in known for dot in re.finditer(r"\.", option)}
+    flags = {flag.lstrip("-") for flag in parser._option_string_actions}
+    for name in names:
+        section, _, last = name.rpartition(".")
+        if name in sections | flags or any(f"{name.rstrip('+')}.".startswith(f"{option}.") for option in known):
+            continue
+        advice = suggest(name, [option for option in known if option.rpartition(".")[0] == section] or known)
+        if namesakes := sorted(option for option in known if option.rpartition(".")[2] == last):
+            advice = f"Did you mean {' or '.join(namesakes)}?"
+        advice = advice if advice.startswith("Did") else "Add --help to see the options."
+        raise InputError(f"`{sources.command or 'This program'}` has no option {name}. {advice}")
 
 
 def as_plain(parser: LightningArgumentParser, config: Namespace) -> dict[str, Any]:
-    """The settings as they would be written in a config."""
-    settings: dict[str, Any] = yaml.safe_load(parser.dump(config, skip_unset=False))
-    return {
-        name: value
-        for name, value in settings.items()
-        if name not in ("config", "ckpt_path", "print_config", "profile")
-    }
-
-
-def as_yaml(settings: dict[str, Any], sources: Sources) -> str:
-    """A config in LightningCLI's form, which names the classes."""
-    sections = dict(settings)
-    for section, kind in (("model", sources.model_class), ("data", sources.data_class)):
-        assert kind is not None
-        package = kind.__module__.split(".")
-        is_shipped = package[0] == "lightning_models"
-        module = (
-            ("lightning_models" if section == "model" else ".".join(package[:2])) if is_shipped else kind.__module__
-        )
-        sections[section] = {"class_path": f"{module}.{kind.__name__}", "init_args": settings[section]}
-    return yaml.safe_dump(sections, sort_keys=False, allow_unicode=True)
+    """The settings as built-in values, with the model's and the data's directly under their sections."""
+    settings: dict[str, Any] = yaml.safe_load(LightningArgumentParser.dump(parser, config, skip_unset=False))
+    return {"model": {}} | settings

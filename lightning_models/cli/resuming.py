@@ -4,87 +4,106 @@ import itertools
 from pathlib import Path
 from typing import Any
 
-from jsonargparse import Namespace
 from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning.cli import SaveConfigCallback
 
-from lightning_models.cli.sources import Sources, run_settings, same_path
-from lightning_models.errors import InputError
-from lightning_models.loops import is_dry_run
-from lightning_models.reporting import say
-from lightning_models.settings import flatten
+from lightning_models.cli.sources import Sources, is_shipped, same_path
+from lightning_models.cli.stored import OPTIMIZER_OPTIONS, run_settings
+from lightning_models.optim.optimizers import is_built_from_settings
+from lightning_models.reporting import say, warn
+from lightning_models.settings import flatten, storable
 from lightning_models.storage.atomic import write_text
-from lightning_models.storage.checkpoint import RECORD, RUN_SETTINGS
-from lightning_models.training.persistent import FINE_TUNE_HINT
+from lightning_models.storage.checkpoint import RECORD, RUN_SETTINGS, stored_class
+from lightning_models.training.checks import unchangeable
 
 _UNREPORTED = ("model.init_from", "data.cache_dir")
 
 
-def drop_fine_tuning_start(config: Namespace, sources: Sources) -> None:
-    """Given a checkpoint, `init_from` has done its work: its file may be gone, and its architecture is the run's."""
-    start = config.model.get("init_from")
-    if start is None or sources.ckpt_path is None or sources.model_class is None:
-        return
-    origin = sources.record.get("fine_tuned_from")
-    if origin is None or (Path(start).exists() and Path(origin).exists() and not same_path(start, origin)):
-        raise InputError(
-            f"{sources.ckpt_path} belongs to a run that did not start from model.init_from {start}. "
-            "To fine-tune, give a new --trainer.default_root_dir and no --ckpt_path."
-        )
-    config.model.init_from = None
-    for name, value in flatten(sources.record["architecture"]).items():
-        if name not in sources.model_class.adjustable:
-            config.model[name] = value
-
-
 def check_changes(settings: dict[str, Any], sources: Sources) -> list[str]:
     """Refuse the changes that a run cannot take, and describe the others. The model guards its own architecture."""
-    before, now = flatten(sources.stored), flatten(settings)
+    if sources.ckpt_path is None:
+        return []
+    if (own := stored_class(sources.record)) and is_shipped(sources.model_class):
+        warn(
+            f"This run was trained as {own}, and goes on as the shipped class. To keep to that one, add --model {own}."
+        )
+    before, now = sources.stored.flat(), flatten(settings)
+    for option in OPTIMIZER_OPTIONS[:2]:  # Their state is the class's own, and holds their settings.
+        old, new = (flat.get(f"{option}.class_path") for flat in (before, now))
+        if old != new and sources.record:
+            raise unchangeable(sources.ckpt_path, option, old, new)
+    unreported = {*_UNREPORTED, *flatten({"model": sources.architecture})}
     changed = [
         name
         for name, value in before.items()
-        if name in now and name not in _UNREPORTED and value != now[name]
+        if name in now and name not in unreported and value != now[name]
         if not (name.endswith(("_dir", "_path")) and same_path(value, now[name]))
     ]
-    assert sources.data_class is not None
+    fixed = {"seed_everything", "model.monitor", "model.monitor_mode", *OPTIMIZER_OPTIONS}
+    fixed |= {f"data.{name}" for name in getattr(sources.data_class, "build_settings", ())}
     for name in changed:
-        if name in (
-            "seed_everything",
-            "model.monitor",
-            *(f"data.{name}" for name in sources.data_class.build_settings),
-        ):
-            raise InputError(
-                f"The run in {sources.ckpt_path} has {name} {before[name]}, which cannot become {now[name]}. "
-                f"Leave that as it was. {FINE_TUNE_HINT}"
-            )
+        if name in fixed or name.partition(".")[0] in fixed:
+            raise unchangeable(sources.ckpt_path, name, before[name], now[name])
     return [f"{name}: {before[name]} -> {now[name]}" for name in changed]
 
 
-class RunConfig(Callback):
-    """Writes `config.yaml` once the run is sure to start, and stores the run's settings in its checkpoints."""
+class SettingsRecord(Callback):
+    """Stores the run's settings in its checkpoints, and lists those that have changed."""
 
-    def __init__(self, text: str, settings: dict[str, Any], changes: list[str], sources: Sources) -> None:
+    def __init__(self, settings: dict[str, Any], changes: list[str], sources: Sources) -> None:
         assert sources.run_dir is not None
-        self.path, self.text, self.changes = sources.run_dir / "config.yaml", text, changes
         is_own = sources.ckpt_path is None or same_path(sources.ckpt_path.parent, sources.run_dir / "checkpoints")
-        start = sources.record.get("fine_tuned_from") or settings["model"].get("init_from")
+        self.changes, self.earlier = changes, sources.record.get("optimizer_defaults")
         self.record = {
             RUN_SETTINGS: run_settings(settings),
             "started_from": sources.record.get("started_from") if is_own else _absolute(sources.ckpt_path),
-            "fine_tuned_from": _absolute(start),
+            "fine_tuned_from": _absolute(sources.record.get("fine_tuned_from") or settings["model"].get("init_from")),
         }
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """A module's own optimiser takes its rate and the like from the checkpoint, whatever it was made with."""
+        own = [optimizer for optimizer in trainer.optimizers if not is_built_from_settings(optimizer)]
+        self.record["optimizer_defaults"] = now = flatten({str(n): storable(x.defaults) for n, x in enumerate(own)})
+        changed = [change for change in self.changes if change.startswith("model.")]
+        for name, value in (self.earlier or {}).items() if changed else ():
+            if now.get(name, value) != value and isinstance(value, float | list):
+                label = f"({'; '.join(changed)}) the optimiser's {name.partition('.')[2]}"
+                raise unchangeable(trainer.ckpt_path, label, value, now[name])
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.changes:
             say("Changed since the checkpoint, and applied: " + "; ".join(self.changes))
-        if not trainer.is_global_zero or is_dry_run(trainer):
-            return
-        if self.path.exists() and (earlier := self.path.read_text("utf-8", "surrogateescape")) != self.text:
-            names = (self.path.with_name(f"config.{number}.yaml") for number in itertools.count(1))
-            write_text(next(path for path in names if not path.exists()), earlier)
-        write_text(self.path, self.text)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint.setdefault(RECORD, {}).update(self.record)
+
+
+class ConfigWriter(SaveConfigCallback):
+    """Writes the config once the run is sure to start, and keeps an earlier one that differs."""
+
+    def __init__(self, parser: Any, config: Any, **options: Any) -> None:
+        super().__init__(parser, config, **options)
+        self.config = config = config.clone()
+        for name in ("ckpt_path", "profile"):
+            config.pop(name, None)
+        config.trainer.default_root_dir = None  # The folder may move.
+        self.text = parser.dump(config, skip_unset=False)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Lightning would write it here, before the data or the checkpoint has been checked."""
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.is_global_zero:
+            return
+        path = Path(trainer.default_root_dir, self.config_filename)
+        if path.exists() and (earlier := path.read_text("utf-8", "surrogateescape")) != self.text:
+            names = (path.with_suffix(f".{number}{path.suffix}") for number in itertools.count(1))
+            write_text(next(name for name in names if not name.exists()), earlier)
+        write_text(path, self.text)
+        self.save_config(trainer, pl_module, "fit")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"parser": None, "config": None}  # Spawned ranks need the text alone.
 
 
 def _absolute(path: str | Path | None) -> str | None:

@@ -1,127 +1,235 @@
-"""Where a command's settings come from: a checkpoint, then configs, then flags, each beating the one before."""
+"""What must be known before the options are: the configs, the run folder, the checkpoint, and so the classes."""
 
 import argparse
+import os
 import pkgutil
 import re
 import shlex
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from jsonargparse import Namespace
+from pytorch_lightning import LightningDataModule, LightningModule
+from pytorch_lightning.cli import ArgsType
+
 from lightning_models import catalog
 from lightning_models.callbacks.folder import saved_checkpoints
-from lightning_models.datamodules.base import BaseDataModule
+from lightning_models.cli.stored import Stored
 from lightning_models.errors import InputError
-from lightning_models.settings import accepted_by
-from lightning_models.storage.checkpoint import RECORD, RUN_SETTINGS, read_checkpoint
-from lightning_models.training.module import BaseModule
+from lightning_models.settings import flatten
+from lightning_models.storage.checkpoint import RECORD, check_record, read_checkpoint, read_tensors, stored_class
+from lightning_models.training.persistent import PersistentModule
 
-RUN_OPTIONS = (
-    "checkpoint",
-    "averaging",
-    "stopping",
-    "save_predictions",
-    "loss_scale",
-    "original_batch",
-    "compile",
-    "tf32",
-)
-"""The options of `fit` that go to `trainer_arguments`."""
-# Only these are ever taken from a checkpoint. The others describe the machine, or name classes, which would run code.
-_TRAINER_SETTINGS = (
-    *("max_steps", "min_steps", "max_epochs", "min_epochs", "max_time", "precision", "accumulate_grad_batches"),
-    *("gradient_clip_val", "gradient_clip_algorithm", "val_check_interval", "check_val_every_n_epoch"),
-    *("limit_train_batches", "limit_val_batches", "log_every_n_steps", "sync_batchnorm"),
-)
-
-
-def run_settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The part of a config, besides the model and the data, that travels with a run."""
-    trainer = {name: value for name, value in config.get("trainer", {}).items() if name in _TRAINER_SETTINGS}
-    return {name: config[name] for name in ("seed_everything", *RUN_OPTIONS) if name in config} | {"trainer": trainer}
-
-
-def merged(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
-    result = dict(lower)
-    for name, value in upper.items():
-        if isinstance(value, Mapping) and isinstance(result.get(name), Mapping):
-            value = merged(result[name], value)
-        result[name] = value
-    return result
+_CLASSES = {"model": LightningModule, "data": LightningDataModule}
+_PEEKED = ("ckpt_path", "trainer.default_root_dir", "data.data_dir", "model.init_from")
 
 
 @dataclass
 class Sources:
-    """A command's arguments, sorted out far enough to know which classes they are for."""
+    """A command's settings by where they come from. Each source, from `stored` to `flags`, beats those before it."""
 
-    model_class: type[BaseModule[Any]] | None
-    data_class: type[BaseDataModule] | None
-    settings: dict[str, Any]
-    """Those of the checkpoint and the configs."""
-    flags: list[str]
-    run_dir: Path | None
-    ckpt_path: Path | None
-    stored: dict[str, Any]
-    """The checkpoint's settings alone."""
-    record: dict[str, Any]
+    commands: list[str]
+    command: str | None = None
+    stored: Stored = field(default_factory=Stored)
+    recipes: list[dict[str, Any]] = field(default_factory=list)
+    """The shipped ones that come before any other config."""
+    environment: dict[str, str] = field(default_factory=dict)
+    configs: list[dict[str, Any]] = field(default_factory=list)
+    architecture: dict[str, Any] = field(default_factory=dict)
+    """The model's settings that `init_from` fixes."""
+    flags: list[str] = field(default_factory=list)
+    model_class: Any = None
+    data_class: Any = None
+    run_dir: Path | None = None
+    ckpt_path: Path | None = None
+    record: dict[str, Any] = field(default_factory=dict)
+    start: dict[str, Any] = field(default_factory=dict)
+    """The hyperparameters in the checkpoint that `init_from` names."""
+    outdated: list[str] = field(default_factory=list)
+    """The stored data settings that do not hold for the new `data_dir`."""
+    environment_values: dict[str, Any] = field(default_factory=dict)
+    """Once they are parsed, by dotted name."""
+
+    @property
+    def trains(self) -> bool:
+        return self.command in ("fit", None)
+
+    @property
+    def typed(self) -> set[str]:
+        """The names of the options that were given as flags or variables."""
+        names = {flag[2:].partition("=")[0].rstrip("+") for flag in self.flags if flag.startswith("--")}
+        return names | self.environment_values.keys()
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """The configs' values by dotted name. The names that were typed are there too, with no value."""
+        values = {name: x for config in (*self.recipes, *self.configs) for name, x in flatten(config).items()}
+        return values | dict.fromkeys(self.typed - values.keys())
 
 
-def gather(command: str, args: list[str]) -> Sources:
-    early = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    early.add_argument("-c", "--config", action="append", default=[])
-    for option in ("ckpt_path", "model", "data", "trainer.default_root_dir", "data.data_dir"):
-        early.add_argument(f"--{option}")
-    early.add_argument("--print_config", action="store_true")
-    flags = [re.sub(r"^--(model|data)\.(class_path|init_args\.)", _without_nesting, arg) for arg in args]
+def gather(args: ArgsType, commands: list[str], env_prefix: str | None, model_class: Any, data_class: Any) -> Sources:
+    sources, words = Sources(commands), list(sys.argv[1:] if args is None else args if isinstance(args, list) else [])
+    objects = [] if isinstance(args, list | None) else [args.as_dict() if isinstance(args, Namespace) else args]
+    known, sources.flags = _take_options(words)
+    named = [*sources.flags[:1], *(name for one in objects for name in (one.get("subcommand"), *one))]
+    sources.command = next((name for name in named if name in commands), None)
+    if commands and sources.command is None:
+        return sources
+    sources.flags = sources.flags[bool(commands) :]
+
+    prefix = f"{env_prefix}_{sources.command}__" if commands else f"{env_prefix}_"
+    sources.environment = {name: x for name, x in os.environ.items() if env_prefix and name.startswith(prefix.upper())}
+    variables = {name: (prefix + name.replace(".", "__")).upper() for name in ("config", *_CLASSES, *_PEEKED)}
+    from_environment = {name: sources.environment.get(variable) for name, variable in variables.items()}
+    for name in ("config", *_CLASSES):
+        sources.environment.pop(variables[name], None)
+    names = [*filter(None, [from_environment.pop("config")]), *known.pop("config")]
+    for name in names:
+        is_lower = not sources.configs and (
+            name in catalog.recipe_names() or name == os.environ.get(variables["config"])
+        )
+        (sources.recipes if is_lower else sources.configs).append(_config(name, sources.command))
+    sources.configs += [_config(one, sources.command) for one in objects]
+    for section in _CLASSES:
+        for layers, value in ((sources.recipes, from_environment.pop(section)), (sources.configs, known.pop(section))):
+            if value is not None:  # A class's name, or the section as a file or as text.
+                is_name = re.fullmatch(r"[\w.:]+", value) and not Path(value).is_file()
+                layers.append(catalog.in_sections({section: value if is_name else catalog.read_yaml(value)}, value))
+
+    found: dict[str, Any] = {}
+    for layer in (*map(flatten, sources.recipes), from_environment, *map(flatten, sources.configs), known):
+        found |= {name: value for name, value in layer.items() if value is not None}
+    for config in (*sources.recipes, *sources.configs):
+        del config["classes"]
+    _locate(sources, found, [name for name in names if not name.startswith("{")], words, model_class, data_class)
+    return sources
+
+
+def _take_options(words: list[str]) -> tuple[dict[str, Any], list[str]]:
+    """The options that decide on the classes and files, and the flags that are left for the parser proper."""
+    flags = [
+        re.sub(r"^--(model|data)\.(?:class_path|(?:init_args|dict_kwargs)(\.))", r"--\1\2", word) for word in words
+    ]
+    taken, peeked = (argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False) for _ in range(2))
+    taken.add_argument("-c", "--config", action="append", default=[])
+    for section in _CLASSES:
+        taken.add_argument(f"--{section}", f"--{section}.help", dest=section)
+    for name in _PEEKED:
+        peeked.add_argument(f"--{name}")
     try:
-        known, flags = early.parse_known_args(flags)
+        known, rest = taken.parse_known_args(flags)
+        wants_help = any(word.startswith(("--model.help", "--data.help")) for word in flags)
+        return vars(known) | vars(peeked.parse_known_args(rest)[0]), rest + ["--help"] * wants_help
     except argparse.ArgumentError as error:
         raise InputError(f"{error}.") from None
 
-    config: dict[str, Any] = {"classes": {}, "model": {}, "data": {}, "trainer": {}}
-    for name in known.config:
-        config = merged(config, catalog.load_recipe(name))
-    if (data_dir := getattr(known, "data.data_dir")) is not None:
-        config["data"]["data_dir"] = None if data_dir == "null" else data_dir
-    classes = config.pop("classes") | {name: vars(known)[name] for name in ("model", "data") if vars(known)[name]}
-    given_path = known.ckpt_path or config.get("ckpt_path")
-    config.pop("ckpt_path", None)
-    folder = getattr(known, "trainer.default_root_dir") or config["trainer"].get("default_root_dir")
-    config["trainer"].pop("default_root_dir", None)
-    if "://" in str(folder):
+
+def _config(source: str | dict[str, Any], command: str | None) -> dict[str, Any]:
+    """In one form. Settings may also stand under the command's name, as in Lightning's manual."""
+    settings = dict(source) if isinstance(source, dict) else catalog.read_yaml(source)
+    settings.pop("subcommand", None)
+    if isinstance(settings.get(command or ""), dict):
+        settings = settings[command or ""]
+    return catalog.in_sections(settings, "The settings" if isinstance(source, dict) else source)
+
+
+def _locate(
+    sources: Sources, found: Mapping[str, Any], configs: list[str], words: list[str], model: Any, data: Any
+) -> None:
+    model = find_class(found.get("classes.model"), "model", model)
+    if "://" in str(folder := found.get("trainer.default_root_dir")):
         raise InputError(f"The run folder {folder} must be on a mounted file system, where renaming is atomic.")
-    run_dir = None if folder is None else Path(str(folder)).expanduser().absolute()
-    if command == "fit":
-        run_dir = run_dir or _default_run_dir(known.config, given_path, classes.get("model"))
-    ckpt_path, checkpoint = _find_checkpoint(command, args, given_path, run_dir)
-    record = checkpoint.get(RECORD, {})
+    sources.run_dir = None if folder is None else Path(str(folder)).expanduser().absolute()
+    if sources.trains and sources.run_dir is None:
+        name = found.get("classes.model") or getattr(model, "__name__", None)
+        sources.run_dir = _default_run_dir(configs, found.get("ckpt_path"), name)
+    checkpoint: dict[str, Any] = {}
+    if sources.command is not None:
+        is_foreign = model is not None and not _is_persistent(model)
+        sources.ckpt_path, checkpoint = _find_checkpoint(
+            sources.command, words, found.get("ckpt_path"), sources.run_dir, is_foreign
+        )
+    sources.record = checkpoint.get(RECORD, {})
+    sources.model_class = model = model_for(checkpoint, sources.ckpt_path, model)
+    if model is None and not {"-h", "--help"} & {*sources.flags}:
+        if sources.trains:
+            raise InputError(
+                "Say what to train: give --config with a recipe from `lightning-models configs`, or --model."
+            )
+        raise InputError(f"`{sources.command}` needs a trained model. Give --ckpt_path RUN/checkpoints/best.ckpt.")
+    data = find_class(found.get("classes.data"), "data", data)
+    sources.data_class = data = catalog.datamodule_class(model.name) if data is None and _is_persistent(model) else data
+    sources.stored = Stored.read(checkpoint, sources.trains, {"model": model, "data": data})
+    if _is_persistent(model) and (start := found.get("model.init_from")) not in (None, "null"):
+        sources.start = checkpoint or read_checkpoint(start, model.name)
+        fixed = sources.start[RECORD]["architecture"]
+        sources.architecture = Stored.read({"hyper_parameters": fixed}, False, {"model": model, "data": None}).settings[
+            "model"
+        ]
+        sources.architecture = {name: x for name, x in sources.architecture.items() if name not in model.adjustable}
+        sources.start = {name: x for name, x in sources.start.items() if name.endswith("hyper_parameters")}
+    stored_data, data_dir = sources.stored.settings.get("data", {}), found.get("data.data_dir")
+    if data_dir not in (None, "null") and not same_path(
+        data_dir, stored_data.get("data_dir")
+    ):  # It has its own splits.
+        sources.outdated = [*getattr(data, "split_paths", ()), *getattr(data, "data_dir_settings", ())]
 
-    # A checkpoint may name a shipped model only: importing a class path that it gives would run code.
-    model_class = _find_class(classes.get("model"), BaseModule)
-    if model_class is None and record:
-        model_class = catalog.model_class(record["model"])
-    if model_class is None:
-        return Sources(None, None, config, flags, run_dir, ckpt_path, {}, record)
-    if record and record["model"] != model_class.name:
-        raise InputError(f"{ckpt_path} holds a {record['model']} model, not a {model_class.name}. Use another path.")
-    data_class = _find_class(classes.get("data") or model_class.name, BaseDataModule)
-    stored = _stored_settings(command, checkpoint, model_class, data_class)
-    settings = merged(_without_old_data(stored, config["data"], data_class), config)
-    return Sources(model_class, data_class, settings, flags, run_dir, ckpt_path, stored, record)
+
+def is_shipped(kind: Any) -> bool:
+    return str(getattr(kind, "__module__", "")).startswith("lightning_models.")
 
 
-def _without_old_data(stored: dict[str, Any], data: dict[str, Any], kind: type[BaseDataModule]) -> dict[str, Any]:
-    """Another `data_dir` brings its own splits."""
-    if not stored or data.get("data_dir") is None or same_path(data["data_dir"], stored["data"].get("data_dir")):
-        return stored
-    outdated = (*kind.split_paths, *kind.data_dir_settings)
-    return stored | {"data": {name: value for name, value in stored["data"].items() if name not in outdated}}
+def _is_persistent(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, PersistentModule)
 
 
-def _without_nesting(match: re.Match[str]) -> str:
-    return f"--{match[1]}" if match[2] == "class_path" else f"--{match[1]}."
+def model_for(checkpoint: dict[str, Any], path: object, named: Any) -> Any:
+    """The class that the user has `named` or else, since importing one would run code, only a shipped one."""
+    if RECORD not in checkpoint:
+        return named
+    if named is None and "model" not in checkpoint[RECORD]:
+        own = stored_class(checkpoint[RECORD]) or "CLASS"
+        raise InputError(f"{path} was written by {own}. Add the run's config.yaml as --config, or --model {own}.")
+    named = named or catalog.model_class(checkpoint[RECORD]["model"])
+    check_record(checkpoint, path, named.name if _is_persistent(named) else None)
+    return named
+
+
+def find_class(name: str | None, section: str, preset: Any = None) -> Any:
+    """A class by its import path, or a shipped or imported one by its name. A `preset` one beats its own ancestors."""
+    if name is None:
+        return preset
+    base = _CLASSES[section]
+    if "." not in name and ":" not in name:
+        kinds: list[Any] = [base]
+        for kind in kinds:
+            kinds += kind.__subclasses__()
+        if own := [kind for kind in kinds if kind.__name__ == name and not is_shipped(kind)]:
+            return own[-1]
+        model = catalog.model_class(name.lower().removesuffix("datamodule"))
+        found = model if section == "model" else catalog.datamodule_class(model.name)
+    else:
+        script = sys.modules["__main__"]
+        module, _, last = name.rpartition(".")
+        if module == Path(getattr(script, "__file__", None) or "").stem and hasattr(script, last):
+            name = f"__main__.{last}"  # Importing the running script would run it again.
+        if not name.startswith("lightning_models.") and str(Path.cwd()) not in sys.path:
+            sys.path.append(str(Path.cwd()))  # As under `python -m`.
+        try:
+            found = pkgutil.resolve_name(name)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise InputError(f"Cannot import {name} ({error}). Check the class path.") from None
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise InputError(f"{name} is not a subclass of {base.__name__}. Check the class path.")
+    if isinstance(preset, type) and not issubclass(found, preset):
+        if not issubclass(preset, found):
+            raise InputError(f"This program's {section} is a {preset.__name__}, so it cannot be {name}.")
+        return preset
+    return found
 
 
 def same_path(one: object, other: object) -> bool:
@@ -139,21 +247,24 @@ def _default_run_dir(configs: list[str], ckpt_path: str | None, model: str | Non
 
 
 def _find_checkpoint(
-    command: str, args: list[str], given: str | None, run_dir: Path | None
+    command: str, args: list[str], given: str | None, run_dir: Path | None, is_foreign: bool
 ) -> tuple[Path | None, dict[str, Any]]:
-    """The checkpoint to start from. A folder that holds a run is continued, and never started over."""
+    """The checkpoint to start from. A folder that holds a run is continued, and never started over.
+
+    A module that `is_foreign` may bring a checkpoint that plain Lightning wrote.
+    """
     if given in ("last", "best") and run_dir is not None:
         given = None if (command, given) == ("fit", "last") else str(run_dir / "checkpoints" / f"{given}.ckpt")
     saved = saved_checkpoints(run_dir) if command == "fit" and run_dir is not None else []
     if not saved:
-        return (None, {}) if given is None else (Path(given), read_checkpoint(given))
+        return (None, {}) if given is None else (Path(given), (read_tensors if is_foreign else read_checkpoint)(given))
     path = saved[0] if saved[0].name == "last.ckpt" else _newest_whole(saved) or saved[0]
     try:
         checkpoint = read_checkpoint(path)
     except InputError as error:
         if (whole := _newest_whole(saved)) is None:
             raise
-        aside, again = shlex.join(["mv", str(path), f"{path}.damaged"]), shlex.join(["lightning-models", "fit", *args])
+        aside, again = shlex.join(["mv", str(path), f"{path}.damaged"]), shlex.join(["lightning-models", *args])
         raise InputError(f"{error} The newest whole one is {whole}. To go on from it:\n  {aside} && {again}") from None
     if given is None or same_path(given, path) or same_path(given, checkpoint[RECORD].get("started_from")):
         return path, checkpoint
@@ -170,29 +281,3 @@ def _newest_whole(paths: list[Path]) -> Path | None:
         with suppress(InputError):
             steps[path] = read_checkpoint(path)["global_step"]
     return max(steps, key=steps.__getitem__, default=None)
-
-
-def _find_class(name: str | None, base: type) -> Any:
-    """A shipped class by its model's name or its own, or any subclass of `base` by its import path."""
-    if name is None:
-        return None
-    if "." not in name:
-        model = catalog.model_class(name.lower().removesuffix("datamodule"))
-        return model if base is BaseModule else catalog.datamodule_class(model.name)
-    try:
-        found = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(f"Cannot import {name} ({error}). Check the class path.") from None
-    if not (isinstance(found, type) and issubclass(found, base)):
-        raise InputError(f"{name} is not a subclass of {base.__module__}.{base.__name__}. Check the class path.")
-    return found
-
-
-def _stored_settings(command: str, checkpoint: dict[str, Any], model_class: type, data_class: type) -> dict[str, Any]:
-    if not checkpoint:
-        return {}
-    stored = run_settings(checkpoint[RECORD].get(RUN_SETTINGS, {})) if command == "fit" else {}
-    return stored | {
-        "model": accepted_by(model_class, checkpoint["hyper_parameters"]),
-        "data": accepted_by(data_class, checkpoint.get("datamodule_hyper_parameters", {})),
-    }

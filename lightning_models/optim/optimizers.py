@@ -4,7 +4,7 @@ import importlib
 import inspect
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
@@ -14,7 +14,7 @@ from lightning_models.errors import InputError
 from lightning_models.optim.muon import Muon
 from lightning_models.optim.parameters import select_parameters
 from lightning_models.reporting import warn
-from lightning_models.settings import check_choices, check_range
+from lightning_models.settings import check_choices, check_range, plain
 
 _OPTIMIZERS: dict[str, type[torch.optim.Optimizer]] = {
     "adam": torch.optim.Adam,
@@ -24,6 +24,8 @@ _OPTIMIZERS: dict[str, type[torch.optim.Optimizer]] = {
     "muon": Muon,
 }
 _NPU_FUSED = {"adam": "NpuFusedAdam", "adamw": "NpuFusedAdamW", "sgd": "NpuFusedSGD"}
+_ORIGIN = "settings"  # In a parameter group, what it was made from.
+_SCHEDULED = ("lr", "betas", "momentum")  # What torch's schedulers write.
 
 
 @dataclass(frozen=True)
@@ -63,17 +65,28 @@ class OptimizerSettings:
         if self.npu_fused and self.name not in _NPU_FUSED:
             raise InputError(f"npu_fused needs one of {', '.join(_NPU_FUSED)}, but the optimiser is {self.name}.")
 
+    def at_lr(self, lr: float | None) -> "OptimizerSettings":
+        """With another peak rate, if one is given. `adam_lr` keeps its ratio to it."""
+        return (
+            self if lr is None else replace(self, lr=lr, adam_lr=self.adam_lr and self.adam_lr * lr / (self.lr or lr))
+        )
+
 
 def build_optimizer(
-    module: nn.Module, settings: OptimizerSettings, *, prefix: str = "", tables: Sequence[str] = (), fused: bool = False
+    module: nn.Module,
+    settings: OptimizerSettings,
+    *,
+    prefix: str = "",
+    adamw_parts: Sequence[str] = (),
+    fused: bool = False,
 ) -> torch.optim.Optimizer:
     """An optimiser for the trainable parameters whose names start with `prefix`.
 
-    `tables` names embeddings and the like, which Muon leaves to AdamW.
+    `adamw_parts` names embeddings and the like, which Muon leaves to AdamW.
     """
     kind, is_muon = _OPTIMIZERS[settings.name], settings.name == "muon"
     undecayed = select_parameters(module, settings.no_decay, "optimizer.no_decay")
-    lookups = select_parameters(module, tables, "tables")
+    lookups = select_parameters(module, adamw_parts, "adamw_parts")
     members = defaultdict(list)
     for name, parameter in module.named_parameters():
         if parameter.requires_grad and name.startswith(prefix):
@@ -84,7 +97,8 @@ def build_optimizer(
     groups = []
     for (is_matrix, is_undecayed), named in sorted(members.items(), key=lambda item: (not item[0][0], item[0][1])):
         lr = settings.adam_lr if is_muon and not is_matrix and settings.adam_lr is not None else settings.lr
-        group = {"params": named, "lr": lr, "peak_lr": lr, "weight_decay": 0 if is_undecayed else settings.weight_decay}
+        decay = 0 if is_undecayed else settings.weight_decay
+        group = {"params": named, "lr": lr, "weight_decay": decay, _ORIGIN: repr(plain(settings))}
         groups.append(group | {"matrices": is_matrix} if is_muon else group)
 
     if settings.npu_fused and next(module.parameters()).device.type == "npu":
@@ -107,8 +121,15 @@ def build_optimizer(
     return optimizer
 
 
+def is_built_from_settings(optimizer: torch.optim.Optimizer) -> bool:
+    return _ORIGIN in optimizer.param_groups[0]
+
+
 def _keep_current_settings(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-    """Take only each parameter's state from a checkpoint, by name, so that changed rates and groups apply."""
+    """Take each parameter's state from a checkpoint by name, so that changed settings and groups apply.
+
+    Under unchanged settings, what a scheduler has written carries over too.
+    """
     states = {
         name: saved["state"][index]
         for group in saved["param_groups"]
@@ -116,5 +137,8 @@ def _keep_current_settings(optimizer: torch.optim.Optimizer, saved: dict[str, An
         if index in saved["state"]
     }
     groups = optimizer.state_dict()["param_groups"]
+    for group, before in zip(groups, saved["param_groups"], strict=False):
+        if _ORIGIN in group and before.get(_ORIGIN) == group[_ORIGIN]:
+            group.update({name: before[name] for name in _SCHEDULED if name in before})
     indices = {name: i for group in groups for name, i in zip(group["param_names"], group["params"], strict=True)}
     return {"param_groups": groups, "state": {indices[name]: states[name] for name in indices if name in states}}

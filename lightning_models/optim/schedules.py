@@ -1,11 +1,15 @@
-"""Learning rates as a function of the step, so that a resumed or imported run needs only its position."""
+"""Learning rate schedules, in closed form, so that a resumed, extended or imported run needs only its position."""
 
 import math
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_models.errors import InputError
-from lightning_models.settings import check_choices, check_range
+from lightning_models.settings import check_choices, check_range, with_changes
 
 
 @dataclass(frozen=True)
@@ -88,3 +92,63 @@ def learning_rate(
     if step < settings.warmup_steps:
         return settings.warmup_init_lr + (rate - settings.warmup_init_lr) * step / settings.warmup_steps
     return rate
+
+
+class Schedule(LRScheduler):
+    """The schedule that `settings` describe. Step it after every update.
+
+    The optimiser's rates are the peaks. The first group follows the settings, and the others keep their ratio to it.
+
+    Args:
+        optimizer: The optimiser.
+        settings: The schedule, or a dict of changes to the default one.
+        total_steps: The run's length, which `linear` and `cosine` need. With None, the optimiser keeps its rates until
+            `seek` gives the length, so that another scheduler can still be put in this one's place.
+        peak_lr: The peak that the settings' own rates go with, if it is not the first group's.
+        monitor: The logged validation score that `plateau` watches. Lower must be better.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        settings: ScheduleSettings | Mapping[str, Any],
+        total_steps: float | None = math.inf,
+        *,
+        peak_lr: float | None = None,
+        monitor: str = "val/loss",
+    ) -> None:
+        self.settings, self.total_steps = with_changes(ScheduleSettings(), settings), total_steps
+        self.peak_lr, self.monitor, self.epoch, self.plateau = peak_lr, monitor, 0, Plateau()
+        super().__init__(optimizer)
+
+    def get_lr(self) -> list[Any]:
+        added = [group["lr"] for group in self.optimizer.param_groups[len(self.base_lrs) :]]  # They keep their rates.
+        if self.total_steps is None and self.last_epoch == 0:
+            return self.base_lrs + added
+        peak = float(self.base_lrs[0]) if self.peak_lr is None else self.peak_lr
+        step, total = self.last_epoch, self.total_steps or math.inf  # Torch calls a scheduler's steps epochs.
+        rate = learning_rate(self.settings, peak, step=step, epoch=self.epoch, total_steps=total, plateau=self.plateau)
+        return [rate if base == peak or not peak else rate * base / peak for base in self.base_lrs] + added
+
+    def seek(self, step: int, epoch: int, total_steps: float | None = None) -> None:
+        """Set the rate of the update that follows `step` finished ones, and that falls in `epoch`."""
+        self.last_epoch, self.epoch, self.total_steps = step, epoch, total_steps or self.total_steps
+        self._last_lr = self.get_lr()
+        for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=True):
+            group["lr"] = rate
+
+    def observe(self, loss: float) -> None:
+        """Give `plateau` a validation's loss."""
+        if self.settings.name == "plateau":
+            self.plateau.observe(loss, self.settings)
+            self.seek(self.last_epoch, self.epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Without the settings, peaks and length, so that a resumed run follows its new ones."""
+        return {"last_epoch": self.last_epoch, "epoch": self.epoch, "plateau": asdict(self.plateau)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.last_epoch, self.epoch = state_dict["last_epoch"], state_dict.get("epoch", 0)
+        self.plateau = Plateau(**state_dict.get("plateau", {}))
+        if self.total_steps is not None:
+            self.seek(self.last_epoch, self.epoch)

@@ -1,7 +1,8 @@
 """The post-net's LightningModule."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,13 +13,17 @@ from torch import Tensor, nn
 from lightning_models.optim import OptimizerSettings, ScheduleSettings
 from lightning_models.postnet import checkpoint_import
 from lightning_models.postnet.architecture import Architecture, Cell
+from lightning_models.postnet.batch import collate
 from lightning_models.postnet.features import PostNetFeatures
 from lightning_models.postnet.network import PostNetNetwork
 from lightning_models.settings import check_range, plain, with_changes
 from lightning_models.storage.onnx_graphs import Graph, write_onnx
+from lightning_models.training.checks import check_batch
+from lightning_models.training.importing import continuation
+from lightning_models.training.module import Mode
 from lightning_models.training.persistent import Assets
-from lightning_models.vocoding.batch import Segments
-from lightning_models.vocoding.module import VOCODER_SCORES, Vocoder
+from lightning_models.vocoding.batch import Clip, Segments
+from lightning_models.vocoding.module import Vocoder, vocoder_evaluation
 
 _FEATURES, _OPTIMIZER = PostNetFeatures(), OptimizerSettings(name="adam", lr=1e-3)
 _SCHEDULE = ScheduleSettings(name="noam", warmup_steps=4000)
@@ -42,6 +47,7 @@ class PostNet(Vocoder[Architecture]):
         optimizer: The optimiser.
         schedule: The learning-rate schedule.
         monitor: The validation score that picks `best.ckpt` and stops training: val/loss or val/mel_distance.
+        monitor_mode: Whether less or more of it is better. It is needed only for a score of your own.
         previews: How many evaluated clips are saved as sound and pictures.
         init_from: A checkpoint to fine-tune. Its architecture and features are used.
         freeze: Parts of parameter names that are not trained, such as `bank`.
@@ -49,7 +55,7 @@ class PostNet(Vocoder[Architecture]):
 
     name = "postnet"
     export_formats = ("onnx", "safetensors")
-    tables = ("output",)
+    adamw_parts = ("output",)
     has_fixed_shapes = False
     network: PostNetNetwork
 
@@ -69,35 +75,50 @@ class PostNet(Vocoder[Architecture]):
         optimizer: OptimizerSettings = _OPTIMIZER,
         schedule: ScheduleSettings = _SCHEDULE,
         monitor: str = "val/loss",
+        monitor_mode: Mode | None = None,
         previews: int = 2,
         init_from: str | Path | None = None,
         freeze: Sequence[str] = (),
     ) -> None:
-        sizes = channels, bank_size, highway_layers, gru_layers
+        architecture = Architecture(
+            features=with_changes(_FEATURES, features),
+            channels=channels,
+            bank_size=bank_size,
+            highway_layers=highway_layers,
+            gru_layers=gru_layers,
+            gru_cell=gru_cell,
+            skip_channels=skip_channels,
+            skip_layers=skip_layers,
+        )
         super().__init__(
-            Architecture(with_changes(_FEATURES, features), *sizes, gru_cell, skip_channels, skip_layers),
+            architecture,
             optimizer=with_changes(_OPTIMIZER, optimizer),
             schedule=with_changes(_SCHEDULE, schedule),
-            scores=VOCODER_SCORES,
             monitor=monitor,
+            monitor_mode=monitor_mode,
             init_from=init_from,
-            keep_assets=False,
             freeze=freeze,
         )
-        self.hparams.update(features=plain(self.features))
+        self.pin_hparams(features=self.features)
         self.griffin_lim_iterations, self.power, self.previews = griffin_lim_iterations, power, previews
         check_range(self, "griffin_lim_iterations", "previews", low=0)
         check_range(self, "power", low=0.1, below=4)
-        self._adopt({})
+        self.evaluation = vocoder_evaluation()
+        self._build_network({})
 
     @classmethod
     def _import_original(cls, path: str | os.PathLike[str], **settings: Any) -> tuple[Self, dict[str, Any]]:
         original = checkpoint_import.read(Path(path), settings)
         model = cls.with_weights(original.settings, {}, original.weights, path)
-        return model, model.continuation_checkpoint(original.position, original.optimizer_states)
+        return model, continuation(model.to_checkpoint(), original.position, original.optimizer_states)
 
-    def _build(self, assets: Assets) -> None:
+    def _create_network(self, assets: Assets, fresh: bool) -> None:
         self.network = PostNetNetwork(self.architecture)
+
+    @property
+    def collate_fn(self) -> Callable[[Sequence[Any]], Segments]:
+        """`collate` with this model's features, for a `DataLoader` of your own."""
+        return partial(collate, features=self.architecture.features)
 
     def forward(self, mel: Tensor, lengths: Any = None) -> Tensor:
         """Magnitudes [batch, frames, bins] of [batch, frames, bands], as in the originals."""
@@ -115,17 +136,27 @@ class PostNet(Vocoder[Architecture]):
         return [*network.bank, network.projection, network.highway, *([network.skip] if network.skip else [])]
 
     def training_step(self, batch: Segments, batch_idx: int) -> Tensor:
+        check_batch(batch, Segments)
         # Both have zeros as padding.
         magnitude, target = self.forward(batch.mel.mT, batch.lengths).float(), batch.target
         if batch.bins is not None:
             is_wanted = torch.arange(target.shape[2], device=self.device) < batch.bins[:, None, None]
             target = torch.where(is_wanted, target, magnitude.detach())
         frames = target.shape[0] * target.shape[1] if batch.lengths is None else int(batch.lengths.sum())
-        return self.weigh_by_count(F.l1_loss(magnitude, target, reduction="sum") / target.shape[2], frames)
+        return self.mean_loss(F.l1_loss(magnitude, target, reduction="sum") / target.shape[2], frames)
 
-    def _clip_loss(self, mel: Tensor, audio: Tensor) -> tuple[Tensor, int]:
-        target = self.features.mel_and_magnitude(audio)[1].T.contiguous().to(self.device)
-        return F.l1_loss(self.forward(mel.T[None])[0].float(), target), len(target)
+    def validation_step(self, batch: Clip | Segments, batch_idx: int, dataloader_idx: int = 0) -> list[Tensor]:  # type: ignore[override]
+        """Updates the loss and the mel distance, and returns each clip's resynthesis."""
+        results, resyntheses = self.evaluation[dataloader_idx], []
+        for clip in self._clips(batch, dataloader_idx):
+            if (target := clip.magnitude) is None:
+                target = self.features.mel_and_magnitude(torch.as_tensor(clip.audio))[1].T.contiguous().to(self.device)
+            loss = F.l1_loss(self.forward(clip.mel.T[None])[0].float(), target)
+            resyntheses.append(self._score_clip(clip, loss, len(target), results))
+        results.log(self)
+        return resyntheses
+
+    test_step = validation_step  # type: ignore[assignment]
 
     def _resynthesise(self, mel: Tensor) -> Tensor:
         frames = mel.T.clone(memory_format=torch.contiguous_format)  # Rounding depends on the layout.

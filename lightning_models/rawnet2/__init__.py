@@ -1,9 +1,19 @@
 """RawNet2 speaker verification."""
 
 from lightning_models.rawnet2.architecture import Architecture
-from lightning_models.rawnet2.batch import Crops
+from lightning_models.rawnet2.batch import Crops, Utterances, collate
 from lightning_models.rawnet2.enrolment import Enrolments, Identification
 from lightning_models.rawnet2.module import RawNet2, Verification
 from lightning_models.rawnet2.network import RawNet2Network
 
-__all__ = ["Architecture", "Crops", "Enrolments", "Identification", "RawNet2", "RawNet2Network", "Verification"]
+__all__ = [
+    "Architecture",
+    "Crops",
+    "Enrolments",
+    "Identification",
+    "RawNet2",
+    "RawNet2Network",
+    "Utterances",
+    "Verification",
+    "collate",
+]

@@ -11,7 +11,7 @@ import numpy as np
 import safetensors.numpy
 
 from lightning_models.errors import InputError
-from lightning_models.rawnet2.metrics import unit_rows
+from lightning_models.rawnet2.cosine import unit_rows
 from lightning_models.storage.atomic import atomic_write
 
 if TYPE_CHECKING:

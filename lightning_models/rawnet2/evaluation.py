@@ -1,47 +1,77 @@
 """Error rates on a trial list, from its recordings' embeddings."""
 
+import itertools
+import math
 from functools import partial
-from statistics import NormalDist
+from typing import Any
 
 import numpy as np
+from torchmetrics import Metric
 
-from lightning_models.rawnet2.metrics import ErrorCurve
-from lightning_models.rawnet2.pictures import draw_errors
+from lightning_models.errors import InputError
+from lightning_models.evaluation import Samples
+from lightning_models.metrics import EER, GaussianEER, MinDCF
+from lightning_models.rawnet2.layout import sample_speakers
+from lightning_models.rawnet2.plots import draw_errors
 from lightning_models.rawnet2.scoring import Scorer
 from lightning_models.rawnet2.trials import Trials
-from lightning_models.training.evaluation import Evaluation
+
+_DRAWN_RECORDINGS, _DRAWN_TRIALS = 4000, 50_000
 
 
-def evaluate(
-    trials: Trials, embeddings: np.ndarray, scorer: Scorer, prior: float, previews: int
-) -> tuple[Evaluation, float | None]:
-    """The scores, and the threshold at which both errors are equal.
+def trial_metrics(prior: float) -> dict[str, Metric]:
+    """Every rank scores all trials, so they exchange nothing."""
+    alone = {"sync_on_compute": False}
+    return {"eer": EER(**alone), "min_dcf": MinDCF(prior, **alone), "gaussian_eer": GaussianEER(**alone)}
+
+
+def score_trials(
+    metrics: Any, trials: Trials, embeddings: np.ndarray, scorer: Scorer, previews: int
+) -> tuple[Samples, float | None]:
+    """Updates the `metrics`, and gives the scored trials and the threshold at which both errors are equal.
 
     If the Trainer's limits left only the first recordings' `embeddings`, the trials among those are scored.
     """
     assert trials.is_target is not None
-    is_whole = trials.pairs.max(1) < len(embeddings)
+    is_whole = trials.pairs.max(1, initial=0) < len(embeddings)
     is_target = trials.is_target[is_whole]
-    notes = {"trials": f"{is_target.sum():,} same-speaker and {(~is_target).sum():,} different-speaker"}
+    samples = Samples({"trials": f"{is_target.sum():,} same-speaker and {(~is_target).sum():,} different-speaker"})
     if is_target.all() or not is_target.any():
-        notes["trials"] += ": too few for an error rate, so these are the scores of chance"
-        return Evaluation({"eer": 50.0, "min_dcf": 1.0, "loss": 0.5}, notes), None
+        samples.notes["trials"] += ": too few for an error rate, so these are the scores of chance"
+        for metric in metrics.values():
+            metric.update([0, 0], [True, False])
+        return samples, None
     trials = Trials(trials.names, trials.pairs[is_whole], is_target)
     scores = scorer.scores(scorer.finish(embeddings), trials.pairs)
-    if not np.isfinite(scores).all():
-        return Evaluation(dict.fromkeys(("eer", "min_dcf", "loss"), np.nan), notes), None
-    curve, same, different = ErrorCurve.of(scores, is_target), scores[is_target], scores[~is_target]
-    rate, threshold = curve.equal_error()
-    # Unseen speakers have no class, so the loss is the EER of two bell curves fitted to the scores. It moves smoothly.
-    loss = NormalDist().cdf(float((different.mean() - same.mean()) / max(different.std() + same.std(), 1e-12)))
-    lines = trials.lines(scores)
+    for metric in metrics.values():
+        metric.update(scores, is_target)
+    if math.isnan(metrics["eer"].compute()):
+        return samples, None
+    samples.predictions, samples.keep_predictions = trials.lines(scores), True
     shown = [*np.flatnonzero(is_target)[:previews], *np.flatnonzero(~is_target)[:previews]]
-    evaluation = Evaluation(
-        {"eer": 100 * rate, "min_dcf": curve.min_dcf(prior), "loss": loss},
-        notes,
-        "\n".join(lines[number] for number in shown),
-        lines,
-        keep_predictions=True,
-        pictures={"errors": partial(draw_errors, scores, is_target)} if previews else {},
-    )
-    return evaluation, threshold
+    samples.preview = "\n".join(samples.predictions[number] for number in shown)
+    samples.images = {"errors": partial(draw_errors, scores, is_target)} if previews else {}
+    return samples, metrics["eer"].threshold
+
+
+def draw_trials(names: list[str], labels: np.ndarray, origin: object | None) -> tuple[np.ndarray, Trials]:
+    """Some of the recordings, by number, and trials among them. They are the same in every run.
+
+    Given their `origin`, recordings that do not make trials of both kinds are refused.
+    """
+    chosen, random = sample_speakers(labels, _DRAWN_RECORDINGS), np.random.default_rng(0)
+    labels = labels[chosen]
+    groups = (np.flatnonzero(labels == label).tolist() for label in np.unique(labels))
+    same = np.array([pair for group in groups for pair in itertools.combinations(group, 2)], np.int32).reshape(-1, 2)
+    if len(chosen) ** 2 <= 2 * _DRAWN_TRIALS:
+        others = np.stack(np.triu_indices(len(chosen), 1), axis=1)
+    else:
+        others = np.unique(np.sort(random.integers(len(chosen), size=(_DRAWN_TRIALS, 2))), axis=0)
+    others = others[labels[others[:, 0]] != labels[others[:, 1]]]
+    if origin is not None and not (len(same) and len(others)):
+        raise InputError(
+            f"Trials cannot be drawn from {origin}: that takes two speakers, and two recordings of one of them. "
+            "Add recordings, split long ones, or give a trial list."
+        )
+    pairs = np.concatenate([same, others.astype(np.int32)])
+    return chosen, Trials([names[number] for number in chosen], pairs, np.arange(len(pairs)) < len(same))

@@ -2,9 +2,11 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, Self
 
 import numpy as np
@@ -13,23 +15,26 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_models.errors import InputError
+from lightning_models.evaluation import Evaluation, Samples
 from lightning_models.optim import OptimizerSettings, ScheduleSettings
 from lightning_models.rawnet2 import checkpoint_import
 from lightning_models.rawnet2.architecture import Architecture, Loss, Pooling
-from lightning_models.rawnet2.batch import Crops, Embedded, SpeakerData, Utterances
-from lightning_models.rawnet2.evaluation import evaluate
+from lightning_models.rawnet2.batch import Crops, SpeakerData, Utterances, collate
+from lightning_models.rawnet2.evaluation import draw_trials, score_trials, trial_metrics
 from lightning_models.rawnet2.layout import TrialFiles, sample_speakers, speaker_set
 from lightning_models.rawnet2.network import RawNet2Network
 from lightning_models.rawnet2.scoring import Calibration, Scorer, Scoring, describe_speakers
 from lightning_models.rawnet2.trials import Trials
-from lightning_models.rawnet2.windows import any_windows
-from lightning_models.reporting import progress_bar, say
+from lightning_models.rawnet2.windows import any_windows, cut_windows, random_window
+from lightning_models.reporting import first_few, progress_bar, say
 from lightning_models.settings import check_range, plain, with_changes
+from lightning_models.storage.checkpoint import RECORD
 from lightning_models.storage.onnx_graphs import Graph, write_onnx
-from lightning_models.training.evaluation import Evaluation
-from lightning_models.training.module import BaseModule
-from lightning_models.training.persistent import Assets
-from lightning_models.training.weights import RowNames
+from lightning_models.training.checks import check_batch
+from lightning_models.training.fine_tuning import RowNames
+from lightning_models.training.importing import continuation
+from lightning_models.training.module import Mode
+from lightning_models.training.persistent import Assets, PersistentModule
 
 _OPTIMIZER = OptimizerSettings(name="adam", lr=1e-3, weight_decay=1e-4, no_decay=["*norm"], amsgrad=True)
 _SCHEDULE = ScheduleSettings(name="inverse_time")
@@ -47,10 +52,11 @@ class Verification:
         return self.same_speaker
 
 
-class RawNet2(BaseModule[Architecture]):
+class RawNet2(PersistentModule[Architecture]):
     """Speaker verification from raw audio, after Jung et al. (2020).
 
     Args:
+        speakers: The training speakers' names. Null takes them from the data.
         sample_rate: Recordings are resampled to this rate.
         window: The samples in a training crop, and in each window of a recording that is embedded.
         sinc_filters: The number of learnt band-pass filters.
@@ -74,7 +80,9 @@ class RawNet2(BaseModule[Architecture]):
         dcf_prior: The share of same-speaker trials that minDCF assumes.
         optimizer: The optimiser.
         schedule: The learning-rate schedule.
-        monitor: The validation score that picks `best.ckpt` and stops training: val/eer, val/min_dcf or val/loss.
+        monitor: The validation score that picks `best.ckpt` and stops training: val/eer, val/min_dcf or
+            val/gaussian_eer, which is also logged as val/loss.
+        monitor_mode: Whether less or more of it is better. It is needed only for a score of your own.
         previews: How many trials of each kind an evaluation shows, beside a DET curve and histograms. 0 shows nothing.
         init_from: A checkpoint to fine-tune. Its architecture is used, and speakers of the same name keep their rows.
         freeze: Parts of parameter names that are not trained, such as `front*`.
@@ -82,13 +90,15 @@ class RawNet2(BaseModule[Architecture]):
 
     name = "rawnet2"
     export_formats = ("onnx", "safetensors")
-    tables = ("classifier",)
+    score_modes = MappingProxyType(dict.fromkeys(("val/eer", "val/min_dcf", "val/gaussian_eer", "val/loss"), "min"))
+    adamw_parts = ("classifier",)
     nominal_count = 100
     network: RawNet2Network
 
     def __init__(
         self,
         *,
+        speakers: Sequence[str] | None = None,
         sample_rate: int = Architecture.sample_rate,
         window: int = Architecture.window,
         sinc_filters: int = Architecture.sinc_filters,
@@ -111,19 +121,32 @@ class RawNet2(BaseModule[Architecture]):
         optimizer: OptimizerSettings = _OPTIMIZER,
         schedule: ScheduleSettings = _SCHEDULE,
         monitor: str = "val/eer",
+        monitor_mode: Mode | None = None,
         previews: int = 3,
         init_from: str | Path | None = None,
         freeze: Sequence[str] = (),
     ) -> None:
-        sizes = sample_rate, window, sinc_filters, sinc_taps, tuple(channels), gru_size, gru_layers, embedding_size
+        architecture = Architecture(
+            sample_rate=sample_rate,
+            window=window,
+            sinc_filters=sinc_filters,
+            sinc_taps=sinc_taps,
+            channels=tuple(channels),
+            gru_size=gru_size,
+            gru_layers=gru_layers,
+            embedding_size=embedding_size,
+            pre_activation=pre_activation,
+            energy_hop=energy_hop,
+            pooling=pooling,
+            loss=loss,
+        )
         super().__init__(
-            Architecture(*sizes, pre_activation, energy_hop, pooling, loss),
+            architecture,
             optimizer=with_changes(_OPTIMIZER, optimizer),
             schedule=with_changes(_SCHEDULE, schedule),
-            scores={"eer": "min", "min_dcf": "min", "loss": "min"},
             monitor=monitor,
+            monitor_mode=monitor_mode,
             init_from=init_from,
-            keep_assets=False,
             freeze=freeze,
         )
         self.margin, self.margin_steps, self.aam_scale = margin, margin_steps, aam_scale
@@ -135,6 +158,14 @@ class RawNet2(BaseModule[Architecture]):
         check_range(self, "dcf_prior", low=1e-9, below=1)
         if not 0 <= margin_steps[0] <= margin_steps[1]:
             raise InputError(f"margin_steps must be a first and a last step, but it is {list(margin_steps)}.")
+        self.evaluation, self._logs_gaussian_eer = Evaluation(**trial_metrics(dcf_prior)), True
+        if speakers is not None:
+            names = [] if isinstance(speakers, str) else [str(name) for name in speakers]
+            if len(names) < 2 or len(set(names)) < len(names):
+                raise InputError(
+                    f"speakers must be two or more different names, not {first_few(names) or repr(speakers)}."
+                )
+            self._build_network({"speakers": names, "named": True})
 
     @classmethod
     def _import_original(cls, path: _AnyPath, **settings: Any) -> tuple[Self, dict[str, Any]]:
@@ -149,13 +180,13 @@ class RawNet2(BaseModule[Architecture]):
             raise InputError(f"{min(places)} is for calibrating, so give trials too.")
         else:
             say("The model has no threshold until it is calibrated on a trial list: give the setting `trials`.")
-        return model, model.continuation_checkpoint(original.position, original.optimizer_states)
+        return model, continuation(model.to_checkpoint(), original.position, original.optimizer_states)
 
     def _assets_from_data(self, datamodule: Any) -> Assets | None:
         names = datamodule.class_names() if isinstance(datamodule, SpeakerData) else None
         return None if names is None else {"speakers": names, "named": True}
 
-    def _build(self, assets: Assets) -> None:
+    def _create_network(self, assets: Assets, fresh: bool) -> None:
         self.network = RawNet2Network(self.architecture, len(assets["speakers"]))
 
     def _row_names(self, assets: Assets) -> RowNames:
@@ -176,6 +207,13 @@ class RawNet2(BaseModule[Architecture]):
                 f"overlap ({overlap:,}) must be below this network's window ({window:,}). Give a smaller one."
             )
         return self.sample_rate, window, overlap
+
+    @property
+    def collate_fn(self) -> Callable[[Sequence[Any]], Crops]:
+        """`collate` with this model's speakers and sample rate, for a `DataLoader` of your own."""
+        self.require_network()
+        rows = {name: row for row, name in enumerate((self.assets or {})["speakers"])}
+        return partial(collate, speakers=rows, sample_rate=self.sample_rate)
 
     def forward(self, waveform: Tensor) -> Tensor:
         """The network's embeddings of [batch, window]."""
@@ -200,14 +238,19 @@ class RawNet2(BaseModule[Architecture]):
     def compiled_parts(self) -> list[nn.Module]:
         return [self.network.front, *self.network.blocks]  # The compiler cannot follow a GRU.
 
+    def _crops(self, batch: Crops) -> Tensor:
+        check_batch(batch, Crops)
+        if isinstance(batch.waveform, Tensor):
+            return batch.waveform
+        if batch.labels.min() < 0:
+            raise InputError("A training item's speaker is not among the model's `speakers`. Add all of them there.")
+        return torch.stack([random_window(recording, self.architecture.window) for recording in batch.waveform])
+
     def training_step(self, batch: Crops, batch_idx: int) -> Tensor:
         (first, last), step = self.margin_steps, self.global_step
         margin = self.margin * (1 if step >= last else max(step - first, 0) / max(last - first, 1))
-        logits = self.network.logits(self.network(batch.waveform), batch.labels, margin, self.aam_scale)
-        return self.weigh_by_count(F.cross_entropy(logits, batch.labels, reduction="sum"), len(batch.labels))
-
-    def batch_counts(self, batch: Crops) -> dict[str, int]:
-        return {"items": len(batch.labels)}
+        logits = self.network.logits(self.network(self._crops(batch)), batch.labels, margin, self.aam_scale)
+        return self.mean_loss(F.cross_entropy(logits, batch.labels, reduction="sum"), len(batch.labels))
 
     def _mean_embeddings(self, recordings: Iterable[Iterable[np.ndarray]], count: int) -> np.ndarray:
         """[count, size]: the mean over each recording's windows, of which only a batchful is held."""
@@ -220,31 +263,75 @@ class RawNet2(BaseModule[Architecture]):
             np.add.at(windows, owners, 1)
         return (sums / windows).astype(np.float32)
 
-    def predict_step(self, batch: Utterances, batch_idx: int) -> np.ndarray:
-        """The network's own embeddings. Whitening is left to the writer, which does it once for all."""
-        return self._mean_embeddings((one() if callable(one) else one for one in batch.windows), len(batch.numbers))
+    def _embed_batch(self, batch: Utterances | Crops) -> np.ndarray:
+        if isinstance(batch, Utterances):
+            return self._mean_embeddings((one() if callable(one) else one for one in batch.windows), len(batch.numbers))
+        check_batch(batch, Crops)
+        windows = (cut_windows([one.float().cpu().numpy()], *self.windowing[1:]) for one in batch.waveform)
+        return self._mean_embeddings(windows, len(batch.labels))
 
-    def evaluate_batch(self, batch: Utterances) -> dict[int, Embedded]:
-        records = map(Embedded, self.predict_step(batch, 0), batch.speakers)
-        return dict(zip(batch.numbers, records, strict=True))
+    def validation_step(self, batch: Utterances | Crops, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+        """Returns the network's embeddings, and keeps them: trials are scored once all recordings are embedded."""
+        results, embeddings = self.evaluation[dataloader_idx], self._embed_batch(batch)
+        if isinstance(batch, Utterances):
+            numbers, speakers = batch.numbers, batch.speakers
+        else:
+            numbers, speakers = results.number_items(len(embeddings))[0], batch.labels.tolist()
+        is_listed = itertools.repeat(isinstance(batch, Utterances))
+        results.outputs |= dict(zip(numbers, zip(embeddings, speakers, is_listed, strict=False), strict=True))
+        return torch.from_numpy(embeddings)
 
-    def score(self, records: list[Embedded]) -> Evaluation:
-        datamodule = getattr(self.trainer, "datamodule", None)
-        if not isinstance(datamodule, SpeakerData):
-            raise InputError("Scoring needs a trial list. Give the Trainer a RawNet2DataModule.")
-        embeddings, speakers = np.stack([r.embedding for r in records]), np.array([r.speaker for r in records])
-        count = int((speakers < 0).sum())
-        learnt = describe_speakers(embeddings[count:], speakers[count:]) if count < len(records) else {}
-        trials = datamodule.trials("test" if self.trainer.testing else "val")
-        if not self._is_fitting:
-            return evaluate(trials, embeddings[:count], self.scorer(), self.dcf_prior, self.previews)[0]
-        # The Trainer's limits may have ended the validation before it came to the training speakers.
-        return self._calibrate(trials, embeddings[:count], self.scoring if learnt else Scoring(), learnt)
+    test_step = validation_step
 
-    def _calibrate(self, trials: Trials, embeddings: np.ndarray, scoring: Scoring, learnt: Calibration) -> Evaluation:
-        evaluation, threshold = evaluate(trials, embeddings, Scorer(scoring, learnt), self.dcf_prior, self.previews)
+    def on_validation_epoch_end(self) -> None:
+        for index, results in enumerate(self.evaluation):
+            if not (outputs := results.gather_outputs()):
+                continue
+            embeddings, speakers, is_listed = map(np.array, zip(*outputs, strict=True))
+            learnt: Calibration = {}
+            if is_listed.all():  # The recordings of the datamodule's trials come first, and then training speakers'.
+                trials = self.trainer.datamodule.trials("test" if self.trainer.testing else "val")  # type: ignore[attr-defined]
+                if (is_known := speakers >= 0).any():
+                    learnt = describe_speakers(embeddings[is_known], speakers[is_known])
+                embeddings = embeddings[~is_known]
+            else:
+                chosen, trials = draw_trials([f"item-{n}" for n in range(len(speakers))], speakers, None)
+                embeddings = embeddings[chosen]
+            if self.trainer.state.fn == "fit" and index == 0:
+                # The Trainer's limits may have ended the validation before it came to the training speakers.
+                results.samples = self._calibrate(
+                    results.metrics, trials, embeddings, self.scoring if learnt else Scoring(), learnt
+                )
+            else:
+                results.samples = score_trials(results.metrics, trials, embeddings, self.scorer(), self.previews)[0]
+            for name, metric in results.metrics.items():
+                if name != "gaussian_eer" or self._logs_gaussian_eer:
+                    results.log(self, name, metric)
+            results.log(self, "loss", results.metrics.gaussian_eer)
+
+    on_test_epoch_end = on_validation_epoch_end
+
+    def predict_step(self, batch: Utterances | Crops, batch_idx: int, dataloader_idx: int = 0) -> np.ndarray | Tensor:
+        """For `Crops`, what `embed` gives. For `Utterances`, whitening is left to the writer, which does it once."""
+        embeddings = self._embed_batch(batch)
+        return embeddings if isinstance(batch, Utterances) else torch.from_numpy(self.scorer().finish(embeddings))
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint[RECORD]["logs_gaussian_eer"] = self._logs_gaussian_eer
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """A run that began with val/loss as that score's only name goes on so, and its logs keep their columns."""
+        super().on_load_checkpoint(checkpoint)
+        if self.attached_trainer is not None and self.trainer.state.fn == "fit":
+            self._logs_gaussian_eer = checkpoint[RECORD].get("logs_gaussian_eer") or self.monitor == "val/gaussian_eer"
+
+    def _calibrate(
+        self, metrics: Any, trials: Trials, embeddings: np.ndarray, scoring: Scoring, learnt: Calibration
+    ) -> Samples:
+        samples, threshold = score_trials(metrics, trials, embeddings, Scorer(scoring, learnt), self.previews)
         self.calibration = learnt | {"threshold": threshold, "scoring": plain(scoring)}
-        return evaluation
+        return samples
 
     def scorer(self) -> Scorer:
         """A run that stopped before it could measure its training speakers scores by the plain cosine."""
@@ -308,4 +395,6 @@ class RawNet2(BaseModule[Architecture]):
             learnt = describe_speakers(self._raw_embeddings(paths), cohort.labels[chosen])
         Scorer(self.scoring, learnt)  # If it lacks something, it says so before the work.
         embeddings = self._raw_embeddings([found.root / name for name in found.files])
-        return self._calibrate(found.trials, embeddings, self.scoring, learnt).scores
+        self._calibrate(metrics := trial_metrics(self.dcf_prior), found.trials, embeddings, self.scoring, learnt)
+        scores = {name: float(metric.compute()) for name, metric in metrics.items()}
+        return scores | {"loss": scores["gaussian_eer"]}

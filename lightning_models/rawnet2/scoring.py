@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from lightning_models.errors import InputError
-from lightning_models.rawnet2.metrics import as_norm, cosine_scores, unit_rows
+from lightning_models.rawnet2.cosine import as_norm, cosine_scores, unit_rows
 from lightning_models.settings import check_range
 
 Calibration = dict[str, Any]

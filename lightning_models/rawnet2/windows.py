@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from lightning_models.audio.arrays import as_waveform
 from lightning_models.audio.files import examine, read_blocks, resample
@@ -39,10 +41,8 @@ def file_windows(path: Path, peak: float, rate: int, window: int, overlap: int) 
     return cut_windows((block / (peak or 1) for block in read_blocks(path, rate)), window, overlap)
 
 
-def any_windows(audio: Any, own_rate: int | None, rate: int, window: int, overlap: int) -> Iterator[np.ndarray]:
-    """Of a path, or of samples with or without an axis of channels. The recording is scaled to a peak of one."""
-    if isinstance(audio, str | os.PathLike):
-        return file_windows(Path(audio), examine(Path(audio)).peak, rate, window, overlap)
+def mono(audio: Any) -> np.ndarray:
+    """Samples with or without an axis of channels, mixed and scaled to a peak of one."""
     samples = as_waveform(audio)
     if samples.ndim == 2:
         if min(samples.shape) > _MAX_CHANNELS:
@@ -50,7 +50,20 @@ def any_windows(audio: Any, own_rate: int | None, rate: int, window: int, overla
                 f"Audio of the shape {list(samples.shape)} is no single recording. Give several as a list."
             )
         samples = samples.mean(axis=int(np.argmin(samples.shape)))
+    samples /= np.abs(samples).max() or 1
+    return samples
+
+
+def any_windows(audio: Any, own_rate: int | None, rate: int, window: int, overlap: int) -> Iterator[np.ndarray]:
+    """Of a path, or of samples with or without an axis of channels. The recording is scaled to a peak of one."""
+    if isinstance(audio, str | os.PathLike):
+        return file_windows(Path(audio), examine(Path(audio)).peak, rate, window, overlap)
     if own_rate is not None and own_rate < 1:
         raise InputError(f"sample_rate must be positive, but it is {own_rate}.")
-    samples /= np.abs(samples).max() or 1
-    return cut_windows([resample(samples, own_rate or rate, rate)], window, overlap)
+    return cut_windows([resample(mono(audio), own_rate or rate, rate)], window, overlap)
+
+
+def random_window(waveform: Tensor, window: int) -> Tensor:
+    """Drawn by torch's generator. A short recording is repeated end to end."""
+    start = int(torch.randint(max(len(waveform) - window, 0) + 1, ()))
+    return waveform.repeat(-(-window // len(waveform)))[start : start + window]

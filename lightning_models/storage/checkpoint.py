@@ -3,13 +3,14 @@
 import argparse
 import os
 import pickle
+import sys
 import zipfile
-from pathlib import Path
+from pathlib import Path, PosixPath, WindowsPath
 from typing import Any
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
-from pytorch_lightning.plugins import CheckpointIO
+from pytorch_lightning.plugins import CheckpointIO, TorchCheckpointIO
 
 from lightning_models.errors import InputError
 from lightning_models.storage.atomic import atomic_write
@@ -18,6 +19,28 @@ from lightning_models.storage.safe_tensors import read_safetensors
 FORMAT_VERSION = 1
 RECORD = "lightning_models"  # The key of all that we add to Lightning's checkpoint.
 RUN_SETTINGS = "settings"  # And the key in that, under which `fit` stores the rest of its config.
+TRAINING_WEIGHTS = "training_state_dict"  # The weights being trained, when `state_dict` holds their average.
+_HARMLESS_TYPES: list[Any] = [argparse.Namespace, PosixPath, WindowsPath]  # Other people's hyperparameters hold them.
+
+
+def class_path(kind: type) -> str:
+    """As `--model` takes it. A script's classes go under the script's name."""
+    script = getattr(sys.modules["__main__"], "__file__", None) if kind.__module__ == "__main__" else None
+    return f"{Path(script).stem if script else kind.__module__}.{kind.__qualname__}"
+
+
+def record_in(checkpoint: dict[str, Any], module: object) -> dict[str, Any]:
+    """Our part of a checkpoint that is being saved. The class is named for messages, and is never imported."""
+    record: dict[str, Any] = checkpoint.setdefault(RECORD, {})
+    record.update(format_version=FORMAT_VERSION, class_path=class_path(type(module)))
+    return record
+
+
+def stored_class(record: dict[str, Any]) -> str | None:
+    """The user's own class that wrote a checkpoint, if one did."""
+    name = record.get("class_path")
+    is_path = isinstance(name, str) and all(part.isidentifier() for part in name.split("."))
+    return name if is_path and not str(name).startswith("lightning_models.") else None
 
 
 def _load(path: Path) -> dict[str, Any]:
@@ -28,7 +51,7 @@ def _load(path: Path) -> dict[str, Any]:
         if path.suffix.lower() == ".safetensors":
             contents = read_safetensors(path)
         else:
-            with torch.serialization.safe_globals([argparse.Namespace]):
+            with torch.serialization.safe_globals(_HARMLESS_TYPES):
                 contents = torch.load(path, map_location="cpu", weights_only=True)
     except (PermissionError, MemoryError):
         raise
@@ -68,8 +91,9 @@ def check_record(checkpoint: dict[str, Any], origin: object, model: str | None =
             f"{origin} has format version {record['format_version']}, and this release reads up to "
             f"{FORMAT_VERSION}. Upgrade lightning-models."
         )
-    missing = {"state_dict", "hyper_parameters"} - checkpoint.keys()
-    missing |= {"model", "architecture", "assets"} - record.keys()
+    missing = {"state_dict"} - checkpoint.keys()
+    if "model" in record or (model is not None and not stored_class(record)):
+        missing |= {"hyper_parameters"} - checkpoint.keys() | {"model", "architecture", "assets"} - record.keys()
     if missing:
         raise InputError(f"{origin} is incomplete: it has no {min(missing)}. Use another checkpoint.")
     sections = {name: checkpoint.get(name, {}) for name in ("hyper_parameters", "datamodule_hyper_parameters")}
@@ -77,8 +101,8 @@ def check_record(checkpoint: dict[str, Any], origin: object, model: str | None =
     sections |= {"trainer": settings.get("trainer", {})} if isinstance(settings, dict) else {}
     if broken := [name for name, section in sections.items() if not isinstance(section, dict)]:
         raise InputError(f"{origin} is damaged: its section {broken[0]} holds no settings. Use another checkpoint.")
-    if model is not None and record["model"] != model:
-        raise InputError(f"{origin} holds a {record['model']} model, not a {model}. Give a {model} checkpoint.")
+    if model is not None and (held := record.get("model") or stored_class(record)) != model:
+        raise InputError(f"{origin} holds a {held} model, not a {model}. Give a {model} checkpoint.")
 
 
 def read_checkpoint(path: str | os.PathLike[str], model: str | None = None) -> dict[str, Any]:
@@ -119,8 +143,9 @@ class AtomicCheckpointIO(CheckpointIO):
     def load_checkpoint(
         self, path: str | Path, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        # Spawned ranks hand their weights back through this, as a bare state dict under a name of Lightning's.
-        return read_tensors(path) if Path(path).name == ".temp.ckpt" else read_checkpoint(path)
+        if weights_only is False:  # Never a fallback: the caller has chosen to trust this file.
+            return TorchCheckpointIO().load_checkpoint(path, weights_only=False)
+        return read_tensors(path)
 
     def remove_checkpoint(self, path: str | Path) -> None:
         Path(path).unlink(missing_ok=True)

@@ -1,1 +1,1 @@
-"""What every model's LightningModule shares: randomness, resuming, evaluation, fine-tuning and checkpoint contents."""
+"""What the models' LightningModules share: the base class, fine-tuning, importing, and checkpoint contents."""

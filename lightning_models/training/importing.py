@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from lightning_models.errors import InputError
 from lightning_models.loops import Position
 from lightning_models.reporting import say
 from lightning_models.settings import flatten, plain
+from lightning_models.storage.checkpoint import RECORD
 from lightning_models.storage.pickles import as_tensor
 
 OptimizerStates = dict[str, dict[str, Any]]
@@ -27,6 +28,16 @@ class Original:
     weights: dict[str, Tensor]
     position: Position = field(default_factory=Position)
     optimizer_states: OptimizerStates = field(default_factory=dict)
+
+
+def continuation(checkpoint: dict[str, Any], position: Position, *optimizers: OptimizerStates) -> dict[str, Any]:
+    """`checkpoint`, made to resume at `position` with each optimiser's states."""
+    checkpoint[RECORD]["position"], saved = asdict(position), []
+    for states in optimizers:
+        group = {"params": list(range(len(states))), "param_names": list(states)}
+        saved.append({"state": dict(enumerate(states.values())), "param_groups": [group]})
+    progress = {"global_step": position.step, "epoch": position.epoch}
+    return checkpoint | progress | {"optimizer_states": saved, "lr_schedulers": []}
 
 
 def named_tensors(contents: Any) -> dict[str, Tensor]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from lightning_models import kernels
 from lightning_models.distributed import average_over_ranks_
 from lightning_models.errors import InputError
+from lightning_models.loops import ends_epoch
 
 
 def refuse_trainer_options(trainer: Trainer, accumulation: str, clipping: str) -> None:
@@ -19,6 +20,19 @@ def refuse_trainer_options(trainer: Trainer, accumulation: str, clipping: str) -
         raise InputError(f"This model does not take --trainer.accumulate_grad_batches. Use {accumulation}.")
     if trainer.gradient_clip_val:
         raise InputError(f"This model does not take --trainer.gradient_clip_val. Use {clipping}.")
+
+
+def step_schedulers(module: LightningModule, batch_idx: int) -> None:
+    """Step each as Lightning would have: after an update or after an epoch, by its `interval` and `frequency`."""
+    trainer = module.trainer
+    for config in trainer.lr_scheduler_configs:
+        count = trainer.global_step if config.interval == "step" else trainer.current_epoch + 1
+        if count % config.frequency or not (config.interval == "step" or ends_epoch(trainer, batch_idx)):
+            continue
+        if not isinstance(config.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+            module.lr_scheduler_step(config.scheduler, None)
+        elif (score := trainer.callback_metrics.get(getattr(config.scheduler, "monitor", "val/loss"))) is not None:
+            module.lr_scheduler_step(config.scheduler, score)
 
 
 def update(module: LightningModule, optimizer: LightningOptimizer, losses: Iterable[Tensor], *, is_step: bool) -> None:

@@ -1,17 +1,15 @@
-"""Starting a network from another one's weights."""
+"""Checking weights that come from a file."""
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
 from lightning_models.errors import InputError
-from lightning_models.reporting import first_few, say
+from lightning_models.storage.checkpoint import class_path
 
-RowNames = Mapping[str, Sequence[str]]
-"""For each weight that has a row per token, speaker or class: the names of its rows."""
 _SPARE_VALUES, _VALUES_A_TENSOR = 50_000_000, 1000
 
 
@@ -30,35 +28,20 @@ def sized_for(weights: Mapping[str, Tensor], origin: object) -> Iterator[None]:
         yield
 
 
-def check_fit(module: nn.Module, weights: Mapping[str, Tensor], origin: object) -> None:
-    """Refuse `weights` unless they are exactly the ones that `module` has."""
-    wanted = module.state_dict()
+def check_fit(module: nn.Module, weights: Mapping[str, Tensor], origin: object, written_by: str | None = None) -> None:
+    """Refuse `weights` unless they are exactly the ones that `module` has. `written_by` is the user's class, if any."""
+    wanted, cure = module.state_dict(), "Check the file and the settings."
+    if written_by not in (None, class_path(type(module))):
+        cure = f"It was written by {written_by}: load it with that class, or add --model {written_by}."
     if strays := sorted(wanted.keys() ^ weights.keys()):
         side = "lacks" if strays[0] in wanted else "has the unknown weight"
-        raise InputError(f"{origin} does not fit this network: it {side} {strays[0]}. Check the file and the settings.")
+        raise InputError(f"{origin} does not fit this network: it {side} {strays[0]}. {cure}")
     for name, tensor in wanted.items():
         if tensor.shape != weights[name].shape:
             raise InputError(
                 f"{origin} does not fit this network: {name} is {list(weights[name].shape)} there "
-                f"and {list(tensor.shape)} here. Check the file and the settings."
+                f"and {list(tensor.shape)} here. {cure}"
             )
-
-
-def load_matching_rows(
-    module: nn.Module, weights: Mapping[str, Tensor], old_rows: RowNames, new_rows: RowNames, origin: object
-) -> None:
-    """Load `weights`. Named rows follow their names, and rows with new names keep their fresh values."""
-    fresh, merged, reported = module.state_dict(), dict(weights), []
-    for key, names in new_rows.items():
-        places = {name: row for row, name in enumerate(old_rows[key])}
-        kept = [row for row, name in enumerate(names) if name in places]
-        merged[key] = fresh[key].to("cpu", copy=True)
-        merged[key][kept] = weights[key][[places[names[row]] for row in kept]].to(merged[key].dtype)
-        if (new := [name for name in names if name not in places]) and new not in reported:
-            reported.append(new)
-            say(f"{key}: kept {len(kept):,} rows, and started {len(new):,} afresh: {first_few(new, 20)}")
-    check_fit(module, merged, origin)
-    module.load_state_dict(merged)
 
 
 def all_finite(weights: Mapping[str, Tensor]) -> bool:

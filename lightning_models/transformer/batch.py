@@ -1,4 +1,4 @@
-"""What the model and its datamodule exchange."""
+"""The Transformer's batches, and what the model asks of a datamodule."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lightning_models import kernels
+from lightning_models.errors import InputError
+from lightning_models.transformer.tokenizers import Side
 from lightning_models.transformer.vocabulary import EOS, PAD, Vocabulary
 
 Ids = Sequence[int] | NDArray[np.integer[Any]]
@@ -38,15 +40,39 @@ class Pairs(NamedTuple):
         return Pairs(kernels.to_device(self.source, device), kernels.to_device(self.target, device), self.target_tokens)
 
     @property
+    def counts(self) -> dict[str, int]:
+        return {"items": len(self.target), "tokens": self.target_tokens}
+
+    @property
     def previous(self) -> Tensor:
         """The decoder's input: the target with its `</s>` moved to the front."""
         shifted = torch.cat([torch.full_like(self.target[:, :1], EOS), self.target[:, :-1]], dim=1)
         return shifted.masked_fill(self.target == PAD, PAD)
 
 
+def collate(items: Sequence[str | tuple[str | Ids, str | Ids]], vocabulary: Vocabulary) -> Pairs:
+    """A batch of (source, target) pairs, each side as raw text or as ids. For prediction, a source string will do."""
+
+    def encode(sentence: str | Ids, side: Side) -> Ids:
+        if isinstance(sentence, str):
+            return vocabulary.encode([sentence], side)[0]
+        ids = [int(token) for token in sentence]
+        return ids if ids[-1:] == [EOS] else [*ids, EOS]
+
+    pairs: list[Any] = [(item, ()) if isinstance(item, str) else item for item in items]
+    if stray := [pair for pair in pairs if not isinstance(pair, tuple | list) or len(pair) != 2]:
+        raise InputError(f"An item must be a (source, target) pair or a source string, not {stray[0]!r:.100}.")
+    return Pairs.of(
+        [encode(source, "source") for source, _ in pairs], [encode(target, "target") for _, target in pairs]
+    )
+
+
 @dataclass
 class Lines:
-    """Raw text with its line numbers, from 0. The ids are there if the data did not come as raw text."""
+    """What our datamodule gives for evaluation and prediction: raw text with its line numbers, from 0.
+
+    The ids are there if the data did not come as raw text.
+    """
 
     numbers: list[int]
     sources: list[str]
@@ -55,6 +81,19 @@ class Lines:
     """For each line."""
     source_ids: list[list[int]] = field(default_factory=list)
     target_ids: list[list[int]] = field(default_factory=list)
+
+    @property
+    def all_references(self) -> list[list[str]]:
+        more = self.more_references or [[]] * len(self.references)
+        return [[first, *others] for first, others in zip(self.references, more, strict=True)]
+
+    @classmethod
+    def of(cls, pairs: Pairs, numbers: list[int], vocabulary: Vocabulary) -> "Lines":
+        sources, targets = (
+            [[x for x in row if x != PAD] for row in side.tolist()] for side in (pairs.source, pairs.target)
+        )
+        text = [vocabulary.decode(ids, "source") for ids in sources], [vocabulary.decode(ids) for ids in targets]
+        return cls(numbers, sources=text[0], references=text[1], source_ids=sources, target_ids=targets)
 
 
 @runtime_checkable

@@ -2,38 +2,42 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, Self
 
 import torch
+from pytorch_lightning import Callback
 from torch import Tensor, nn
 
 from lightning_models import kernels
 from lightning_models.distributed import all_ranks_together, from_all_ranks
 from lightning_models.errors import InputError
+from lightning_models.evaluation import Evaluation, Samples
+from lightning_models.metrics import BLEU, CHRF, WeightedMean
 from lightning_models.optim import OptimizerSettings, ScheduleSettings
 from lightning_models.reporting import say, warn, warn_on_this_rank
 from lightning_models.settings import check_range, with_changes
 from lightning_models.storage.atomic import atomic_folder
 from lightning_models.storage.checkpoint import RECORD, RUN_SETTINGS
-from lightning_models.training.accumulation import AccumulationByEpoch
-from lightning_models.training.evaluation import Evaluation
+from lightning_models.training.callbacks import AccumulationByEpoch
+from lightning_models.training.checks import check_batch
+from lightning_models.training.fine_tuning import RowNames
+from lightning_models.training.importing import continuation
 from lightning_models.training.memory_check import fits_in_memory
-from lightning_models.training.module import BaseModule
-from lightning_models.training.persistent import Assets
-from lightning_models.training.weights import RowNames
+from lightning_models.training.module import Mode
+from lightning_models.training.persistent import Assets, PersistentModule
 from lightning_models.transformer import fairseq
 from lightning_models.transformer.architecture import Architecture, FinalNorm, Norm, Positions, Preset, Tying
-from lightning_models.transformer.batch import Lines, Pairs, ParallelData
+from lightning_models.transformer.batch import Lines, Pairs, ParallelData, collate
 from lightning_models.transformer.ctranslate import write_ctranslate2
 from lightning_models.transformer.decoding import Hypothesis, Search
 from lightning_models.transformer.loss import Losses, projected_cross_entropy
 from lightning_models.transformer.network import TransformerNetwork
-from lightning_models.transformer.scores import Evaluated, bleu_metric, evaluate
 from lightning_models.transformer.translator import Speed, Translator, checked_text, report_limits
 from lightning_models.transformer.vocabulary import PAD, SIDES, Vocabulary
 
@@ -41,7 +45,7 @@ _OPTIMIZER = OptimizerSettings(name="adamw", lr=5e-4, betas=(0.9, 0.98))
 _SCHEDULE = ScheduleSettings(name="inverse_sqrt", warmup_steps=4000)
 
 
-class Transformer(BaseModule[Architecture]):
+class Transformer(PersistentModule[Architecture]):
     """Translation with the Transformer of Vaswani et al. (2017).
 
     Args:
@@ -60,11 +64,13 @@ class Transformer(BaseModule[Architecture]):
         positions: The kind of position vectors.
         max_positions: The most tokens in a sentence, on either side.
         attention_bias: Whether the attention's projections have biases.
+        vocabulary: From Python, the subwords of both languages. Null takes them from the data.
         label_smoothing: The probability that is spread evenly over all ids.
         optimizer: The optimiser.
         schedule: The learning-rate schedule.
         update_freq: The batches in an update for each epoch, the last repeating. Empty leaves it to the Trainer.
         monitor: The validation score that picks `best.ckpt` and stops training: val/bleu, val/chrf or val/loss.
+        monitor_mode: Whether less or more of it is better. It is needed only for a score of your own.
         beam: How many hypotheses the search keeps.
         lenpen: Scores are divided by the length to this power, so more gives longer translations.
         unkpen: What is subtracted from the log-probability of `<unk>`.
@@ -91,7 +97,9 @@ class Transformer(BaseModule[Architecture]):
     name = "transformer"
     export_formats = ("ctranslate2", "safetensors")
     adjustable = ("dropout", "attention_dropout", "activation_dropout")
-    tables = ("embedding", "output")
+    in_memory = ("vocabulary",)
+    score_modes = MappingProxyType({"val/bleu": "max", "val/chrf": "max", "val/loss": "min", "val/nll": "min"})
+    adamw_parts = ("embedding", "output")
     has_fixed_shapes = False
     loss_unit = math.log(2)  # Bits per token, as the originals report it.
     network: TransformerNetwork
@@ -115,11 +123,13 @@ class Transformer(BaseModule[Architecture]):
         positions: Positions | None = None,
         max_positions: int | None = None,
         attention_bias: bool | None = None,
+        vocabulary: Vocabulary | None = None,
         label_smoothing: float = 0.1,
         optimizer: OptimizerSettings = _OPTIMIZER,
         schedule: ScheduleSettings = _SCHEDULE,
         update_freq: Sequence[int] = (),
         monitor: str = "val/bleu",
+        monitor_mode: Mode | None = None,
         beam: int = Search.beam,
         lenpen: float = Search.lenpen,
         unkpen: float = Search.unkpen,
@@ -163,32 +173,48 @@ class Transformer(BaseModule[Architecture]):
             architecture,
             optimizer=with_changes(_OPTIMIZER, optimizer),
             schedule=with_changes(_SCHEDULE, schedule),
-            scores={"bleu": "max", "chrf": "max", "loss": "min", "nll": "min"},
             monitor=monitor,
+            monitor_mode=monitor_mode,
             init_from=init_from,
-            keep_assets=not new_vocabulary,
+            keep_assets=not new_vocabulary and vocabulary is None,
             freeze=freeze,
         )
         self.label_smoothing = label_smoothing
         check_range(self, "label_smoothing", low=0, below=1)
-        self.accumulation = AccumulationByEpoch(update_freq)
-        draws = sampling, sampling_topk, sampling_temperature, sampling_seed
+        self._accumulation = [AccumulationByEpoch(update_freq)] if update_freq else []
         self.search = Search(
-            beam, 1, lenpen, unkpen, unnormalized, min_len, max_len_a, max_len_b, no_early_stop, *draws
+            beam=beam,
+            lenpen=lenpen,
+            unkpen=unkpen,
+            unnormalized=unnormalized,
+            min_len=min_len,
+            max_len_a=max_len_a,
+            max_len_b=max_len_b,
+            no_early_stop=no_early_stop,
+            sampling=sampling,
+            sampling_topk=sampling_topk,
+            sampling_temperature=sampling_temperature,
+            sampling_seed=sampling_seed,
         )
         self.int8, self.prefix_size, self.previews, self._speed = int8, prefix_size, previews, Speed()
         check_range(self, "prefix_size", "previews", low=0)
         self._ensemble = self._members(ensemble)  # In a plain list, so that they stay out of the state dict.
-        self.hparams["ensemble"] = []  # A checkpoint must never need other files.
-        self.bleu_lowercase, self.bleu_tokenizer = bleu_lowercase, bleu_tokenizer
-        bleu_metric(None, bleu_tokenizer, bleu_lowercase)  # A wrong name fails now, and not after an epoch.
+        self.pin_hparams(ensemble=[], vocabulary=None)  # A checkpoint needs no other file, and has the vocabulary.
+        self.evaluation = Evaluation(
+            bleu=BLEU(tokenizer=bleu_tokenizer, lowercase=bleu_lowercase),
+            chrf=CHRF(bleu_lowercase),
+            loss=WeightedMean(),
+            nll=WeightedMean(),
+        )
+        if vocabulary is not None:
+            self._build_network({"vocabulary": vocabulary.to_plain(), "languages": None})
 
     @classmethod
     def _import_original(cls, path: str | os.PathLike[str], **settings: Any) -> tuple[Self, dict[str, Any]]:
         original = fairseq.read(Path(path), settings)
         assets = {"vocabulary": original.vocabulary.to_plain(), "languages": original.languages}
         model = cls.with_weights(original.settings, assets, original.weights, path)
-        checkpoint = model.continuation_checkpoint(original.run.position, original.optimizer_states)
+        checkpoint = continuation(model.to_checkpoint(), original.run.position, original.optimizer_states)
         checkpoint[RECORD] |= {"plateau": asdict(original.run.plateau), RUN_SETTINGS: original.run.run_settings()}
         return model, checkpoint | {"datamodule_hyper_parameters": original.run.data_settings()}
 
@@ -197,7 +223,7 @@ class Transformer(BaseModule[Architecture]):
             return None
         return {"vocabulary": vocabulary.to_plain(), "languages": list(datamodule.languages)}
 
-    def _build(self, assets: Assets) -> None:
+    def _create_network(self, assets: Assets, fresh: bool) -> None:
         self.vocabulary = Vocabulary.from_plain(assets["vocabulary"])
         source, target = self.vocabulary.source_symbols, self.vocabulary.target_symbols
         if self.architecture.tie_embeddings == "all" and source != target:
@@ -221,22 +247,29 @@ class Transformer(BaseModule[Architecture]):
         return tuple(self.assets["languages"]) if self.assets and self.assets["languages"] else None
 
     def _data_languages(self) -> tuple[str, str] | None:
-        datamodule = getattr(self.trainer, "datamodule", None)
+        datamodule = getattr(self.attached_trainer, "datamodule", None)
         return datamodule.languages if isinstance(datamodule, ParallelData) else self.languages
+
+    @property
+    def collate_fn(self) -> Callable[[Sequence[Any]], Pairs]:
+        """`collate` with this model's vocabulary, for a `DataLoader` of your own."""
+        self.require_network()
+        return partial(collate, vocabulary=self.vocabulary)
+
+    def configure_callbacks(self) -> list[Callback]:
+        return [*super().configure_callbacks(), *self._accumulation]
 
     def on_fit_start(self) -> None:
         if self._ensemble:
             raise InputError("An ensemble translates, and cannot be trained. Leave out --model.ensemble.")
-        super().on_fit_start()
         if self.assets is not None and (languages := self._data_languages()):  # Fine-tuning may change them.
             self.assets = self.assets | {"languages": list(languages)}
 
     def on_train_start(self) -> None:
-        super().on_train_start()
         datamodule = getattr(self.trainer, "datamodule", None)
         with all_ranks_together():
             for pairs in datamodule.largest_batches() if isinstance(datamodule, ParallelData) else ():
-                if not fits_in_memory(self.trainer, self._mean_loss, pairs.to(self.device)):
+                if not fits_in_memory(self.trainer, self._loss_per_token, pairs.to(self.device)):
                     rows, length = len(pairs.source), max(pairs.source.shape[1], pairs.target.shape[1])
                     raise InputError(
                         f"Out of memory on the largest batch, of {rows:,} pairs of {length:,} tokens, which is tried "
@@ -250,7 +283,7 @@ class Transformer(BaseModule[Architecture]):
     def compiled_parts(self) -> list[nn.Module]:
         return [*self.network.encoder.layers, *self.network.decoder.layers]
 
-    def _mean_loss(self, pairs: Pairs) -> Tensor:
+    def _loss_per_token(self, pairs: Pairs) -> Tensor:
         return self._losses(pairs).total / pairs.target_tokens
 
     def forward(self, source: Tensor, previous: Tensor) -> Tensor:
@@ -264,39 +297,71 @@ class Transformer(BaseModule[Architecture]):
         return projected_cross_entropy(states, self.network.output.weight, pairs.target, self.label_smoothing)
 
     def training_step(self, batch: Pairs, batch_idx: int) -> Tensor:
-        return self.weigh_by_count(self._losses(batch).total, (batch.target != PAD).sum())
+        check_batch(batch, Pairs)
+        return self.mean_loss(self._losses(batch).total, (batch.target != PAD).sum())
 
-    def batch_counts(self, batch: Pairs) -> dict[str, int]:
-        return {"items": len(batch.target), "tokens": batch.target_tokens}
+    def validation_step(self, batch: Lines | Pairs, batch_idx: int, dataloader_idx: int = 0) -> list[str]:  # type: ignore[override]
+        """Updates BLEU, chrF and the losses, and returns the translations."""
+        self.require_network()
+        results, lines = self.evaluation[dataloader_idx], self._as_lines(batch, dataloader_idx)
+        sources = lines.source_ids or self.vocabulary.encode(lines.sources, "source")
+        targets = lines.target_ids or self.vocabulary.encode(lines.references, "target")
 
-    def evaluate_batch(self, batch: Lines) -> dict[int, Evaluated]:
-        sources = batch.source_ids or self.vocabulary.encode(batch.sources, "source")
-        targets = batch.target_ids or self.vocabulary.encode(batch.references, "target")
         limit = self.architecture.max_positions  # The loss of a longer line is that of its beginning.
         losses = self._losses(Pairs.of(*([ids[:limit] for ids in side] for side in (sources, targets))).to(self.device))
-        sums = torch.stack([losses.smoothed.sum(1), losses.nll.sum(1)], dim=1).tolist()
+        lengths = torch.tensor(
+            [[len(source), min(len(target), limit)] for source, target in zip(sources, targets, strict=True)]
+        )
+        tokens = lengths[:, 1] * (lengths > 1).any(1)  # A pair of blank lines does not count.
+        for name, values in (("loss", losses.smoothed), ("nll", losses.nll)):
+            results.metrics[name].update(
+                values.sum(1).cpu().double() / lengths[:, 1] / self.loss_unit, tokens, lines.numbers
+            )
+
         with self._translator({}, self._speed) as translator:
             translations = translator.translate(sources, [ids[: min(self.prefix_size, limit)] for ids in targets])
-        records = {}
-        for row, number in enumerate(batch.numbers):
-            is_blank = len(sources[row]) == len(targets[row]) == 1
-            loss, nll, tokens = (0.0, 0.0, 0) if is_blank else (*sums[row], min(len(targets[row]), limit))
-            references = [batch.references[row], *(batch.more_references[row] if batch.more_references else ())]
-            records[number] = Evaluated(number, batch.sources[row], references, translations[row], loss, nll, tokens)
-        return records
+        texts, languages = [translation.text for translation in translations], self._data_languages()
+        results.metrics.bleu.language = languages[1] if languages else None
+        for name in ("bleu", "chrf"):
+            results.metrics[name].update(texts, lines.all_references, lines.numbers)
+        results.log(self)
+        shown = zip(lines.numbers, lines.sources, translations, lines.references, strict=True)
+        results.outputs |= dict(zip(lines.numbers, shown, strict=True))
+        return texts
 
-    def score(self, records: list[Evaluated]) -> Evaluation:
-        if not self.trainer.sanity_checking:
-            report_limits([record.translation for record in records], (record.number for record in records), warn)
-        languages = self._data_languages()
-        bleu = bleu_metric(languages[1] if languages else None, self.bleu_tokenizer, self.bleu_lowercase)
-        return evaluate(records, bleu, self.loss_unit, self.previews)
+    test_step = validation_step  # type: ignore[assignment]
 
-    def predict_step(self, batch: Lines, batch_idx: int) -> list[str]:
+    def on_validation_epoch_end(self) -> None:
+        for results in self.evaluation:
+            if not (outputs := results.gather_outputs()):
+                continue
+            numbers, _, translations, _ = zip(*outputs, strict=True)
+            if not self.trainer.sanity_checking:
+                report_limits(translations, numbers, warn)
+            results.samples = Samples(predictions=[translation.text for translation in translations])
+            results.samples.preview = "\n\n".join(
+                f"source:      {source}\ntranslation: {translation.text}\nreference:   {reference}"
+                for _, source, translation, reference in outputs[: self.previews]
+            )
+            for name in ("bleu", "chrf"):
+                results.metrics[name].compute()
+                results.samples.notes[f"{name}_signature"] = results.metrics[name].signature
+
+    on_test_epoch_end = on_validation_epoch_end
+
+    def predict_step(self, batch: Lines | Pairs, batch_idx: int, dataloader_idx: int = 0) -> list[str]:
         with self._translator({}, self._speed) as translator:
-            translations = translator.translate(batch.source_ids or self.vocabulary.encode(batch.sources, "source"))
-        report_limits(translations, batch.numbers, warn_on_this_rank)
+            lines = self._as_lines(batch, dataloader_idx)
+            translations = translator.translate(lines.source_ids or self.vocabulary.encode(lines.sources, "source"))
+        report_limits(translations, lines.numbers, warn_on_this_rank)
         return [translation.text for translation in translations]
+
+    def _as_lines(self, batch: Lines | Pairs, dataloader_idx: int) -> Lines:
+        if isinstance(batch, Lines):
+            return batch
+        check_batch(batch, Pairs)
+        numbers, _ = self.evaluation[dataloader_idx].number_items(len(batch.source))
+        return Lines.of(batch, numbers, self.vocabulary)
 
     def _report_speed(self) -> None:
         speed, self._speed = Speed.over_ranks(from_all_ranks(self._speed)), Speed()
@@ -318,7 +383,8 @@ class Transformer(BaseModule[Architecture]):
             networks = [self.network, *(model.to(self.device).network for model in others)]
             if changes.pop("int8", self.int8):
                 networks = [kernels.in_int8(network) for network in networks]
-            is_in_training = self._is_fitting and not self.trainer.state.stopped
+            trainer = self.attached_trainer
+            is_in_training = trainer is not None and trainer.state.fn == "fit" and not trainer.state.stopped
             yield Translator(networks, self.vocabulary, with_changes(self.search, changes), speed, is_in_training)
 
     @staticmethod

@@ -2,16 +2,25 @@
 
 import io
 from collections import Counter
+from collections.abc import Iterable
 
 from sentencepiece import SentencePieceTrainer
 
 from lightning_models.errors import InputError
-from lightning_models.transformer.vocabulary import BOS, EOS, PAD, SPECIAL_SYMBOLS, UNK
+from lightning_models.transformer.vocabulary import BOS, EOS, PAD, SPECIAL_SYMBOLS, UNK, Vocabulary
 
 _BYTE_PIECES = 256
 _BYTE_FALLBACK_FROM = 512  # In a smaller vocabulary, the bytes would crowd out the subwords.
 _MAX_SHARE_OF_CHARACTERS = 0.9
 _CHUNK = 1000  # Sentencepiece skips long lines, and its BPE trainer aborts on a very long word.
+
+
+def learn_vocabulary(sentences: Iterable[str], size: int = 32_000) -> Vocabulary:
+    """A vocabulary of at most `size` subwords, for both languages, from raw text in both."""
+    text = [] if isinstance(sentences, str) else list(sentences)
+    if not all(isinstance(sentence, str) for sentence in text) or not any(map(str.strip, text)):
+        raise InputError("learn_vocabulary takes a list of sentences as strings: the sources and the targets.")
+    return Vocabulary.from_sentencepiece(learn_subwords(text, size))
 
 
 def learn_subwords(sentences: list[str], size: int) -> bytes:

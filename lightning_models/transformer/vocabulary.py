@@ -51,8 +51,13 @@ class Vocabulary:
     @classmethod
     def from_plain(cls, stored: dict[str, Any]) -> "Vocabulary":
         model, moses = stored["sentencepiece"], stored["moses"]
-        tokenizer = model and model.encode("latin-1"), stored["bpe_codes"], moses and Moses(**moses)
-        return cls(stored["source_symbols"], stored["target_symbols"], *tokenizer)
+        return cls(
+            source_symbols=stored["source_symbols"],
+            target_symbols=stored["target_symbols"],
+            sentencepiece=model and model.encode("latin-1"),
+            bpe_codes=stored["bpe_codes"],
+            moses=moses and Moses(**moses),
+        )
 
     @cached_property
     def digest(self) -> str:

@@ -1,14 +1,25 @@
-"""What the vocoders' datamodules hand to their models. Lightning moves the tensors to the device, but no arrays."""
+"""The vocoders' batches. Lightning moves the tensors to the device, but no arrays."""
 
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from lightning_models.audio.arrays import as_mel, as_waveform
+from lightning_models.audio.files import read_audio
+from lightning_models.audio.spectra import Features
+from lightning_models.errors import InputError
 
 
 class Segments(NamedTuple):
-    """A training batch."""
+    """A batch of clips with their mels."""
 
     mel: Tensor
     """[batch, bands, frames]"""
@@ -21,10 +32,48 @@ class Segments(NamedTuple):
     bins: Tensor | None = None
     """How many of each item's lowest bins are to be learnt from, if not all are."""
 
+    @property
+    def counts(self) -> dict[str, int]:
+        return {"items": len(self.mel), "samples": self.samples}
+
+    def frames(self) -> list[int]:
+        return [self.mel.shape[2]] * len(self.mel) if self.lengths is None else [int(x) for x in self.lengths]
+
+
+def read_item(item: Any, features: Features) -> tuple[Tensor | None, Tensor | None]:
+    """The mel and the waveform that an item brings: it is a path, a waveform, a (mel, waveform) pair or a mel."""
+    if isinstance(item, tuple) and len(item) == 2:
+        mel, audio = as_mel(item[0], features.n_mels), read_item(item[1], features)[1]
+        if audio is None or mel.dim() != 2 or abs(mel.shape[1] - features.count_frames(len(audio))) > 1:
+            raise InputError(
+                f"A pair must be one mel and its waveform, with a frame for each {features.hop_length} samples."
+            )
+        return torch.cat([mel, mel[:, -1:]], 1)[:, : features.count_frames(len(audio))], audio  # Programs differ there.
+    if isinstance(item, str | os.PathLike):
+        return None, torch.from_numpy(read_audio(Path(item), features.sample_rate))
+    if np.ndim(item) == 2 and features.n_mels in np.shape(item):
+        return as_mel(item, features.n_mels), None
+    if (samples := as_waveform(item).squeeze()).ndim != 1:
+        raise InputError(
+            f"An item is {list(samples.shape)}. Give a mono waveform, or a mel of {features.n_mels} bands."
+        )
+    return None, torch.from_numpy(samples)
+
+
+def padded(mels: Sequence[Tensor], targets: Sequence[Tensor | None], features: Features, fill: float) -> Segments:
+    """Of [bands, frames] each, which are filled up with `fill`, and of targets whose first axis is time."""
+    frames = [mel.shape[1] for mel in mels]
+    mel = torch.stack([F.pad(mel, (0, max(frames) - mel.shape[1]), value=fill) for mel in mels])
+    known = [target for target in targets if target is not None]
+    target = pad_sequence(known, batch_first=True) if len(known) == len(mels) else torch.empty(len(mels), 0)
+    return Segments(
+        mel, target, None if min(frames) == max(frames) else np.array(frames), sum(frames) * features.hop_length
+    )
+
 
 @dataclass
 class Clip:
-    """One item to evaluate or to vocode."""
+    """What our datamodules give for evaluation and prediction: one whole recording, or one mel."""
 
     number: int
     name: str
@@ -34,6 +83,8 @@ class Clip:
     """The recording, when it is to be scored."""
     samples: int | None = None
     """How long the result should be, when the mel was made from a recording."""
+    magnitude: Tensor | None = None
+    """[frames, bins], where a batch for the post-net brings that in place of the recording."""
 
 
 class Vocoded(NamedTuple):

@@ -2,10 +2,10 @@
 
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from types import MappingProxyType
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -15,13 +15,14 @@ from lightning_models.audio.arrays import as_mel, as_waveform, check_mel
 from lightning_models.audio.files import fitted, read_audio, resample
 from lightning_models.audio.spectra import Features
 from lightning_models.errors import InputError
+from lightning_models.evaluation import Evaluation, Samples, SetResults, Sound
+from lightning_models.metrics import MelDistance, WeightedMean
 from lightning_models.reporting import warn_on_this_rank
-from lightning_models.training.evaluation import Evaluation, Sound
-from lightning_models.training.module import BaseModule
+from lightning_models.training.checks import check_batch
+from lightning_models.training.persistent import PersistentModule
 from lightning_models.vocoding.batch import Clip, Segments, Vocoded
-from lightning_models.vocoding.pictures import draw_spectrograms
+from lightning_models.vocoding.plots import draw_spectrograms
 
-VOCODER_SCORES: dict[str, Literal["min", "max"]] = {"loss": "min", "mel_distance": "min"}
 _Architecture = TypeVar("_Architecture", bound=Any)
 _PREVIEW_LINES = 5
 OTHER_SETTINGS = (
@@ -29,21 +30,16 @@ OTHER_SETTINGS = (
 )
 
 
-@dataclass(frozen=True)
-class _Evaluated:
-    name: str
-    loss: float
-    count: int
-    distance: float
-    frames: int
-    sounds: dict[str, Sound]
-    panels: dict[str, np.ndarray]
+def vocoder_evaluation() -> Evaluation:
+    return Evaluation(loss=WeightedMean(), mel_distance=MelDistance())
 
 
-class Vocoder(BaseModule[_Architecture]):
-    """A model adds `training_step`, `_resynthesise` and `_clip_loss`. Its architecture has the field `features`."""
+class Vocoder(PersistentModule[_Architecture]):
+    """A model adds its steps and `_resynthesise`. Its architecture has the field `features`."""
 
+    score_modes = MappingProxyType({"val/loss": "min", "val/mel_distance": "min"})
     previews: int
+    evaluation: Evaluation
 
     @property
     def features(self) -> Features:
@@ -57,10 +53,6 @@ class Vocoder(BaseModule[_Architecture]):
 
     def _resynthesise(self, mel: Tensor) -> Tensor:
         """[samples] for [bands, frames], with the model's own settings."""
-        raise NotImplementedError
-
-    def _clip_loss(self, mel: Tensor, audio: Tensor) -> tuple[Tensor, int]:
-        """A whole clip's mean loss, and how many samples or frames that is over. `audio` is on the CPU."""
         raise NotImplementedError
 
     def mel(self, audio: Any, sample_rate: int | None = None) -> Tensor:
@@ -103,38 +95,68 @@ class Vocoder(BaseModule[_Architecture]):
                 place += len(piece)
         return batch
 
-    def batch_counts(self, batch: Segments) -> dict[str, int]:
-        return {"items": len(batch.mel), "samples": batch.samples}
+    def _clips(self, batch: Clip | Segments, dataloader_idx: int) -> list[Clip]:
+        """The clips of either kind of batch, without their padding."""
+        if isinstance(batch, Clip):
+            return [batch]
+        check_batch(batch, Segments)
+        numbers, _ = self.evaluation[dataloader_idx].number_items(len(batch.mel))
+        clips, hop = [], self.features.hop_length
+        for number, mel, target, frames in zip(numbers, batch.mel, batch.target, batch.frames(), strict=True):
+            clips.append(clip := Clip(number, f"item {number}", mel[:, :frames]))
+            if target.dim() == 2:
+                clip.magnitude = target[:frames]
+            elif len(target):  # Only the last frame's samples may be padding.
+                clip.audio = target[: max(frames - 1, 1) * hop].float().cpu().numpy()
+                clip.mel = mel[:, : self.features.count_frames(len(clip.audio))]
+            else:
+                raise InputError("This batch has mels alone, and scoring needs their recordings. Give those too.")
+        return clips
 
-    def evaluate_batch(self, batch: Clip) -> dict[int, _Evaluated]:
-        assert batch.audio is not None
-        recording = torch.from_numpy(batch.audio)
-        loss, count = self._clip_loss(batch.mel, recording)
+    def _score_clip(self, clip: Clip, loss: Tensor, count: int, results: SetResults) -> Tensor:
+        """Updates the metrics with the clip's mean `loss` over `count` and with its resynthesis, which it returns."""
         # An untrained flow can give any number. What is scored is what a file could hold.
-        result = fitted(self._resynthesise(batch.mel).nan_to_num().clamp(-1, 1).cpu().numpy(), len(recording))
-        wanted, found = self.features.mel(torch.stack([recording, torch.from_numpy(result)]))
-        sounds, panels = {}, {}
-        if batch.number < self.previews:
-            sounds["recording"] = Sound(batch.audio, self.sample_rate, is_fixed=True)
-            sounds["resynthesis"] = Sound(result, self.sample_rate)
-            panels = {"recording": wanted.numpy(), "resynthesis": found.numpy()}
-        distance = float((wanted - found).abs().mean())
-        return {batch.number: _Evaluated(batch.name, float(loss), count, distance, wanted.shape[1], sounds, panels)}
+        audio = self._resynthesise(clip.mel).nan_to_num().clamp(-1, 1).cpu().numpy()
+        if clip.audio is None:
+            audio = fitted(audio, max((clip.mel.shape[1] - 1) * self.features.hop_length, 1))
+            wanted, found = clip.mel.float().cpu(), self.features.mel(torch.from_numpy(audio))
+        else:
+            audio = fitted(audio, len(clip.audio))
+            wanted, found = self.features.mel(torch.from_numpy(np.stack([clip.audio, audio])))
+        results.metrics.loss.update([float(loss)], [count], [clip.number])
+        results.metrics.mel_distance.update(found, wanted, [clip.number])
+        samples = Samples(preview=f"{clip.name}\tloss {loss:.4f}\tmel distance {(wanted - found).abs().mean():.4f}")
+        if clip.number < self.previews:
+            if clip.audio is not None:
+                samples.sounds["recording"] = Sound(clip.audio, self.sample_rate, is_fixed=True)
+            samples.sounds["resynthesis"] = Sound(audio, self.sample_rate)
+            samples.images["mels"] = partial(
+                draw_spectrograms, {"recording": wanted.numpy(), "resynthesis": found.numpy()}
+            )
+        results.outputs[clip.number] = samples
+        return torch.from_numpy(audio)
 
-    def score(self, records: list[_Evaluated]) -> Evaluation:
-        scores = {
-            "loss": sum(r.loss * r.count for r in records) / sum(r.count for r in records),
-            "mel_distance": sum(r.distance * r.frames for r in records) / sum(r.frames for r in records),
-        }
-        lines = [f"{r.name}\tloss {r.loss:.4f}\tmel distance {r.distance:.4f}" for r in records]
-        evaluation = Evaluation(scores, preview="\n".join(lines[:_PREVIEW_LINES]), predictions=lines)
-        for number, record in enumerate(records[: self.previews]):
-            evaluation.sounds |= {f"{number}-{label}": sound for label, sound in record.sounds.items()}
-            evaluation.pictures[f"{number}-mels"] = partial(draw_spectrograms, record.panels)
-        return evaluation
+    def on_validation_epoch_end(self) -> None:
+        for results in self.evaluation:
+            clips = results.gather_outputs()
+            lines = [clip.preview for clip in clips]
+            results.samples = Samples(preview="\n".join(lines[:_PREVIEW_LINES]), predictions=lines)
+            for number, clip in enumerate(clips):
+                results.samples.sounds |= {f"{number}-{label}": sound for label, sound in clip.sounds.items()}
+                results.samples.images |= {f"{number}-{label}": draw for label, draw in clip.images.items()}
 
-    def predict_step(self, batch: Clip, batch_idx: int) -> Vocoded:
-        audio = self._resynthesise(batch.mel).cpu().numpy()
-        if not np.isfinite(audio).all():
-            raise InputError(f"{batch.name} gives audio that is not finite. {OTHER_SETTINGS}")
+    on_test_epoch_end = on_validation_epoch_end
+
+    def predict_step(self, batch: Clip | Segments, batch_idx: int, dataloader_idx: int = 0) -> Vocoded | list[Tensor]:
+        """For `Segments`, each item's waveform."""
+        if not isinstance(batch, Clip):
+            check_batch(batch, Segments)
+            mels = (mel[:, :frames] for mel, frames in zip(batch.mel, batch.frames(), strict=True))
+            return [self._finite_audio(mel, f"Item {row} of batch {batch_idx}") for row, mel in enumerate(mels)]
+        audio = self._finite_audio(batch.mel, batch.name).numpy()
         return Vocoded(batch.number, fitted(audio, batch.samples or len(audio)))
+
+    def _finite_audio(self, mel: Tensor, name: str) -> Tensor:
+        if not (audio := self._resynthesise(mel).cpu()).isfinite().all():
+            raise InputError(f"{name} gives audio that is not finite. {OTHER_SETTINGS}")
+        return audio

@@ -1,7 +1,8 @@
 """WaveGlow's LightningModule."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,11 +15,15 @@ from lightning_models.errors import InputError
 from lightning_models.optim import OptimizerSettings, ScheduleSettings
 from lightning_models.settings import check_range, plain, with_changes
 from lightning_models.storage.onnx_graphs import Graph, write_onnx
+from lightning_models.training.checks import check_batch
+from lightning_models.training.importing import continuation
+from lightning_models.training.module import Mode
 from lightning_models.training.persistent import Assets
-from lightning_models.vocoding.batch import Segments
-from lightning_models.vocoding.module import VOCODER_SCORES, Vocoder
+from lightning_models.vocoding.batch import Clip, Segments
+from lightning_models.vocoding.module import Vocoder, vocoder_evaluation
 from lightning_models.waveglow import checkpoint_import
 from lightning_models.waveglow.architecture import Architecture
+from lightning_models.waveglow.batch import collate
 from lightning_models.waveglow.features import WaveGlowFeatures
 from lightning_models.waveglow.inference import Sampling, Synthesizer
 from lightning_models.waveglow.network import Encoded, WaveGlowNetwork
@@ -43,7 +48,8 @@ class WaveGlow(Vocoder[Architecture]):
         upsample_kernel: The length of the upsampler's kernel. Null means `features.win_length`.
         encoder_channels: Replace the original's upsampler with a small encoder of this width, and model the audio
             relative to the mel's loudness. A small network then learns far sooner. Null is the original's network.
-        recompute: Run each flow again in the backward pass, and so keep a tenth of the activations.
+        recompute: Gradient checkpointing: each flow runs again in the backward pass, which keeps a tenth
+            of the activations.
         training_sigma: The deviation of the noise that the loss assumes.
         sigma: The deviation of the noise in inference. A fully trained model sounds cleaner at about 0.6.
         denoise: The strength of the denoiser in inference, such as 0.01 or 0.1. Zero turns it off.
@@ -51,6 +57,7 @@ class WaveGlow(Vocoder[Architecture]):
         optimizer: The optimiser.
         schedule: The learning-rate schedule.
         monitor: The validation score that picks `best.ckpt` and stops training: val/loss or val/mel_distance.
+        monitor_mode: Whether less or more of it is better. It is needed only for a score of your own.
         previews: How many evaluated clips are saved as sound and pictures.
         init_from: A checkpoint to fine-tune. Its architecture and features are used.
         freeze: Parts of parameter names that are not trained, such as `conditioner`.
@@ -58,7 +65,7 @@ class WaveGlow(Vocoder[Architecture]):
 
     name = "waveglow"
     export_formats = ("onnx", "safetensors")
-    tables = ("mix", "start", "end")
+    adamw_parts = ("mix", "start", "end")
     nominal_count = 12
     network: WaveGlowNetwork
 
@@ -83,38 +90,54 @@ class WaveGlow(Vocoder[Architecture]):
         optimizer: OptimizerSettings = _OPTIMIZER,
         schedule: ScheduleSettings = _SCHEDULE,
         monitor: str = "val/loss",
+        monitor_mode: Mode | None = None,
         previews: int = 2,
         init_from: str | Path | None = None,
         freeze: Sequence[str] = (),
     ) -> None:
-        features = with_changes(_FEATURES, features)
-        sizes = flows, layers, channels, kernel_size, group, early_every, early_size
+        architecture = Architecture(
+            features=with_changes(_FEATURES, features),
+            flows=flows,
+            layers=layers,
+            channels=channels,
+            kernel_size=kernel_size,
+            group=group,
+            early_every=early_every,
+            early_size=early_size,
+            upsample_kernel=upsample_kernel,
+            encoder_channels=encoder_channels,
+        )
         super().__init__(
-            Architecture(features, *sizes, upsample_kernel, encoder_channels),
+            architecture,
             optimizer=with_changes(_OPTIMIZER, optimizer),
             schedule=with_changes(_SCHEDULE, schedule),
-            scores=VOCODER_SCORES,
             monitor=monitor,
+            monitor_mode=monitor_mode,
             init_from=init_from,
-            keep_assets=False,
             freeze=freeze,
         )
-        self.hparams.update(features=plain(self.features))
+        self.pin_hparams(features=self.features)
         self.recompute, self.training_sigma, self.previews = recompute, training_sigma, previews
         check_range(self, "training_sigma", low=1e-6)
         check_range(self, "previews", low=0)
-        self.sampling = Sampling(sigma, denoise, sampling_seed)
-        self._voice: Synthesizer | None = None
-        self._adopt({})
+        self.sampling = Sampling(sigma=sigma, denoise=denoise, seed=sampling_seed)
+        self._synthesizer: Synthesizer | None = None
+        self.evaluation = vocoder_evaluation()
+        self._build_network({})
 
     @classmethod
     def _import_original(cls, path: str | os.PathLike[str], **settings: Any) -> tuple[Self, dict[str, Any]]:
         original = checkpoint_import.read(Path(path), settings)
         model = cls.with_weights(original.settings, {}, original.weights, path)
-        return model, model.continuation_checkpoint(original.position, original.optimizer_states)
+        return model, continuation(model.to_checkpoint(), original.position, original.optimizer_states)
 
-    def _build(self, assets: Assets) -> None:
+    def _create_network(self, assets: Assets, fresh: bool) -> None:
         self.network = WaveGlowNetwork(self.architecture, recompute=self.recompute)
+
+    @property
+    def collate_fn(self) -> Callable[[Sequence[Any]], Segments]:
+        """`collate` with this model's features, for a `DataLoader` of your own."""
+        return partial(collate, features=self.architecture.features)
 
     def forward(self, audio: Tensor, mel: Tensor) -> Encoded:
         """The noise `z` for [batch, samples] and [batch, bands, frames], with `log_det` and `loss(sigma)`."""
@@ -133,22 +156,32 @@ class WaveGlow(Vocoder[Architecture]):
         return [flow.wavenet for flow in self.network.each_flow()]
 
     def training_step(self, batch: Segments, batch_idx: int) -> Tensor:
+        check_batch(batch, Segments)
         loss = self.forward(batch.target, batch.mel).loss(self.training_sigma)
-        return self.weigh_by_count(loss * len(batch.mel), len(batch.mel))
+        return self.mean_loss(loss * len(batch.mel), len(batch.mel))
 
-    def _clip_loss(self, mel: Tensor, audio: Tensor) -> tuple[Tensor, int]:
-        return self.forward(audio[None].to(self.device), mel[None]).loss(self.training_sigma), len(audio)
+    def validation_step(self, batch: Clip | Segments, batch_idx: int, dataloader_idx: int = 0) -> list[Tensor]:  # type: ignore[override]
+        """Updates the loss and the mel distance, and returns each clip's resynthesis."""
+        results, resyntheses = self.evaluation[dataloader_idx], []
+        for clip in self._clips(batch, dataloader_idx):
+            audio = torch.as_tensor(clip.audio, device=self.device)
+            loss = self.forward(audio[None], clip.mel[None]).loss(self.training_sigma)
+            resyntheses.append(self._score_clip(clip, loss, len(audio), results))
+        results.log(self)
+        return resyntheses
+
+    test_step = validation_step  # type: ignore[assignment]
 
     def on_validation_start(self) -> None:
         """The weights stand still during a validation, a test or a prediction, so they are folded once for each."""
-        self._voice = None
+        self._synthesizer = None
 
     on_test_start = on_predict_start = on_validation_end = on_test_end = on_predict_end = on_validation_start
 
     def _resynthesise(self, mel: Tensor) -> Tensor:
-        voice = self._voice = self._voice or Synthesizer(self.network)
+        synthesizer = self._synthesizer = self._synthesizer or Synthesizer(self.network)
         samples = mel.shape[1] * self.features.hop_length
-        return self._joined([mel], samples, lambda _, clip: voice.whole(clip, self.sampling))[0]
+        return self._joined([mel], samples, lambda _, clip: synthesizer.whole(clip, self.sampling))[0]
 
     def _sampling(self, **given: float | None) -> Sampling:
         return with_changes(self.sampling, {name: value for name, value in given.items() if value is not None})
@@ -171,11 +204,11 @@ class WaveGlow(Vocoder[Architecture]):
         """
         sampling = self._sampling(sigma=sigma, denoise=denoise, seed=seed)
         clips, frames, is_batch = self._checked_clips(mel, lengths)
-        z, voice = None if noise is None else self._as_z(noise, len(clips), frames), Synthesizer(self.network)
+        z, synthesizer = None if noise is None else self._as_z(noise, len(clips), frames), Synthesizer(self.network)
         audio = self._joined(
             clips,
             frames * self.features.hop_length,
-            lambda row, clip: voice.whole(clip, sampling, None if z is None else z[row]),
+            lambda row, clip: synthesizer.whole(clip, sampling, None if z is None else z[row]),
         )
         return audio if is_batch else audio[0]
 

@@ -6,56 +6,17 @@ import pytest
 import torch
 from pytorch_lightning import Trainer
 from safetensors.torch import load_file, save_file
-from torchmetrics.image.fid import FrechetInceptionDistance
 
 from lightning_models import BigGAN, InputError
 from lightning_models.biggan import Extractor
 from lightning_models.biggan.extractors import ResNet18
 from lightning_models.biggan.inception import Inception
-from lightning_models.biggan.scores import FeatureSums, diversity, frechet_distance
 from lightning_models.datamodules import BigGANDataModule
+from lightning_models.metrics import FrechetDistance
 from tests.biggan.conftest import QUIET, TINY, tiny
 from tests.biggan.parity import close
 from tests.commands import run, snapshot
 from tests.kits import kit_for
-
-
-def moments(features, labels=None):
-    sums = FeatureSums(2)
-    sums.add(features, torch.zeros(len(features), dtype=torch.long) if labels is None else labels)
-    return sums.moments()
-
-
-@pytest.mark.parametrize("count", [5, 300])
-def test_the_distance_is_that_of_torchmetrics(count):
-    torch.manual_seed(0)
-    real, fake, extractor = (
-        torch.randn(count, 12) @ torch.rand(12, 12),
-        torch.randn(count, 12) + 0.3,
-        torch.nn.Identity(),
-    )
-    extractor.num_features = 12
-    theirs = FrechetInceptionDistance(extractor)
-    theirs.update(real, real=True)
-    theirs.update(fake, real=False)
-    assert frechet_distance(moments(real), moments(fake)) == pytest.approx(float(theirs.compute()), rel=1e-4)
-
-
-def test_the_inception_score_is_the_mean_over_tenths():
-    torch.manual_seed(0)
-    logits, sums = 3 * torch.randn(200, 7), FeatureSums(1)
-    for first in (70, 0, 140):
-        sums.add_logits(logits[first : first + 70], first, 200)
-    shares = logits.softmax(1).view(10, 20, 7)
-    expected = (shares * (shares / shares.mean(1, keepdim=True)).log()).sum(2).mean(1).exp().mean()
-    assert sums.inception_score() == pytest.approx(float(expected), rel=1e-5)
-
-
-def test_diversity_looks_within_classes():
-    labels, scatter = torch.arange(100) % 2, torch.randn(100, 4)
-    real = moments(scatter + 9 * labels[:, None], labels)
-    assert diversity(moments(scatter / 2, labels), real) == pytest.approx(0.5, rel=1e-4)
-    assert diversity(moments(torch.ones(100, 4) * labels[:, None], labels), real) == 0
 
 
 def test_inception_is_tensorflows(reference, tmp_path):
@@ -88,7 +49,10 @@ def test_resnet18_puts_two_halves_of_the_real_pictures_at_their_recorded_distanc
         pytest.skip(str(error))
     records = np.fromfile(reference / "data/cifar10/data_batch_1.bin", np.uint8).reshape(-1, 3073)
     features = torch.cat([network(part)[0] for part in torch.from_numpy(records[:, 1:]).view(-1, 3, 32, 32).split(50)])
-    assert frechet_distance(*map(moments, features.chunk(2))) == pytest.approx(13.8, abs=0.1)
+    distance = FrechetDistance()
+    for half, real in zip(features.chunk(2), (True, False), strict=True):
+        distance.update(half, real)
+    assert float(distance.compute()) == pytest.approx(13.8, abs=0.1)
 
 
 class _Means(Extractor):

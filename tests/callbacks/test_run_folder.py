@@ -1,57 +1,38 @@
-"""The run folder from Python, on a toy model: the foundation knows nothing of any real one."""
+"""The run folder from Python, on a toy model: the callbacks know nothing of any real one."""
 
 import csv
 import json
-from dataclasses import dataclass
 
 import pytest
 import torch
 from filelock import FileLock
 from pytorch_lightning import Callback, Trainer
 
-from lightning_models import InputError
+from lightning_models import BaseModule, InputError
 from lightning_models.callbacks import folder as run_folder
 from lightning_models.callbacks import trainer_arguments
 from lightning_models.datamodules.base import BaseDataModule
 from lightning_models.optim import OptimizerSettings, ScheduleSettings
-from lightning_models.training.evaluation import Evaluation
-from lightning_models.training.module import BaseModule
 from tests.commands import load
 
 LOSSES = [5.0, 3.0, 4.0, 2.0, 2.5, 2.5, 2.5, 1.0, 1.0, 1.0]  # By validation, which comes every two steps.
 
 
-@dataclass(frozen=True)
-class Width:
-    width: int = 1
-
-
 class Toy(BaseModule):
     """Its weight goes up by the learning rate at each step, and its validation loss follows a script."""
 
-    name = "toy"
-
     def __init__(self, **schedule):
-        settings = {"optimizer": OptimizerSettings("sgd", lr=1.0), "schedule": ScheduleSettings(**schedule)}
-        super().__init__(
-            Width(), scores={"loss": "min"}, monitor="val/loss", init_from=None, keep_assets=True, freeze=(), **settings
-        )
-        self._adopt({})
-
-    def _build(self, assets):
+        super().__init__(OptimizerSettings("sgd", lr=1.0), ScheduleSettings(**schedule), monitor="val/loss")
         self.weight = torch.nn.Parameter(torch.zeros(1))
 
     def training_step(self, batch, batch_idx):
-        return self.weigh_by_count(-self.weight.sum(), torch.ones(()))
+        return -self.weight.sum()
 
-    def batch_counts(self, batch):
-        return {"items": 1}
+    def validation_step(self, batch, batch_idx):
+        self.log("val/loss", LOSSES[(self.global_step - 1) // 2], batch_size=1)
 
-    def evaluate_batch(self, batch):
-        return {batch: self.weight.item()}
-
-    def score(self, records):
-        return Evaluation({"loss": LOSSES[(self.global_step - 1) // 2]}, notes={"weight": str(records[0])})
+    def on_validation_epoch_end(self):
+        self.validated_weight = self.weight.item()
 
 
 class Counting(BaseDataModule):
@@ -120,7 +101,7 @@ def test_the_average_is_validated_saved_and_left_in_the_model(averaging, expecte
     fit(max_steps=3, averaging=averaging)
     model = fit(max_steps=4, averaging=averaging).lightning_module
     assert model.weight.item() == load("run", "best")["state_dict"]["weight"].item() == expected
-    assert model.evaluations["val"].notes["weight"] == str(expected)
+    assert model.validated_weight == expected
     assert fit(max_steps=5).lightning_module.weight.item() == 5
 
 

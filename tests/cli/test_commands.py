@@ -3,8 +3,6 @@ import yaml
 
 from lightning_models import Transformer, catalog, load_recipe
 from lightning_models.cli import main
-from lightning_models.cli.parser import build_parser, parse
-from lightning_models.cli.sources import gather
 from tests.commands import assert_same_weights, load, run, snapshot
 from tests.kits import kit_for
 
@@ -24,7 +22,8 @@ def fit(tmp_path):
 
 
 def printed_config(capsys, *args):
-    main([*map(str, args), "--print_config"])
+    with pytest.raises(SystemExit, match="0"):
+        main([*map(str, args), "--print_config"])
     return yaml.safe_load(capsys.readouterr().out)
 
 
@@ -32,11 +31,10 @@ def printed_config(capsys, *args):
 def test_every_recipe_parses_builds_and_takes_a_step(name, tmp_path):
     kit = kit_for(name.split("/")[0])
     kit.write_data(tmp_path / "data", items=24)
-    sources = gather("fit", ["--config", name])
-    limits = parse(build_parser("fit", sources), "fit", sources).trainer
-    assert limits.max_steps >= 60 or limits.max_epochs >= 10
+    limits = load_recipe(name)["trainer"]
+    assert limits.get("max_steps", 0) >= 60 or limits["max_epochs"] >= 10
     one_step = ["--trainer.max_steps", 1, "--trainer.limit_val_batches", 1, "--data.num_workers", 0]
-    device = "simulated" if limits.accelerator == "npu" else "cpu"
+    device = "simulated" if limits.get("accelerator") == "npu" else "cpu"
     run("fit", "--config", name, "--data.data_dir", "data", *kit.reduced, *one_step, device=device).succeeded()
     assert load(tmp_path / "runs" / name)["global_step"] == 1
 
@@ -63,7 +61,8 @@ def test_a_rate_written_with_an_exponent_is_a_number(tmp_path):
 
 
 def test_help_shows_a_recipes_options(capsys):
-    main(["fit", "--config", "transformer/demo", "--help"])
+    with pytest.raises(SystemExit, match="0"):
+        main(["fit", "--config", "transformer/demo", "--help"])
     text = capsys.readouterr().out
     assert all(f"--{name}" in text for name in ("model.optimizer.lr", "data.max_tokens", "stopping.target"))
 

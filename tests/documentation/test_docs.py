@@ -11,10 +11,8 @@ import pytest
 import torch
 
 from lightning_models import catalog, load_recipe
-from lightning_models.cli.parser import build_parser
-from lightning_models.cli.sources import gather
 from lightning_models.settings import flatten
-from tests.commands import ROOT, assert_same_weights, call, load, run
+from tests.commands import ROOT, assert_same_weights, call, load, parser_of, run
 from tests.frozen.surface import PINNED
 from tests.kits import kit_for
 from tests.kits.biggan import drawing
@@ -157,7 +155,7 @@ def test_the_links_options_and_recipes_that_a_page_names_exist(page):
             headings = re.findall(r"^#+ (.*)", linked.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
     for name in [page.stem] if page.stem in catalog.model_names() else catalog.model_names():
-        known |= {*build_parser("fit", gather("fit", ["--model", name])).get_defaults().keys(branches=True)}
+        known |= {*parser_of("fit", "--model", name).get_defaults().keys(branches=True)}
     known |= set(re.findall(r"\.(\w+)", PINNED.read_text())) | {"network", "generator", "discriminator", "averaged"}
     for option in re.findall(r"`(?:--)?((?:model|data|trainer|checkpoint|averaging|stopping)\.[\w.]*\w)[` ]", text):
         assert option in known or option.removeprefix("model.") in known, option

@@ -8,19 +8,29 @@ from pathlib import Path
 
 from lightning_models import catalog
 from lightning_models.cli.commands import SUMMARIES, TRAINER_COMMANDS, command_parser
-from lightning_models.cli.parser import build_parser
-from lightning_models.cli.sources import gather
 from lightning_models.settings import plain
+from tests.commands import parser_of
 
 PINNED = Path(__file__).with_name("surface.txt")
-_PACKAGES = ("datamodules", "datamodules.rawnet2", "callbacks", "optim", "accelerators", "cli")
-_OF_EVERY_MODEL = "load_from_checkpoint from_original save_checkpoint export training_step forward"
+_PACKAGES = ("datamodules", "datamodules.rawnet2", "callbacks", "metrics", "optim", "accelerators", "cli")
+_OF_EVERY_MODEL = (
+    "load_from_checkpoint from_original save_checkpoint export training_step validation_step forward collate_fn"
+)
 _MEMBERS = {
     "Transformer": f"{_OF_EVERY_MODEL} translate generate languages",
     "WaveGlow": f"{_OF_EVERY_MODEL} mel vocode stream sample_rate features",
     "PostNet": f"{_OF_EVERY_MODEL} mel vocode sample_rate features",
     "RawNet2": f"{_OF_EVERY_MODEL} embed verify calibrate threshold sample_rate",
-    "BigGAN": f"{_OF_EVERY_MODEL} sample interpolate take_standing_statistics make_extractor class_names",
+    "BigGAN": f"{_OF_EVERY_MODEL} sample interpolate take_standing_statistics make_extractor class_names"
+    " generator_loss discriminator_loss",
+    "BaseModule": "mean_loss optimizer_for monitor monitor_mode score_modes adamw_parts",
+    "Schedule": "seek observe",
+    **dict.fromkeys(("BLEU", "CHRF"), "update signature"),
+    "EER": "update threshold",
+    **dict.fromkeys(
+        ["MinDCF", "GaussianEER", "FrechetDistance", "Diversity", "InceptionScore", "MelDistance", "WeightedMean"],
+        "update",
+    ),
     "BaseDataModule": "prepare training_batches loader prediction_writer",
     "Vocabulary": "encode decode",
     "Enrolments": "enrol remove identify save load names",
@@ -51,10 +61,12 @@ def _python():
         for name in module.__all__:
             yield f"{module.__name__}.{name}"
             value = getattr(module, name)
+            label = f"{module.__name__.removeprefix('lightning_models').lstrip('.')}.{name}".lstrip(".")
+            if name == "Pictures":  # The released name of `Images`.
+                yield from _arguments(label, value)
             if value in seen or (isinstance(value, type) and issubclass(value, BaseException)):
                 continue
             seen.add(value)
-            label = f"{module.__name__.removeprefix('lightning_models').lstrip('.')}.{name}".lstrip(".")
             yield from _arguments(label, value)
             for member in _MEMBERS.get(name, "").split():
                 found = getattr(value, member)
@@ -66,10 +78,12 @@ def _command_line():
     for command in SUMMARIES.keys() - TRAINER_COMMANDS:
         yield from (f"{command} {action.dest}" for action in command_parser(command)._actions)
     for command in TRAINER_COMMANDS:
-        defaults = build_parser(command, gather(command, [])).get_defaults()
+        defaults = (parser := parser_of(command)).get_defaults()
+        if "--print_config" in parser.format_help():
+            yield f"{command} --print_config=false"
         yield from (f"{command} --{key}{_default(x)}" for key, x in defaults.items() if not key.startswith("trainer."))
     for name in catalog.model_names():
-        for key, value in build_parser("fit", gather("fit", ["--model", name])).get_defaults().items():
+        for key, value in parser_of("fit", "--model", name).get_defaults().items():
             if key.startswith(("model.", "data.")) and key.count(".") > 1:  # The others are constructor arguments.
                 yield f"{name} --{key}{_default(value)}"
 

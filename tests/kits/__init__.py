@@ -8,7 +8,12 @@ import json
 from abc import ABC, abstractmethod
 
 from lightning_models import catalog, load_recipe
-from lightning_models.cli.sources import merged
+
+
+def merged(lower, upper):
+    both = lower.keys() & upper.keys()
+    nested = [name for name in both if isinstance(lower[name], dict) and isinstance(upper[name], dict)]
+    return lower | upper | {name: merged(lower[name], upper[name]) for name in nested}
 
 
 class Kit(ABC):

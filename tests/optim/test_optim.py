@@ -88,7 +88,7 @@ def test_muon_is_torchs_muon_on_matrices_and_adamw_on_the_rest():
 
 def test_groups_follow_the_names():
     settings = OptimizerSettings("muon", lr=1, adam_lr=2, weight_decay=0.5, no_decay=["bias", "n*m"])
-    groups = build_optimizer(_module(), settings, tables=["table"]).param_groups
+    groups = build_optimizer(_module(), settings, adamw_parts=["table"]).param_groups
     assert [(group["param_names"], group["matrices"], group["lr"], group["weight_decay"]) for group in groups] == [
         (["hidden.weight"], True, 1, 0.5),
         (["table.weight"], False, 2, 0.5),

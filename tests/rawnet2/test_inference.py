@@ -14,8 +14,8 @@ from lightning_models import InputError, RawNet2
 from lightning_models.datamodules.rawnet2 import batches
 from lightning_models.datamodules.rawnet2.synthetic import utterance
 from lightning_models.datamodules.recordings.index import Recordings
+from lightning_models.metrics.verification import ErrorCurve
 from lightning_models.rawnet2 import Enrolments
-from lightning_models.rawnet2.metrics import ErrorCurve
 from tests.commands import run
 from tests.kits import kit_for
 from tests.kits.sound import save

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from lightning_models.rawnet2 import metrics
-from lightning_models.rawnet2.metrics import ErrorCurve
+from lightning_models.metrics.verification import ErrorCurve
+from lightning_models.rawnet2 import cosine as cosines
 from lightning_models.rawnet2.scoring import Scorer, Scoring, describe_speakers
 
 
@@ -27,7 +27,7 @@ def test_the_threshold_gives_equal_errors_and_halves_a_clean_gap():
 
 @pytest.mark.parametrize("whitening", [None, 0.1])
 def test_scores_follow_the_plain_formulas(monkeypatch, whitening):
-    monkeypatch.setattr(metrics, "_CACHED_VALUES", 20)
+    monkeypatch.setattr(cosines, "_CACHED_VALUES", 20)
     random = np.random.default_rng(0)
     training, speakers = random.normal(1, [1, 2, 3, 4], (60, 4)).astype(np.float32), np.arange(60) % 12
     embeddings, pairs = random.normal(1, 2, (40, 4)).astype(np.float32), random.integers(40, size=(30, 2))

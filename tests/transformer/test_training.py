@@ -12,7 +12,6 @@ from lightning_models import InputError, Transformer
 from lightning_models.callbacks import trainer_arguments
 from lightning_models.datamodules import TransformerDataModule
 from lightning_models.transformer import TransformerNetwork, translator
-from lightning_models.transformer.scores import bleu_metric, corpus_scores
 from tests.commands import run
 from tests.transformer.conftest import TINY
 from tests.transformer.test_data import PAIRS, write_pair
@@ -108,12 +107,6 @@ def test_test_scores_are_sacrebleus_on_the_predicted_file(fairseq_folder, tmp_pa
         scores = json.loads((tmp_path / "test.json").read_text())
         assert scores["test/bleu"] == sacrebleu.corpus_bleu(ours, [references], lowercase=lowercase).score
         assert scores["test/chrf"] == sacrebleu.CHRF(lowercase=lowercase).corpus_score(ours, [references]).score
-
-
-@pytest.mark.parametrize(("language", "tokenizer"), [("de", "13a"), ("zh_CN", "zh"), ("th", "char"), (None, "13a")])
-def test_bleus_tokenizer_follows_the_target_language(language, tokenizer):
-    _, signatures = corpus_scores(["a"], ["a"], bleu_metric(language, None, False))
-    assert f"tok:{tokenizer}|" in signatures["bleu_signature"]
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

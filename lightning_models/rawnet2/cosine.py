@@ -1,6 +1,4 @@
-"""Scoring trials, and the error rates of those scores. It is all NumPy on the host, which has float64."""
-
-from dataclasses import dataclass
+"""Cosine scores of trials, and their adaptive normalisation (AS-norm)."""
 
 import numpy as np
 
@@ -34,31 +32,3 @@ def as_norm(scores: np.ndarray, embeddings: np.ndarray, pairs: np.ndarray, cohor
         means[start : start + step], deviations[start : start + step] = closest.mean(1), closest.std(1).clip(1e-6)
     normalised: np.ndarray = ((scores[:, None] - means[pairs]) / deviations[pairs]).mean(1)
     return normalised
-
-
-@dataclass(frozen=True)
-class ErrorCurve:
-    """The error rates when scores from each threshold up are accepted. Thresholds rise; the last accepts nothing."""
-
-    thresholds: np.ndarray
-    misses: np.ndarray
-    false_accepts: np.ndarray
-
-    @classmethod
-    def of(cls, scores: np.ndarray, is_target: np.ndarray) -> "ErrorCurve":
-        thresholds = np.unique(scores).astype(np.float64)
-        thresholds = np.append(thresholds, thresholds[-1] + 1e-6)
-        targets, others = np.sort(scores[is_target]), np.sort(scores[~is_target])
-        misses, rejected = (np.searchsorted(kind, thresholds) / len(kind) for kind in (targets, others))
-        return cls(thresholds, misses, 1 - rejected)
-
-    def equal_error(self) -> tuple[float, float]:
-        """The rate at which both errors are equal, interpolated between the curve's points, and its threshold."""
-        gap = self.misses - self.false_accepts  # Strictly rising, from -1 to 1.
-        # Any threshold down to the score below gives the same errors, and the middle is the safest for new trials.
-        middles = (self.thresholds + np.append(self.thresholds[0], self.thresholds[:-1])) / 2
-        return float(np.interp(0, gap, self.misses)), float(np.interp(0, gap, middles))
-
-    def min_dcf(self, prior: float) -> float:
-        """The lowest detection cost with equal costs of both errors, over that of always giving the same answer."""
-        return float((prior * self.misses + (1 - prior) * self.false_accepts).min() / min(prior, 1 - prior))

@@ -4,7 +4,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from lightning_models.rawnet2.metrics import ErrorCurve
+from lightning_models.metrics.verification import ErrorCurve
 
 _TICKS = (0.1, 1, 5, 20, 50)
 _POINTS = 2000

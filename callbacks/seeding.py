@@ -1,0 +1,105 @@
+"""Deriving all randomness in training from one seed and the place in the run."""
+
+import random
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+import torch
+from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning.utilities import CombinedLoader
+
+from lightning_models.distributed import from_all_ranks
+from lightning_models.randomness import derive_seed, seed_generators
+from lightning_models.reporting import progress_bar
+
+
+@runtime_checkable
+class Seekable(Protocol):
+    def seek(self, epoch: int, batch: int) -> None: ...
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> None: ...
+
+
+class Seeding(Callback):
+    """Seeds torch, NumPy and `random` for every epoch and batch, so that no generator's state needs storing.
+
+    The seed is the module's attribute `seed`, if it has one, and otherwise the one that torch was last given.
+    """
+
+    def __init__(self) -> None:
+        self._seed: int | None = None
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._seed is None:
+            self._seed = from_all_ranks(torch.initial_seed())[0]
+
+    def reseed(self, module: LightningModule, *place: int | str) -> int:
+        own = getattr(module, "seed", None)
+        seed = derive_seed(own if isinstance(own, int) else self._seed or 0, *place)
+        seed_generators(seed, module.device)
+        np.random.seed(seed % 2**32)
+        random.seed(seed)
+        return seed
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.reseed(pl_module, "epoch", trainer.current_epoch)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        self.reseed(pl_module, trainer.global_rank, trainer.current_epoch, batch_idx)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seed": self._seed}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._seed = state_dict["seed"]
+
+
+class SeededLoader:
+    """Draws each of an epoch's batches under a seed of its own, and starts the first epoch at batch `start`.
+
+    The seeds are the same on all ranks, since samplers that share an epoch out rely on drawing alike.
+    """
+
+    def __init__(self, loaders: CombinedLoader, trainer: Trainer, reseed: Callable[..., int], start: int) -> None:
+        self.loaders, self.trainer, self.reseed, self.start = loaders, trainer, reseed, start
+
+    def __len__(self) -> int:
+        return len(self.loaders)
+
+    def reset(self) -> None:
+        self.loaders.reset()
+
+    def __iter__(self) -> Iterator[Any]:
+        # As a generator, this starts at the first batch, by when Lightning has told the samplers the epoch.
+        epoch, start, self.start = self.trainer.current_epoch, self.start, 0
+        loaders, seed = self.loaders.flattened, self.reseed("order", epoch)
+        for number, loader in enumerate(loaders):
+            sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", getattr(loader, "sampler", None))
+            for generator in (getattr(owner, "generator", None) for owner in (loader, sampler)):
+                if isinstance(generator, torch.Generator) and not isinstance(loader, Stateful):
+                    are_alike = len(set(from_all_ranks(generator.initial_seed()))) == 1  # If so, they stay alike.
+                    generator.manual_seed(derive_seed(seed, number, 0 if are_alike else self.trainer.global_rank))
+        knows_its_place = all(isinstance(loader, Seekable | Stateful) for loader in loaders)
+        for loader in loaders:
+            if isinstance(loader, Seekable):
+                loader.seek(epoch, start if knows_its_place else 0)
+        batches = self._seeded(iter(self.loaders), epoch, start if knows_its_place else 0)
+        if start and not knows_its_place:  # Only drawing them again brings samplers and workers to where they were.
+            with progress_bar("Finding the place in the epoch", start, "batches") as bar:
+                for _ in zip(range(start), batches, strict=False):
+                    bar.update()
+        yield from batches
+
+    def _seeded(self, batches: Iterator[Any], epoch: int, number: int) -> Iterator[Any]:
+        while True:
+            self.reseed("load", epoch, number)
+            if (batch := next(batches, None)) is None:
+                return
+            yield batch
+            number += 1

@@ -1,0 +1,76 @@
+"""What each command adds to the Trainer's arguments."""
+
+import signal
+import sys
+import threading
+from typing import Any
+
+from jsonargparse import Namespace
+from pytorch_lightning import Callback, LightningModule
+from pytorch_lightning.callbacks import Checkpoint
+
+from lightning_models.accelerators import NPUProfiler, TraceProfiler, with_npu
+from lightning_models.accelerators.selection import uses_npu
+from lightning_models.callbacks import PredictionWriter, trainer_arguments
+from lightning_models.callbacks.arguments import progress_bar_unless, with_atomic_io
+from lightning_models.callbacks.compilation import CompileAndTF32
+from lightning_models.callbacks.report import ScoreReport
+from lightning_models.callbacks.samples import SampleWriter
+from lightning_models.cli.sources import Sources
+from lightning_models.cli.stored import RUN_OPTIONS
+from lightning_models.errors import InputError
+from lightning_models.settings import as_list
+
+_PROFILE_WARMUP = 3
+
+
+class _ExitOnSigterm(Callback):
+    """Outside training, Lightning notes SIGTERM and carries on to the end."""
+
+    def _arm(self, *_: object) -> None:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+
+    on_validation_start = on_test_start = on_predict_start = _arm  # type: ignore[assignment]
+
+
+def complete(trainer: dict[str, Any], options: Namespace, model: LightningModule, sources: Sources) -> dict[str, Any]:
+    """`trainer` holds the user's Trainer arguments, and `options` the command's own."""
+    folder = sources.run_dir
+    if sources.trains and options.profile is None:
+        trainer["default_root_dir"] = folder
+        return trainer_arguments(model, **{name: options[name] for name in RUN_OPTIONS}, **trainer)
+    if sources.trains:
+        if options.profile < 1:
+            raise InputError(f"--profile takes a number of steps from 1 up, not {options.profile}.")
+        assert folder is not None
+        window, kind = (
+            trainer["accumulate_grad_batches"],
+            NPUProfiler if uses_npu(trainer["accelerator"]) else TraceProfiler,
+        )
+        trainer |= {"max_steps": _PROFILE_WARMUP + options.profile, "max_epochs": -1, "limit_val_batches": 0}
+        trainer["profiler"] = kind(folder / "profile", _PROFILE_WARMUP * window, options.profile * window)
+        return _bare(
+            trainer | {"enable_model_summary": False},
+            options,
+            CompileAndTF32(compile=options.compile, tf32=options.tf32),
+        )
+    if sources.command == "predict":
+        return _bare(trainer, options, *([] if options.output is None else [PredictionWriter(options.output)]))
+    if folder is not None:
+        return _bare(trainer, options, SampleWriter(folder, options.save_predictions), ScoreReport(folder))
+    if options.get("save_predictions"):
+        raise InputError("--save_predictions needs a folder to write to. Give --trainer.default_root_dir.")
+    return _bare(trainer, options, ScoreReport(None))
+
+
+def _bare(trainer: dict[str, Any], options: Namespace, *callbacks: Callback) -> dict[str, Any]:
+    """For a Trainer that logs and saves nothing of its own accord."""
+    trainer = with_npu(options.get("loss_scale"), **trainer)
+    own = as_list(trainer["callbacks"])
+    return trainer | {
+        "callbacks": [*own, *callbacks, _ExitOnSigterm(), *progress_bar_unless(own, trainer)],
+        "logger": as_list(trainer["logger"]) or False,
+        "plugins": with_atomic_io(trainer["plugins"]),
+        "enable_checkpointing": any(isinstance(callback, Checkpoint) for callback in own),
+    }

@@ -1,0 +1,17 @@
+"""Making the post-net's batches from a user's own items."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from lightning_models.postnet.features import PostNetFeatures
+from lightning_models.vocoding.batch import Segments, padded, read_item
+
+
+def collate(items: Sequence[Any], features: PostNetFeatures) -> Segments:
+    """A batch of paths, waveforms at the model's rate, or (mel, waveform) pairs. For prediction, mels will do."""
+    mels, magnitudes = [], []
+    for mel, audio in (read_item(item, features) for item in items):
+        computed, magnitude = (mel, None) if audio is None else features.mel_and_magnitude(audio)
+        mels.append(computed if mel is None else mel)
+        magnitudes.append(None if magnitude is None else magnitude.T)
+    return padded([mel for mel in mels if mel is not None], magnitudes, features, 0.0)
