@@ -53,6 +53,6 @@ def _sampling(tuned: bool, device: torch.device) -> Step:
 
 _TRAINERS = training_runners(_training, tolerance=1e-2)  # Five updates amplify rounding.
 WORKLOADS = [
-    Workload("BigGAN, an iteration at batch 16 with 4 D steps", 1274.4, (64, "pictures/s"), _TRAINERS, 3),
-    Workload("BigGAN, sampling 50", 168.1, (50, "pictures/s"), inference_runners(_sampling), 5),
+    Workload("BigGAN, an iteration at batch 16 with 4 D steps", 1274.4, (64, "images/s"), _TRAINERS, 3),
+    Workload("BigGAN, sampling 50", 168.1, (50, "images/s"), inference_runners(_sampling), 5),
 ]

@@ -14,7 +14,7 @@ from lightning_models.storage.atomic import atomic_write, write_text
 
 
 class SampleWriter(Callback):
-    """Writes each set's preview, sounds and pictures to `samples/` and TensorBoard.
+    """Writes each set's preview, sounds and images to `samples/` and TensorBoard.
 
     On request, its predictions go to `predictions/`.
     """

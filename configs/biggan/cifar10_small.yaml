@@ -1,4 +1,4 @@
-# A small BigGAN on CIFAR-10 or your own pictures at 32 px: about ten minutes on two cores.
+# A small BigGAN on CIFAR-10 or your own images at 32 px: about ten minutes on two cores.
 model:
   class_path: lightning_models.BigGAN
   init_args:

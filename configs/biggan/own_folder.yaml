@@ -1,4 +1,4 @@
-# Some hundreds or thousands of your own pictures at 64 px, with DiffAugment and LeCam: hours on one GPU.
+# Some hundreds or thousands of your own images at 64 px, with DiffAugment and LeCam: hours on one GPU.
 model:
   class_path: lightning_models.BigGAN
   init_args:

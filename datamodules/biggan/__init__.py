@@ -1,4 +1,4 @@
-"""Pictures for BigGAN."""
+"""Images for BigGAN."""
 
 from lightning_models.datamodules.biggan.datamodule import BigGANDataModule
 

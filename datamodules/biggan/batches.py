@@ -1,4 +1,4 @@
-"""Real pictures to train on, and lists of pictures to generate."""
+"""Real images to train on, and lists of images to generate."""
 
 import math
 
@@ -7,19 +7,19 @@ import torch
 
 from lightning_models.biggan.batch import Draws, Images
 from lightning_models.biggan.sampling import count_variants
-from lightning_models.datamodules.biggan.sets import PictureSet
+from lightning_models.datamodules.biggan.sets import ImageSet
 from lightning_models.datamodules.shuffled import ShuffledBatches
 
 _DRAWS = 50
 
 
 class TrainingBatches(ShuffledBatches):
-    def __init__(self, pictures: PictureSet, labels: np.ndarray, count: int, flips: bool, crop_padding: int) -> None:
-        super().__init__(len(pictures), count)
-        self.pictures, self.labels, self.flips, self.crop_padding = pictures, labels, flips, crop_padding
+    def __init__(self, images: ImageSet, labels: np.ndarray, count: int, flips: bool, crop_padding: int) -> None:
+        super().__init__(len(images), count)
+        self.images, self.labels, self.flips, self.crop_padding = images, labels, flips, crop_padding
 
     def load(self, entry: np.ndarray, random: np.random.Generator) -> Images:
-        pixels = self.pictures.read(entry)
+        pixels = self.images.read(entry)
         if self.flips:
             flipped = random.random(len(pixels)) < 0.5
             pixels[flipped] = pixels[flipped, :, ::-1]
@@ -35,7 +35,7 @@ class TrainingBatches(ShuffledBatches):
 
 
 class DrawBatches:
-    """A picture for each of `labels`, in order."""
+    """An image for each of `labels`, in order."""
 
     def __init__(self, labels: np.ndarray) -> None:
         self.labels, self.variants = labels.astype(np.int64), count_variants(labels)

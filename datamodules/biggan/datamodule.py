@@ -13,8 +13,8 @@ from lightning_models.biggan.batch import Draws
 from lightning_models.datamodules.base import AnyPath, BaseDataModule, absolute
 from lightning_models.datamodules.biggan import folders, packed, prediction
 from lightning_models.datamodules.biggan.batches import DrawBatches, TrainingBatches, labels_like
-from lightning_models.datamodules.biggan.decoding import PICTURE_SUFFIXES
-from lightning_models.datamodules.biggan.sets import PictureSet
+from lightning_models.datamodules.biggan.decoding import IMAGE_SUFFIXES
+from lightning_models.datamodules.biggan.sets import ImageSet
 from lightning_models.datamodules.loader import ResumableLoader
 from lightning_models.errors import InputError
 from lightning_models.reporting import say
@@ -26,24 +26,24 @@ _SIDE_WITHOUT_MODEL = 32
 
 
 class BigGANDataModule(BaseDataModule):
-    """Pictures, cut square and resized once into a cache, and the lists of pictures to generate.
+    """Images, cut square and resized once into a cache, and the lists of images to generate.
 
     Args:
         data_dir: A folder for each class, one flat folder, CIFAR-10's binary files, or the original's HDF5 file.
             In a folder, `train`, `val` and `test` are the splits.
         train_path: The training set, in any of those forms.
-        val_path: The pictures that validation compares with. With none here or in `data_dir`, the training set.
-        test_path: The pictures that `test` compares with, likewise.
+        val_path: The images that validation compares with. With none here or in `data_dir`, the training set.
+        test_path: The images that `test` compares with, likewise.
         dataset: What to use when no data is given: `digits` is shipped, and `cifar10` needs `download`.
         download: Download CIFAR-10 (170 MB) into `data_dir`, or else into the cache.
         download_url: Where that archive is.
-        resolution: The side of a picture, for use without a BigGAN. Null means the model's, or else 32.
-        flips: Mirror half of the training pictures.
-        crop_padding: Crop each training picture at random, after mirroring this many pixels out on every side.
-        val_samples: How many pictures a validation generates. Scores compare only at equal numbers.
+        resolution: The side of an image, for use without a BigGAN. Null means the model's, or else 32.
+        flips: Mirror half of the training images.
+        crop_padding: Crop each training image at random, after mirroring this many pixels out on every side.
+        val_samples: How many images a validation generates. Scores compare only at equal numbers.
         test_samples: How many `test` generates.
         samples_per_class: How many `predict` draws of each class, when no `--input` lists the classes.
-        batch_size: The real pictures in one of the discriminator's batches, on one device.
+        batch_size: The real images in one of the discriminator's batches, on one device.
         cache_dir: Where prepared data is kept. Null means `LIGHTNING_MODELS_CACHE` or the user's cache.
         num_workers: Loader processes for each device.
     """
@@ -76,14 +76,14 @@ class BigGANDataModule(BaseDataModule):
         self.dataset, self.download, self.download_url = dataset, download, download_url
         self.resolution, self.flips, self.crop_padding = resolution, flips, crop_padding
         self.val_samples, self.test_samples, self.samples_per_class = val_samples, test_samples, samples_per_class
-        check_range(self, "val_samples", "test_samples", low=2, below=prediction.MAX_PICTURES)
+        check_range(self, "val_samples", "test_samples", low=2, below=prediction.MAX_IMAGES)
         check_range(self, "samples_per_class", "resolution", low=1)
         check_range(self, "crop_padding", low=0, below=512)
         if dataset not in (None, "digits", "cifar10"):
             raise InputError(f"dataset cannot be {dataset!r}. {suggest(str(dataset), ['digits', 'cifar10'])}")
         if download and dataset != "cifar10":
             raise InputError("download needs a public data set to fetch. Set --data.dataset cifar10.")
-        self._sets: dict[str, PictureSet] = {}
+        self._sets: dict[str, ImageSet] = {}
         self._requested: np.ndarray | None = None
 
     @property
@@ -100,10 +100,10 @@ class BigGANDataModule(BaseDataModule):
 
     @property
     def batch_budget(self) -> tuple[int, str]:
-        return self.batch_size * (self._model.iteration_settings.d_accumulation if self._model else 1), "pictures"
+        return self.batch_size * (self._model.iteration_settings.d_accumulation if self._model else 1), "images"
 
     @property
-    def _pictures_per_iteration(self) -> int:
+    def _images_per_iteration(self) -> int:
         return self.batch_size * (self._model.iteration_settings.real_batches if self._model else 1)
 
     def prepare(self, stage: str) -> None:
@@ -123,27 +123,27 @@ class BigGANDataModule(BaseDataModule):
             reference = self._sets.get("train") or self._open_training(f"{SPLIT_KINDS[split]} or training")
             say(f"With no {SPLIT_KINDS[split]} set, nothing is held out: samples are compared with the training set.")
         if len(reference) < 2:
-            raise InputError(f"{reference.origin} has one picture, and a score needs two or more. Add some.")
+            raise InputError(f"{reference.origin} has one image, and a score needs two or more. Add some.")
         self._sets[split] = reference
 
     def _prepare_training(self) -> None:
-        pictures = self._sets["train"] = self._open_training("training")
-        if len(pictures) < self._pictures_per_iteration:
+        images = self._sets["train"] = self._open_training("training")
+        if len(images) < self._images_per_iteration:
             raise InputError(
-                f"{pictures.origin} has {len(pictures):,} pictures, and one iteration takes "
-                f"{self._pictures_per_iteration:,}: batch_size times d_steps times d_accumulation. "
-                "Add pictures, or lower --data.batch_size, --model.d_steps or --model.d_accumulation."
+                f"{images.origin} has {len(images):,} images, and one iteration takes "
+                f"{self._images_per_iteration:,}: batch_size times d_steps times d_accumulation. "
+                "Add images, or lower --data.batch_size, --model.d_steps or --model.d_accumulation."
             )
-        self.fingerprint = pictures.digest()
-        classes = "1 class" if len(pictures.names) == 1 else f"{len(pictures.names):,} classes"
-        say(f"Training on {len(pictures):,} pictures of {classes}, at {pictures.side} px.")
+        self.fingerprint = images.digest()
+        classes = "1 class" if len(images.names) == 1 else f"{len(images.names):,} classes"
+        say(f"Training on {len(images):,} images of {classes}, at {images.side} px.")
 
-    def _open_training(self, wanted: str) -> PictureSet:
-        if (pictures := self._open("train")) is not None:
-            return pictures
+    def _open_training(self, wanted: str) -> ImageSet:
+        if (images := self._open("train")) is not None:
+            return images
         if self.data_dir is not None:
             raise InputError(
-                f"There are no {wanted} pictures in {self.data_dir}. We read {', '.join(PICTURE_SUFFIXES)}, "
+                f"There are no {wanted} images in {self.data_dir}. We read {', '.join(IMAGE_SUFFIXES)}, "
                 "CIFAR-10's binary files and HDF5; unpack an archive first. Or give --data.train_path."
             )
         fetch = " To fetch CIFAR-10, add --data.download true." if self.dataset == "cifar10" else ""
@@ -152,21 +152,21 @@ class BigGANDataModule(BaseDataModule):
     def _place(self, split: str) -> Path | None:
         return self._paths.get(split) or (self.data_dir and folders.find_split(self.data_dir, split))
 
-    def _open(self, split: str) -> PictureSet | None:
+    def _open(self, split: str) -> ImageSet | None:
         side, cache, place = self._side, self.cache_dir / "pictures", self._place(split)
         if place is not None:
-            if (pictures := self._read(place, split)) is None:
-                raise InputError(f"There are no {SPLIT_KINDS[split]} pictures in {place}. Add some, or check the path.")
+            if (images := self._read(place, split)) is None:
+                raise InputError(f"There are no {SPLIT_KINDS[split]} images in {place}. Add some, or check the path.")
         elif self.data_dir is None:
-            pictures = packed.read_digits(side, cache) if (split, self.dataset) == ("train", "digits") else None
+            images = packed.read_digits(side, cache) if (split, self.dataset) == ("train", "digits") else None
         elif split == "train":
-            pictures = self._read(self.data_dir, split)
+            images = self._read(self.data_dir, split)
         else:
             files = packed.cifar_files(self.data_dir, split)
-            pictures = packed.read_cifar(files, side, cache) if files else None
-        return pictures and replace(pictures, kind=SPLIT_KINDS[split])
+            images = packed.read_cifar(files, side, cache) if files else None
+        return images and replace(images, kind=SPLIT_KINDS[split])
 
-    def _read(self, place: Path, split: str) -> PictureSet | None:
+    def _read(self, place: Path, split: str) -> ImageSet | None:
         side, cache = self._side, self.cache_dir / "pictures"
         if not place.exists():
             raise InputError(f"{place} does not exist. Check the path.")
@@ -182,10 +182,10 @@ class BigGANDataModule(BaseDataModule):
         return folders.read_folder(place, side, cache, [*others, *run, self.cache_dir]) if place.is_dir() else None
 
     def class_names(self) -> tuple[list[str], bool] | None:
-        pictures = self._sets.get("train")
-        return None if pictures is None else (list(pictures.names), pictures.named)
+        images = self._sets.get("train")
+        return None if images is None else (list(images.names), images.named)
 
-    def reference(self, split: str) -> PictureSet:
+    def reference(self, split: str) -> ImageSet:
         return self._sets[split]
 
     def _labels(self, split: str) -> np.ndarray:
@@ -198,7 +198,7 @@ class BigGANDataModule(BaseDataModule):
 
     def training_batches(self) -> TrainingBatches:
         self._labels("val")  # An unknown class there is refused before training starts.
-        count = self._pictures_per_iteration
+        count = self._images_per_iteration
         return TrainingBatches(self._sets["train"], self._labels("train"), count, self.flips, self.crop_padding)
 
     def _draws(self, split: str, count: int) -> ResumableLoader[Draws]:
@@ -213,13 +213,13 @@ class BigGANDataModule(BaseDataModule):
 
     def predict_dataloader(self) -> ResumableLoader[Draws]:
         if self._model is None or self.predict_output == "-":
-            raise InputError("Pictures need a BigGAN, and go to files. Give --output a folder or an .npz file.")
+            raise InputError("Images need a BigGAN, and go to files. Give --output a folder or an .npz file.")
         names = self._model.class_names
         if self.predict_input is not None:
             source = self.predict_input
             self._requested = prediction.read_labels("-" if source == "-" else absolute(source), names)
-        elif len(names) * self.samples_per_class > prediction.MAX_PICTURES:
-            raise InputError(f"That is over {prediction.MAX_PICTURES:,} pictures. Lower --data.samples_per_class.")
+        elif len(names) * self.samples_per_class > prediction.MAX_IMAGES:
+            raise InputError(f"That is over {prediction.MAX_IMAGES:,} images. Lower --data.samples_per_class.")
         else:  # The classes take turns, since outside tools score consecutive tenths.
             self._requested = np.tile(np.arange(len(names)), self.samples_per_class)
         if self.predict_output is not None:
@@ -229,6 +229,6 @@ class BigGANDataModule(BaseDataModule):
     @contextmanager
     def prediction_writer(self, output: AnyPath) -> Iterator[prediction.Write]:
         assert self._model is not None and self._requested is not None
-        with prediction.picture_writer(absolute(output), self._requested, self._model.class_names, self._side) as write:
+        with prediction.image_writer(absolute(output), self._requested, self._model.class_names, self._side) as write:
             yield write
-        say(f"Wrote {len(self._requested):,} picture{'s' * (len(self._requested) > 1)} to {output}.")
+        say(f"Wrote {len(self._requested):,} image{'s' * (len(self._requested) > 1)} to {output}.")

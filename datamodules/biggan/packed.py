@@ -1,4 +1,4 @@
-"""Pictures that come as arrays: CIFAR-10's binary files, the original's HDF5, and the shipped digits."""
+"""Images that come as arrays: CIFAR-10's binary files, the original's HDF5, and the shipped digits."""
 
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -10,7 +10,7 @@ from PIL import Image
 
 from lightning_models.biggan.sampling import read_class_names
 from lightning_models.datamodules.biggan.decoding import squared
-from lightning_models.datamodules.biggan.sets import PictureSet
+from lightning_models.datamodules.biggan.sets import ImageSet
 from lightning_models.datamodules.survey import cached_rows, stamp
 from lightning_models.errors import InputError
 from lightning_models.extras import require
@@ -32,10 +32,10 @@ def _cached(path: Path, planes: Any, side: int, cache: Path) -> Path:
     """`planes` is like an array of [count, 3, height, width] bytes, and is read in blocks."""
 
     def rows() -> Iterator[np.ndarray]:
-        with progress_bar(f"Reading {path.name}", len(planes), "pictures") as bar:
+        with progress_bar(f"Reading {path.name}", len(planes), "images") as bar:
             for start in range(0, len(planes), _BLOCK):
-                for picture in planes[start : start + _BLOCK].transpose(0, 2, 3, 1):
-                    yield picture if picture.shape[:2] == (side, side) else squared(Image.fromarray(picture), side)
+                for image in planes[start : start + _BLOCK].transpose(0, 2, 3, 1):
+                    yield image if image.shape[:2] == (side, side) else squared(Image.fromarray(image), side)
                     bar.update()
 
     return cached_rows(cache, [stamp(path.parent, [path.name]), side], rows)
@@ -48,7 +48,7 @@ def cifar_files(folder: Path, split: str) -> list[Path]:
     return [path for path in files if path.suffix.lower() == ".bin" and path.name.lower().startswith(start or "")]
 
 
-def read_cifar(files: list[Path], side: int, cache: Path) -> PictureSet:
+def read_cifar(files: list[Path], side: int, cache: Path) -> ImageSet:
     listed = find_named(files[0].parent, ["batches.meta.txt"])
     names = _CIFAR_CLASSES if listed is None else read_class_names(listed)
     if len(set(names)) < len(names):
@@ -65,10 +65,10 @@ def read_cifar(files: list[Path], side: int, cache: Path) -> PictureSet:
                 "classes. Download it again, or name all classes in batches.meta.txt."
             )
         entries.append(_cached(path, records["planes"], side, cache))
-    return PictureSet(files[0].parent, side, entries, np.concatenate(labels), names)
+    return ImageSet(files[0].parent, side, entries, np.concatenate(labels), names)
 
 
-def read_hdf5(path: Path, side: int, cache: Path) -> PictureSet:
+def read_hdf5(path: Path, side: int, cache: Path) -> ImageSet:
     h5py = require("h5py", "hdf5", path)
     try:
         with h5py.File(path, "r") as file:
@@ -85,10 +85,10 @@ def read_hdf5(path: Path, side: int, cache: Path) -> PictureSet:
             raise
         raise InputError(
             f"{path} is damaged, or lacks `imgs` as [count, 3, side, side] bytes with whole numbers in `labels`. "
-            "Write it again, or give the folder of pictures."
+            "Write it again, or give the folder of images."
         ) from None
     names = [str(number) for number in range(labels.max() + 1)]
-    return PictureSet(path, side, [entry], labels.astype(np.int32), names, named=False)
+    return ImageSet(path, side, [entry], labels.astype(np.int32), names, named=False)
 
 
 def _enlarged(digits: Iterable[np.ndarray], side: int) -> Iterator[np.ndarray]:
@@ -97,7 +97,7 @@ def _enlarged(digits: Iterable[np.ndarray], side: int) -> Iterator[np.ndarray]:
         yield np.asarray(grey.resize((side, side), Image.Resampling.BICUBIC).convert("RGB"))
 
 
-def read_digits(side: int, cache: Path) -> PictureSet:
+def read_digits(side: int, cache: Path) -> ImageSet:
     with np.load(_DIGITS) as digits:
         entry = cached_rows(cache, ["digits", side], partial(_enlarged, digits["levels"], side))
-        return PictureSet("The digits", side, [entry], digits["labels"].astype(np.int32), list("0123456789"))
+        return ImageSet("The digits", side, [entry], digits["labels"].astype(np.int32), list("0123456789"))

@@ -1,4 +1,4 @@
-"""The pictures that `predict` is asked for, and the files that it writes."""
+"""The images that `predict` is asked for, and the files that it writes."""
 
 import itertools
 import json
@@ -19,7 +19,7 @@ from lightning_models.storage.atomic import atomic_write, write_text
 from lightning_models.storage.text import decode_lines, read_lines
 
 Write = Callable[[np.ndarray], object]
-MAX_PICTURES = 10_000_000
+MAX_IMAGES = 10_000_000
 _INDEX, _SHEET, _AUTHOR = "index.json", "sheet.png", "lightning-models"
 
 
@@ -48,7 +48,7 @@ def _is_archive(output: Path) -> bool:
 
 
 def _earlier_count(output: Path) -> int:
-    """How many pictures an earlier `predict` has put into this folder."""
+    """How many images an earlier `predict` has put into this folder."""
     try:
         index = json.loads((output / _INDEX).read_bytes())
         return len(index["pictures"]) if index["written_by"] == _AUTHOR else 0
@@ -83,16 +83,16 @@ def _folder_writer(output: Path, labels: np.ndarray, names: Sequence[str]) -> It
     def start() -> None:
         for name in [*map(_file_name, range(_earlier_count(output))), _SHEET]:
             (output / name).unlink(missing_ok=True)
-        pictures = {_file_name(number): names[label] for number, label in enumerate(labels)}
-        write_text(output / _INDEX, json.dumps({"written_by": _AUTHOR, "pictures": pictures}, indent=1) + "\n")
+        images = {_file_name(number): names[label] for number, label in enumerate(labels)}
+        write_text(output / _INDEX, json.dumps({"written_by": _AUTHOR, "pictures": images}, indent=1) + "\n")
 
-    def write(pictures: np.ndarray) -> None:
-        for picture, number in zip(pictures, numbers, strict=False):
+    def write(images: np.ndarray) -> None:
+        for image, number in zip(images, numbers, strict=False):
             if number == 0:
                 start()
-            _save(output / _file_name(number), picture.transpose(1, 2, 0))
+            _save(output / _file_name(number), image.transpose(1, 2, 0))
             if (labels[number] in rows or len(rows) < MAX_ROWS) and len(row := rows[labels[number]]) < COLUMNS:
-                row.append(picture.copy())
+                row.append(image.copy())
 
     yield write
     _save(output / _SHEET, sheet(list(rows.values()), [names[label] for label in rows]))
@@ -100,7 +100,7 @@ def _folder_writer(output: Path, labels: np.ndarray, names: Sequence[str]) -> It
 
 @contextmanager
 def _archive_writer(output: Path, labels: np.ndarray, names: Sequence[str], side: int) -> Iterator[Write]:
-    """`x` and `y` are the original's arrays. The pictures are streamed, since 50,000 take gigabytes."""
+    """`x` and `y` are the original's arrays. The images are streamed, since 50,000 take gigabytes."""
     with atomic_write(output) as stream, zipfile.ZipFile(stream, "w") as archive:
         for name, values in (("y", labels.astype(np.int64)), ("classes", np.array(names))):
             with archive.open(f"{name}.npy", "w") as member:
@@ -108,11 +108,11 @@ def _archive_writer(output: Path, labels: np.ndarray, names: Sequence[str], side
         with archive.open("x.npy", "w", force_zip64=True) as member:
             header = {"descr": "|u1", "fortran_order": False, "shape": (len(labels), 3, side, side)}
             np.lib.format.write_array_header_1_0(member, header)
-            yield lambda pictures: member.write(pictures.tobytes())
+            yield lambda images: member.write(images.tobytes())
 
 
 @contextmanager
-def picture_writer(output: Path, labels: np.ndarray, names: Sequence[str], side: int) -> Iterator[Write]:
+def image_writer(output: Path, labels: np.ndarray, names: Sequence[str], side: int) -> Iterator[Write]:
     check_output(output, len(labels))
     is_archive = _is_archive(output)
     with _archive_writer(output, labels, names, side) if is_archive else _folder_writer(output, labels, names) as write:

@@ -1,4 +1,4 @@
-"""A split's pictures, memory-mapped from the cache."""
+"""A split's images, memory-mapped from the cache."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,11 +14,11 @@ from lightning_models.storage.cache import digest
 
 
 @dataclass
-class PictureSet:
+class ImageSet:
     origin: Path | str
     side: int
     entries: list[Path]
-    """The cache entries that hold the pictures, in order."""
+    """The cache entries that hold the images, in order."""
     labels: np.ndarray
     names: list[str]
     named: bool = True

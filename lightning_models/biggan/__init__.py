@@ -1,4 +1,4 @@
-"""BigGAN and BigGAN-deep: class-conditional pictures."""
+"""BigGAN and BigGAN-deep: class-conditional images."""
 
 from lightning_models.biggan.architecture import Architecture
 from lightning_models.biggan.batch import Draws, Images, Pictures, collate

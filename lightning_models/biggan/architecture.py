@@ -72,7 +72,7 @@ class Architecture:
             raise InputError("The deep networks need conditioning hierarchical and d_wide true. Leave those out.")
         if not self.deep and (self.g_depth, self.d_depth) != (2, 2):
             raise InputError("g_depth and d_depth shape the deep networks only. Set deep true, or leave them out.")
-        if self.noise_size == 0:
+        if self.latent_size == 0:
             raise InputError(f"z_size must be at least {self.z_chunks}, so that each block gets a part of z.")
         if self.deep:
             stages = self.generator_stages[-1].inputs, self.discriminator_stages[0].outputs
@@ -94,7 +94,7 @@ class Architecture:
         return len(GENERATOR_WIDTHS[self.resolution]) if self.conditioning == "hierarchical" and not self.deep else 1
 
     @property
-    def noise_size(self) -> int:
+    def latent_size(self) -> int:
         """The length of z: `z_size`, rounded down to whole parts."""
         return self.z_size - self.z_size % self.z_chunks
 

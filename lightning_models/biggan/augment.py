@@ -11,35 +11,35 @@ from lightning_models import kernels
 Augmentation = Literal["color", "translation", "cutout"]
 
 
-def _beside(pictures: Tensor, drawn: Tensor) -> Tensor:
+def _beside(images: Tensor, drawn: Tensor) -> Tensor:
     """Every draw is made on the CPU, so that all devices train alike."""
-    return kernels.to_device(drawn, pictures.device, pictures.dtype)
+    return kernels.to_device(drawn, images.device, images.dtype)
 
 
-def _color(pictures: Tensor) -> Tensor:
-    brightness, saturation, contrast = _beside(pictures, torch.rand(3, len(pictures), 1, 1, 1))
-    pictures = pictures + (brightness - 0.5)
-    grey = pictures.mean(1, keepdim=True)
-    pictures = torch.lerp(grey, pictures, 2 * saturation)
+def _color(images: Tensor) -> Tensor:
+    brightness, saturation, contrast = _beside(images, torch.rand(3, len(images), 1, 1, 1))
+    images = images + (brightness - 0.5)
+    grey = images.mean(1, keepdim=True)
+    images = torch.lerp(grey, images, 2 * saturation)
     level = grey.mean((2, 3), keepdim=True)
-    return torch.lerp(level, pictures, contrast + 0.5)
+    return torch.lerp(level, images, contrast + 0.5)
 
 
-def _translation(pictures: Tensor) -> Tensor:
+def _translation(images: Tensor) -> Tensor:
     """By up to an eighth of the side, with grey coming in. As matrix products, its gradient needs no scatter."""
-    side = pictures.shape[2]
-    places, moves = torch.arange(side), torch.randint(-side // 8, side // 8 + 1, (2, len(pictures), 1, 1, 1))
-    rows, columns = _beside(pictures, places[:, None] + moves == places)  # [batch, 1, side, side] each
-    with kernels.without_autocast(pictures):
-        return torch.matmul(rows @ pictures, columns.mT)
+    side = images.shape[2]
+    places, moves = torch.arange(side), torch.randint(-side // 8, side // 8 + 1, (2, len(images), 1, 1, 1))
+    rows, columns = _beside(images, places[:, None] + moves == places)  # [batch, 1, side, side] each
+    with kernels.without_autocast(images):
+        return torch.matmul(rows @ images, columns.mT)
 
 
-def _cutout(pictures: Tensor) -> Tensor:
+def _cutout(images: Tensor) -> Tensor:
     """A grey square of half the side, whose centre may lie anywhere."""
-    side = pictures.shape[2]
-    offsets = torch.arange(side) - torch.randint(side + 1, (2, len(pictures), 1, 1)) + side // 4
-    rows, columns = _beside(pictures, (offsets >= 0) & (offsets < side // 2))  # [batch, 1, side] each
-    return torch.mul(pictures, 1 - rows[..., None] * columns[:, :, None])
+    side = images.shape[2]
+    offsets = torch.arange(side) - torch.randint(side + 1, (2, len(images), 1, 1)) + side // 4
+    rows, columns = _beside(images, (offsets >= 0) & (offsets < side // 2))  # [batch, 1, side] each
+    return torch.mul(images, 1 - rows[..., None] * columns[:, :, None])
 
 
 AUGMENTATIONS: dict[Augmentation, Callable[[Tensor], Tensor]] = {
@@ -49,9 +49,9 @@ AUGMENTATIONS: dict[Augmentation, Callable[[Tensor], Tensor]] = {
 }
 
 
-def augmented(pictures: Tensor, policy: Sequence[Augmentation]) -> Tensor:
+def augmented(images: Tensor, policy: Sequence[Augmentation]) -> Tensor:
     """Each of [batch, 3, side, side] gets draws of its own, from torch's global generator."""
     for name, change in AUGMENTATIONS.items():
         if name in policy:
-            pictures = change(pictures)
-    return pictures
+            images = change(images)
+    return images

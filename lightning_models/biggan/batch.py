@@ -13,7 +13,7 @@ from lightning_models.errors import InputError
 
 
 class Images(NamedTuple):
-    """The real pictures of one whole iteration."""
+    """The real images of one whole iteration."""
 
     pixels: Tensor
     """[count, 3, side, side]: bytes, or floats in [-1, 1]."""
@@ -62,7 +62,7 @@ class Draws(NamedTuple):
 
 
 class Reference(Protocol):
-    """Real pictures to compare generated ones with."""
+    """Real images to compare generated ones with."""
 
     labels: np.ndarray
     kind: str
@@ -76,7 +76,7 @@ class Reference(Protocol):
 
 
 @runtime_checkable
-class PictureData(Protocol):
+class ImageData(Protocol):
     cache_dir: Path
 
     def class_names(self) -> tuple[list[str], bool] | None:

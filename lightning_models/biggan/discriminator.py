@@ -1,4 +1,4 @@
-"""From a picture and its class to a logit."""
+"""From an image and its class to a logit."""
 
 import torch
 import torch.nn.functional as F
@@ -48,7 +48,7 @@ class DeepBlock(nn.Module):
 
 
 class Discriminator(nn.Module):
-    """Takes pictures [batch, 3, side, side] in [-1, 1] and class numbers [batch] to logits [batch], high for real."""
+    """Takes images [batch, 3, side, side] in [-1, 1] and class numbers [batch] to logits [batch], high for real."""
 
     def __init__(self, architecture: Architecture, classes: int, init: Initialisation | None = "orthogonal") -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Networks that describe a picture by features, on which generated and real pictures are compared."""
+"""Networks that describe an image by features, on which generated and real images are compared."""
 
 from pathlib import Path
 from typing import ClassVar
@@ -23,7 +23,7 @@ class Extractor(nn.Module):
 
 
 class Pixels(Extractor):
-    """The picture itself at 8x8, from 0 to 1. It needs no weights, and sees layout and colour but no texture."""
+    """The image itself at 8x8, from 0 to 1. It needs no weights, and sees layout and colour but no texture."""
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, None]:
         return F.avg_pool2d(pixels.float() / 255, pixels.shape[2] // 8).flatten(1), None

@@ -1,4 +1,4 @@
-"""From noise and a class to a picture."""
+"""From noise and a class to an image."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -63,7 +63,7 @@ class DeepBlock(_Residual):
 
 
 class Generator(nn.Module):
-    """Takes z [batch, `architecture.noise_size`] and labels to pictures [batch, 3, side, side] in [-1, 1].
+    """Takes z [batch, `architecture.latent_size`] and labels to images [batch, 3, side, side] in [-1, 1].
 
     Labels are class numbers [batch], or weights [batch, classes] that mix the classes. `init` None saves the time
     of drawing weights that will be replaced.
@@ -73,7 +73,7 @@ class Generator(nn.Module):
         super().__init__()
         self.architecture = sizes = architecture
         eps, stages = sizes.spectral_eps if sizes.g_spectral_norm else None, sizes.generator_stages
-        chunk = sizes.noise_size // sizes.z_chunks
+        chunk = sizes.latent_size // sizes.z_chunks
         condition = sizes.embedding_size + (chunk if sizes.conditioning == "hierarchical" else 0)
 
         def from_condition(channels: int) -> ClassTable | Linear:

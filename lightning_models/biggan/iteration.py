@@ -55,29 +55,29 @@ class Iteration:
         self.batch_size, rest = divmod(len(pixels), settings.real_batches)
         if rest or not self.batch_size or pixels.shape[1:] != (3, side, side):
             raise InputError(
-                f"An iteration takes pictures as [count, 3, {side}, {side}], with a count that d_steps times "
+                f"An iteration takes images as [count, 3, {side}, {side}], with a count that d_steps times "
                 f"d_accumulation ({settings.real_batches}) divides. This batch is {list(pixels.shape)}."
             )
         self._real = zip(pixels.split(self.batch_size), self.labels.split(self.batch_size), strict=True)
         self._dtype = generator.output.weight.dtype
         self.losses = torch.zeros(3, device=pixels.device)
-        """The generator's, and the discriminator's on real and on generated pictures."""
+        """The generator's, and the discriminator's on real and on generated images."""
         self.logits = torch.zeros(2, device=pixels.device)
-        """The means for real and for generated pictures in the discriminator's latest update."""
+        """The means for real and for generated images in the discriminator's latest update."""
 
     def _generate(self, count: int, real_labels: Tensor | None = None) -> tuple[Tensor, Tensor]:
         device = self.labels.device
-        z = kernels.to_device(torch.randn(count, self.generator.architecture.noise_size), device, self._dtype)
+        z = kernels.to_device(torch.randn(count, self.generator.architecture.latent_size), device, self._dtype)
         if self.settings.label_prior == "uniform":
             labels = kernels.to_device(torch.randint(len(self.discriminator.embedding.weight), (count,)), device)
         elif real_labels is None:
             labels = self.labels[kernels.to_device(torch.randint(len(self.labels), (count,)), device)]
-        else:  # With equal labels on both sides, what all pictures share cancels in the class embeddings' gradient.
+        else:  # With equal labels on both sides, what all images share cancels in the class embeddings' gradient.
             labels = real_labels
         return self.generator(z, labels).to(self._dtype), labels
 
-    def _discriminate(self, pictures: Tensor, labels: Tensor) -> Tensor:
-        logits: Tensor = self.discriminator(augmented(pictures, self.settings.diff_augment), labels)
+    def _discriminate(self, images: Tensor, labels: Tensor) -> Tensor:
+        logits: Tensor = self.discriminator(augmented(images, self.settings.diff_augment), labels)
         return logits
 
     def discriminator_losses(
@@ -86,10 +86,10 @@ class Iteration:
         parts, self.logits = self.settings.d_accumulation, torch.zeros_like(self.logits)
         for _ in range(parts):
             pixels, labels = next(self._real)
-            pictures = pixels.to(self._dtype) / 127.5 - 1 if pixels.dtype == torch.uint8 else pixels.to(self._dtype)
+            images = pixels.to(self._dtype) / 127.5 - 1 if pixels.dtype == torch.uint8 else pixels.to(self._dtype)
             with torch.no_grad():
                 generated, generated_labels = self._generate(len(pixels), labels)
-            both = torch.cat([generated, kernels.in_image_layout(pictures)])
+            both = torch.cat([generated, kernels.in_image_layout(images)])
             fake, real = self._discriminate(both, torch.cat([generated_labels, labels])).float().chunk(2)
             losses = loss(real, fake)
             self.losses[1:] += losses.detach() / self.settings.real_batches

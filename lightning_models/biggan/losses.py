@@ -8,7 +8,7 @@ LECAM_DECAY = 0.9
 
 
 def hinges(real: Tensor, fake: Tensor) -> Tensor:
-    """The discriminator's losses on real and on generated pictures, from its logits."""
+    """The discriminator's losses on real and on generated images, from its logits."""
     return torch.stack([F.relu(1 - real).mean(), F.relu(1 + fake).mean()])
 
 

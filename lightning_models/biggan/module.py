@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from lightning_models.biggan import checkpoint_import, sampling
 from lightning_models.biggan.architecture import Activation, Architecture, Conditioning, Initialisation
 from lightning_models.biggan.augment import Augmentation
-from lightning_models.biggan.batch import Draws, Images, PictureData, collate
+from lightning_models.biggan.batch import Draws, ImageData, Images, collate
 from lightning_models.biggan.discriminator import Discriminator
 from lightning_models.biggan.evaluation import Features, score_name, shipped_extractor
 from lightning_models.biggan.extractors import Extractor
@@ -54,20 +54,20 @@ _Noise = Tensor | np.ndarray
 
 
 class BigGAN(PersistentModule[Architecture]):
-    """Class-conditional pictures, after Brock et al. (2019). One Trainer step is one update of the generator (G).
+    """Class-conditional images, after Brock et al. (2019). One Trainer step is one update of the generator (G).
 
     Args:
         classes: The classes' names, or their number. Null takes them from the data.
-        resolution: The side of a picture: 32, 64, 128, 256 or 512.
+        resolution: The height and width of an image: 32, 64, 128, 256 or 512.
         deep: Use BigGAN-deep's bottleneck blocks.
         g_channels: G's base width.
         d_channels: The base width of the discriminator (D).
         g_depth: If deep, the blocks in each stage of G.
         d_depth: Likewise for D.
-        z_size: The length of the noise. Where it is split over the blocks, it is rounded down to equal parts.
+        z_size: The length of the latent vector z. Where it is split over the blocks, it is rounded down to equal parts.
         embedding_size: The length of a class's shared embedding.
         conditioning: What G's batch norms read: a table each, the shared embedding, or that and a part of z.
-        g_attention: The sides at which G has self-attention. Null means 64, where there is such a stage.
+        g_attention: The resolutions at which G has self-attention. Null means 64, where there is such a stage.
         d_attention: Likewise for D.
         g_activation: G's activation.
         d_activation: D's activation.
@@ -75,10 +75,10 @@ class BigGAN(PersistentModule[Architecture]):
         g_spectral_norm: Whether G's weights are normalised, as D's always are.
         norm_eps: The constant added to a batch norm's variance.
         spectral_eps: The floor of the norms in the power iteration.
-        init: How the weights start. `normal` has the deviation 0.02.
-        optimizer: The optimiser of both networks, with G's rate.
-        d_lr: D's peak rate. Null means G's.
-        schedule: The learning-rate schedule of both networks.
+        init: How the weights start. `normal` has a standard deviation of 0.02.
+        optimizer: The optimiser of both networks, with G's learning rate.
+        d_lr: D's peak learning rate. Null means G's.
+        schedule: The learning rate schedule of both networks.
         d_steps: D's updates for each of G's.
         d_accumulation: The batches in an update of D.
         g_accumulation: The batches in an update of G.
@@ -86,17 +86,18 @@ class BigGAN(PersistentModule[Architecture]):
         gradient_clip_val: The largest norm of either network's gradient.
         g_orthogonal: The strength of G's orthogonal regularisation.
         d_orthogonal: Likewise for D.
-        diff_augment: Changes to all pictures that D sees, which keep it from learning a small data set by heart.
+        diff_augment: DiffAugment's augmentations of all images that D sees, against overfitting on a small data set.
         lecam: The weight of the LeCam penalty, which serves the same end. Its authors use 0.3.
         lecam_start: The step at which that penalty starts.
         label_prior: Generate all classes equally often, or those of the real batch, which suits unequal classes.
-        ema_decay: The share of the averaged generator that each step keeps.
+        ema_decay: The decay of the generator's exponential moving average, per step.
         ema_start: Before this step, the averaged generator is a copy of G.
         standing_batches: Before scoring or predicting, take batch-norm statistics afresh from this many batches.
-        extractor: What pictures are compared by: `pixels` needs no download; `resnet18` and `inception` do.
+        extractor: The scores' feature extractor: `pixels` needs no download; `resnet18` and `inception` do.
         extractor_weights: The extractor's file, in place of the download.
-        truncation: For `predict` and scoring, cut z at this many deviations. Less gives cleaner, more alike pictures.
-        sampling_seed: The seed of the pictures that `predict` and scoring draw.
+        truncation: For `predict` and scoring, cut z at this many standard deviations. Less gives cleaner, more
+            alike images.
+        sampling_seed: The seed of the images that `predict` and scoring draw.
         previews: How many classes each evaluation's sheets show. With 0, no sheets are drawn.
         monitor: The validation score that picks `best.ckpt` and stops training. Null means the Fréchet distance.
         monitor_mode: Whether less or more of it is better. It is needed only for a score of your own.
@@ -242,7 +243,7 @@ class BigGAN(PersistentModule[Architecture]):
         return model, continuation(model.to_checkpoint(), run.position, *run.optimizer_states)
 
     def _assets_from_data(self, datamodule: Any) -> Assets | None:
-        found = datamodule.class_names() if isinstance(datamodule, PictureData) else None
+        found = datamodule.class_names() if isinstance(datamodule, ImageData) else None
         return None if found is None else {"classes": found[0], "named": found[1]}
 
     def _create_network(self, assets: Assets, fresh: bool) -> None:
@@ -272,10 +273,10 @@ class BigGAN(PersistentModule[Architecture]):
         return partial(collate, class_names=self.class_names, resolution=self.architecture.resolution)
 
     def forward(self, z: Tensor, labels: Tensor) -> Tensor:
-        """The pictures of the generator that is being trained."""
+        """The images of the generator that is being trained."""
         self.require_network()
-        pictures: Tensor = self.generator(z, labels)
-        return pictures
+        images: Tensor = self.generator(z, labels)
+        return images
 
     def configure_callbacks(self) -> Sequence[Callback]:
         """The one hook that comes before Lightning's own check of these options."""
@@ -296,7 +297,7 @@ class BigGAN(PersistentModule[Architecture]):
             norm.synchronised = False
 
     def _export(self, path: Path) -> None:
-        z = torch.zeros(2, self.architecture.noise_size, device=self.device)
+        z = torch.zeros(2, self.architecture.latent_size, device=self.device)
         inputs = {"z": (z, {0: "batch"}), "labels": (z[:, 0].long(), {0: "batch"})}
         with self.averaged.fixed_weights():
             write_onnx(Graph(self.averaged, inputs, "pictures", {"classes": self.class_names}), self.averaged, path)
@@ -367,7 +368,7 @@ class BigGAN(PersistentModule[Architecture]):
         super().setup(stage)
         is_scored = stage != "predict" and (stage == "test" or self.trainer.limit_val_batches != 0)
         self._features = None
-        if is_scored and isinstance(getattr(self.trainer, "datamodule", None), PictureData):
+        if is_scored and isinstance(getattr(self.trainer, "datamodule", None), ImageData):
             with all_ranks_together():
                 self._extractor()  # A missing one is reported now, and not after an epoch.
 
@@ -391,7 +392,7 @@ class BigGAN(PersistentModule[Architecture]):
         if variants is None:
             rank, ranks = rank_and_count()
             variants = sampling.count_variants(labels, self._drawn) * ranks + rank
-        z = sampling.noise(labels, variants, self.architecture.noise_size, seed, self.truncation)
+        z = sampling.noise(labels, variants, self.architecture.latent_size, seed, self.truncation)
         return sampling.as_bytes(self._generate(z, torch.from_numpy(labels)))
 
     def validation_step(self, batch: Draws | Images, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
@@ -439,7 +440,7 @@ class BigGAN(PersistentModule[Architecture]):
 
     def _describe(self, results: SetResults, count: int) -> None:
         notes, diversity = results.samples.notes, float(results.metrics.diversity.compute())
-        notes["compared"] = f"{count:,} generated and {notes.get('compared', 'as many real')} pictures"
+        notes["compared"] = f"{count:,} generated and {notes.get('compared', 'as many real')} images"
         if diversity < _COLLAPSED and self.truncation is None:
             warn(
                 f"The samples have collapsed: those of a class differ {diversity:.0%} as much as real ones. Early in "
@@ -447,7 +448,7 @@ class BigGAN(PersistentModule[Architecture]):
             )
         # They are drawn now, because a weight average is swapped out again before they are written.
         if self.previews and self.trainer.is_global_zero and not self.trainer.sanity_checking:
-            sheets = progress_sheets(self._generate, self.class_names, self.architecture.noise_size, self.previews)
+            sheets = progress_sheets(self._generate, self.class_names, self.architecture.latent_size, self.previews)
             results.samples.images = {name: pixels.copy for name, pixels in sheets.items()}
 
     def predict_step(self, batch: Draws | Images, batch_idx: int, dataloader_idx: int = 0) -> np.ndarray:
@@ -464,17 +465,17 @@ class BigGAN(PersistentModule[Architecture]):
     def sample(
         self, labels: Labels, *, z: _Noise | None = None, truncation: float | None = None, seed: int | None = None
     ) -> Tensor:
-        """A picture of the averaged generator for each label, as [count, 3, side, side] in [-1, 1].
+        """An image of the averaged generator for each label, as [count, 3, side, side] in [-1, 1].
 
         Args:
             labels: Classes, by name or number.
-            z: The noise, in place of drawing it: a row for each label, or one for all.
-            truncation: Draw z from within this many deviations. Less gives cleaner, more alike pictures.
-            seed: With it, the n-th picture of a class is always the same. Without, each call gives new ones.
+            z: The latents, in place of drawing them: a row for each label, or one for all.
+            truncation: Draw z from within this many standard deviations. Less gives cleaner, more alike images.
+            seed: With it, the n-th image of a class is always the same. Without, each call gives new ones.
         """
         numbers = Classes(self.class_names).numbers(labels)
         return self._generate(
-            sampling.given_or_drawn(z, numbers, self.architecture.noise_size, truncation, seed),
+            sampling.given_or_drawn(z, numbers, self.architecture.latent_size, truncation, seed),
             torch.from_numpy(numbers),
         )
 
@@ -488,21 +489,21 @@ class BigGAN(PersistentModule[Architecture]):
         truncation: float | None = None,
         seed: int | None = None,
     ) -> Tensor:
-        """`steps` pictures along the straight line between the two of `sample([start, end], ...)`.
+        """`steps` images along the straight line between the two of `sample([start, end], ...)`.
 
         The same class twice moves z alone, and one row of `z` moves the class alone.
         """
         if steps < 2:
             raise InputError(f"steps counts both ends, so it must be at least 2, but it is {steps}.")
         numbers = Classes(self.class_names).numbers([start, end])
-        ends = sampling.given_or_drawn(z, numbers, self.architecture.noise_size, truncation, seed).float().cpu()
+        ends = sampling.given_or_drawn(z, numbers, self.architecture.latent_size, truncation, seed).float().cpu()
         return self._generate(*sampling.between(ends, numbers, len(self.class_names), steps))
 
     def take_standing_statistics(self, batches: int = 16) -> None:
-        """Give the averaged generator the batch-norm statistics of its own pictures, in place of averaged ones."""
+        """Give the averaged generator the batch-norm statistics of its own images, in place of averaged ones."""
         if batches < 1:
             raise InputError(f"Standing statistics need at least one batch, not {batches}.")
-        count, size = self.iteration_settings.g_batch_size or _STANDING_BATCH, self.architecture.noise_size
+        count, size = self.iteration_settings.g_batch_size or _STANDING_BATCH, self.architecture.latent_size
         random = torch.Generator().manual_seed(0)
         z = torch.randn(batches, count, size, generator=random).to(self.averaged.output.weight)
         labels = torch.randint(len(self.class_names), (batches, count), generator=random).to(self.device)

@@ -1,4 +1,4 @@
-"""Which pictures are asked for, the noise behind each, and making them."""
+"""Which images are asked for, the noise behind each, and making them."""
 
 import math
 import numbers
@@ -118,12 +118,12 @@ def given_or_drawn(
 
 
 def generate(generator: Generator, z: Tensor, labels: Tensor) -> Tensor:
-    """Any number of pictures, as many at a time as suit the device. The generator is in eval mode."""
+    """Any number of images, as many at a time as suit the device. The generator is in eval mode."""
     sizes, weight, parts = generator.architecture, generator.output.weight, []
     largest = max(stage.outputs * stage.size**2 for stage in sizes.generator_stages)
     count = max(kernels.scratch_elements(weight.device) // largest, 1)
     labels = labels.to(weight) if labels.is_floating_point() else labels.to(weight.device)
-    with generator.fixed_weights(), progress_bar("Sampling", len(z), "pictures") as bar:
+    with generator.fixed_weights(), progress_bar("Sampling", len(z), "images") as bar:
         for start in range(0, len(z), count):
             chunk = z[start : start + count].to(weight)
             parts.append(generator(chunk, labels[start : start + count]).float().contiguous())
@@ -138,6 +138,6 @@ def between(z: Tensor, labels: np.ndarray, classes: int, steps: int) -> tuple[Te
     return torch.lerp(z[:1], z[1:], shares), torch.lerp(weights[:1], weights[1:], shares)
 
 
-def as_bytes(pictures: Tensor) -> Tensor:
+def as_bytes(images: Tensor) -> Tensor:
     """From [-1, 1] to the nearest of 256 levels."""
-    return (pictures.float() * 127.5 + 127.5).round().clamp(0, 255).to(torch.uint8)
+    return (images.float() * 127.5 + 127.5).round().clamp(0, 255).to(torch.uint8)

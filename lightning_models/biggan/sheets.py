@@ -1,4 +1,4 @@
-"""Many pictures on one, to look at."""
+"""Many images on one, to look at."""
 
 from collections.abc import Callable, Sequence
 
@@ -16,27 +16,27 @@ _GAP, _FONT_SIZE, _MAX_CAPTION = 2, 11, 24
 
 
 def sheet(rows: Sequence[Sequence[np.ndarray] | np.ndarray], captions: Sequence[str] = ()) -> np.ndarray:
-    """Rows of [3, side, side] bytes as one [height, width, 3] picture, each row after its caption."""
+    """Rows of [3, side, side] bytes as one [height, width, 3] image, each row after its caption."""
     font, captions = ImageFont.load_default(_FONT_SIZE), [" ".join(text.split())[:_MAX_CAPTION] for text in captions]
     captions = [text.encode(errors="replace").decode() for text in captions]
     margin = max((int(font.getlength(text)) + 3 * _GAP for text in captions), default=_GAP)
     pitch = rows[0][0].shape[1] + _GAP
     canvas = Image.new("RGB", (margin + pitch * max(map(len, rows)), _GAP + pitch * len(rows)), "white")
-    for row, pictures in enumerate(rows):
-        for column, picture in enumerate(pictures):
-            canvas.paste(Image.fromarray(picture.transpose(1, 2, 0)), (margin + column * pitch, _GAP + row * pitch))
+    for row, images in enumerate(rows):
+        for column, image in enumerate(images):
+            canvas.paste(Image.fromarray(image.transpose(1, 2, 0)), (margin + column * pitch, _GAP + row * pitch))
     for row, text in enumerate(captions):
         ImageDraw.Draw(canvas).text((_GAP, row * pitch + (pitch - _FONT_SIZE) // 2), text, "black", font)
     return np.array(canvas)
 
 
 def progress_sheets(
-    generate: Callable[[Tensor, Tensor], Tensor], names: Sequence[str], noise_size: int, shown: int
+    generate: Callable[[Tensor, Tensor], Tensor], names: Sequence[str], latent_size: int, shown: int
 ) -> dict[str, np.ndarray]:
     """The grid, the first `shown` classes and three interpolations, from the same noise at every step."""
 
     def noise_for(labels: np.ndarray, purpose: str) -> Tensor:
-        return noise(labels, count_variants(labels), noise_size, purpose)
+        return noise(labels, count_variants(labels), latent_size, purpose)
 
     def rows_of(z: Tensor, labels: Tensor, columns: int) -> list[np.ndarray]:
         return list(as_bytes(generate(z, labels)).cpu().unflatten(0, (-1, columns)).numpy())

@@ -42,7 +42,7 @@ class OptimizerSettings:
         amsgrad: Use Adam's AMSGrad variant.
         momentum: The momentum of SGD or Muon.
         nesterov: Use SGD's Nesterov variant.
-        adam_lr: Under `muon`, the peak rate of the parameters that AdamW trains. Null means `lr`.
+        adam_lr: Under `muon`, the peak learning rate of what AdamW trains. Null means `lr`.
         npu_fused: On an NPU, use Huawei's fused `adam`, `adamw` or `sgd` in place of torch's.
     """
 

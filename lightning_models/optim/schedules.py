@@ -18,8 +18,8 @@ class ScheduleSettings:
 
     Args:
         name: What follows the warm-up. `linear` and `cosine` reach zero at the run's last step.
-        warmup_steps: The length of the linear rise to the peak rate.
-        warmup_init_lr: The rate of the first update of the warm-up.
+        warmup_steps: The length of the linear rise to the peak learning rate.
+        warmup_init_lr: The learning rate of the first update of the warm-up.
         decay_fraction: For `linear` and `cosine`, the last part of the run over which the rate falls.
         decay_rate: For `inverse_time`, the rate is divided by 1 + `decay_rate` * step.
         epoch_lrs: For `fixed`, a rate for each epoch, the last one repeating. Empty means the peak rate.

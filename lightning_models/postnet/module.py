@@ -45,10 +45,10 @@ class PostNet(Vocoder[Architecture]):
         griffin_lim_iterations: The rounds in which a phase is found.
         power: Amplitudes are raised to this power before Griffin-Lim, which sharpens them.
         optimizer: The optimiser.
-        schedule: The learning-rate schedule.
+        schedule: The learning rate schedule.
         monitor: The validation score that picks `best.ckpt` and stops training: val/loss or val/mel_distance.
         monitor_mode: Whether less or more of it is better. It is needed only for a score of your own.
-        previews: How many evaluated clips are saved as sound and pictures.
+        previews: How many evaluated clips are saved as sound and images.
         init_from: A checkpoint to fine-tune. Its architecture and features are used.
         freeze: Parts of parameter names that are not trained, such as `bank`.
     """

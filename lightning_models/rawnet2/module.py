@@ -68,7 +68,7 @@ class RawNet2(PersistentModule[Architecture]):
         pre_activation: Whether a block normalises its input. The published weights are of a network that does not.
         energy_hop: Take each filter's log energy once in so many samples, and pool no further. A small network then
             learns far sooner. Null is the original's network.
-        pooling: What sums a window up: the original's `gru`, or the mean and deviation over time.
+        pooling: The pooling over time: the original's `gru`, or the mean and standard deviation.
         loss: The original's `softmax`, or the additive angular margin `aam`.
         margin: For `aam`, the margin in radians.
         margin_steps: For `aam`, the steps between which the margin rises from zero.
@@ -79,7 +79,7 @@ class RawNet2(PersistentModule[Architecture]):
         as_norm: Normalise scores against this many of the closest training speakers, such as 300. Null turns it off.
         dcf_prior: The share of same-speaker trials that minDCF assumes.
         optimizer: The optimiser.
-        schedule: The learning-rate schedule.
+        schedule: The learning rate schedule.
         monitor: The validation score that picks `best.ckpt` and stops training: val/eer, val/min_dcf or
             val/gaussian_eer, which is also logged as val/loss.
         monitor_mode: Whether less or more of it is better. It is needed only for a score of your own.

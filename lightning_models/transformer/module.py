@@ -67,7 +67,7 @@ class Transformer(PersistentModule[Architecture]):
         vocabulary: From Python, the subwords of both languages. Null takes them from the data.
         label_smoothing: The probability that is spread evenly over all ids.
         optimizer: The optimiser.
-        schedule: The learning-rate schedule.
+        schedule: The learning rate schedule.
         update_freq: The batches in an update for each epoch, the last repeating. Empty leaves it to the Trainer.
         monitor: The validation score that picks `best.ckpt` and stops training: val/bleu, val/chrf or val/loss.
         monitor_mode: Whether less or more of it is better. It is needed only for a score of your own.

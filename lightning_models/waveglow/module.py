@@ -50,15 +50,15 @@ class WaveGlow(Vocoder[Architecture]):
             relative to the mel's loudness. A small network then learns far sooner. Null is the original's network.
         recompute: Gradient checkpointing: each flow runs again in the backward pass, which keeps a tenth
             of the activations.
-        training_sigma: The deviation of the noise that the loss assumes.
-        sigma: The deviation of the noise in inference. A fully trained model sounds cleaner at about 0.6.
+        training_sigma: The standard deviation of the noise that the loss assumes.
+        sigma: The standard deviation of the noise in inference. A fully trained model sounds cleaner at about 0.6.
         denoise: The strength of the denoiser in inference, such as 0.01 or 0.1. Zero turns it off.
         sampling_seed: The seed of the noise in inference.
         optimizer: The optimiser.
-        schedule: The learning-rate schedule.
+        schedule: The learning rate schedule.
         monitor: The validation score that picks `best.ckpt` and stops training: val/loss or val/mel_distance.
         monitor_mode: Whether less or more of it is better. It is needed only for a score of your own.
-        previews: How many evaluated clips are saved as sound and pictures.
+        previews: How many evaluated clips are saved as sound and images.
         init_from: A checkpoint to fine-tune. Its architecture and features are used.
         freeze: Parts of parameter names that are not trained, such as `conditioner`.
     """

@@ -138,7 +138,7 @@ def trained(request, tmp_path_factory):
     return kit, folder
 
 
-def test_sounds_and_pictures_reach_the_run_folder_and_tensorboard(trained):
+def test_sounds_and_images_reach_the_run_folder_and_tensorboard(trained):
     samples = trained[1] / "run/samples"
     assert (
         soundfile.info(samples / "val-00000009-0-resynthesis.wav").frames

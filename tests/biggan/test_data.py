@@ -15,7 +15,7 @@ from lightning_models import InputError
 from lightning_models.datamodules import BigGANDataModule, survey
 from lightning_models.datamodules.biggan import packed
 from lightning_models.datamodules.biggan.batches import labels_like
-from lightning_models.datamodules.biggan.decoding import read_picture
+from lightning_models.datamodules.biggan.decoding import read_image
 from tests.biggan.conftest import QUIET, tiny
 from tests.kits.biggan import drawing, save
 
@@ -30,8 +30,8 @@ def prepared(path, **settings):
 
 
 def contents(data, split="val"):
-    pictures = pickle.loads(pickle.dumps(data.reference(split)))
-    return pictures.read(np.arange(len(pictures))).transpose(0, 3, 1, 2), pictures.labels.tolist(), pictures.names
+    images = pickle.loads(pickle.dumps(data.reference(split)))
+    return images.read(np.arange(len(images))).transpose(0, 3, 1, 2), images.labels.tolist(), images.names
 
 
 def write_cifar(path, labels=LABELS):
@@ -46,7 +46,7 @@ def write_folders(folder, names):
     return folder
 
 
-def test_all_three_formats_give_the_same_pictures(tmp_path, monkeypatch):
+def test_all_three_formats_give_the_same_images(tmp_path, monkeypatch):
     monkeypatch.setattr(survey, "_CHUNK", 4)
     write_folders(tmp_path / "folders", ["car", "ship", "train"])
     write_cifar(tmp_path / "cifar/data_batch_1.bin")
@@ -69,9 +69,9 @@ def test_a_flat_folder_is_one_class_in_every_split(tmp_path):
 
 
 @pytest.mark.parametrize("style", range(8))
-def test_a_picture_is_the_same_however_it_was_saved(tmp_path, style):
-    save(tmp_path / "picture", levels := drawing(3, 0), style)
-    assert np.array_equal(read_picture(next(tmp_path.iterdir()), 32), np.stack([levels] * 3, 2))
+def test_an_image_is_the_same_however_it_was_saved(tmp_path, style):
+    save(tmp_path / "image", levels := drawing(3, 0), style)
+    assert np.array_equal(read_image(next(tmp_path.iterdir()), 32), np.stack([levels] * 3, 2))
 
 
 def test_transparency_is_white_and_sizes_are_free(tmp_path):
@@ -81,30 +81,30 @@ def test_transparency_is_white_and_sizes_are_free(tmp_path):
     Image.new("CMYK", (3000, 2001), (0, 255, 255, 0)).save("print.jpg")
     expected = {"half.png": [255, 127, 127], "clear.png": [255] * 3, "palette.png": [255] * 3, "print.jpg": [255, 0, 0]}
     for name, colour in expected.items():
-        assert np.abs(read_picture(tmp_path / name, 32) - np.array(colour)).max() <= 1
+        assert np.abs(read_image(tmp_path / name, 32) - np.array(colour)).max() <= 1
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("side", [12_500, 100_000])
-def test_a_picture_past_the_limit_is_refused_unread(tmp_path, side):
+def test_an_image_past_the_limit_is_refused_unread(tmp_path, side):
     Image.new("L", (1, 1)).save(path := tmp_path / "huge.png")
     header = b"IHDR" + struct.pack(">II", side, side) + (small := path.read_bytes())[24:29]
     path.write_bytes(small[:12] + header + struct.pack(">I", zlib.crc32(header)) + small[33:])
     with pytest.raises(InputError, match=r"huge\.png has over 150,000,000 pixels"):
-        read_picture(path, 32)
+        read_image(path, 32)
 
 
 @pytest.mark.parametrize("suffix", [".png", ".jpg", ".gif", ".tif", ".bmp"])
 @pytest.mark.filterwarnings("ignore")
-def test_any_damage_gives_a_picture_or_our_error(tmp_path, suffix):
-    Image.fromarray(drawing(1, 1)).save(path := tmp_path / f"picture{suffix}")
+def test_any_damage_gives_an_image_or_our_error(tmp_path, suffix):
+    Image.fromarray(drawing(1, 1)).save(path := tmp_path / f"image{suffix}")
     whole, random, refused = path.read_bytes(), np.random.default_rng(0), 0
     for _ in range(40):
         damaged = bytearray(whole[: random.integers(1, 2 * len(whole))])
         damaged[random.integers(len(damaged))] = random.integers(256)
         path.write_bytes(damaged)
         try:
-            assert read_picture(path, 32).shape == (32, 32, 3)
+            assert read_image(path, 32).shape == (32, 32, 3)
         except InputError:
             refused += 1
     assert refused
@@ -113,12 +113,12 @@ def test_any_damage_gives_a_picture_or_our_error(tmp_path, suffix):
 @pytest.mark.parametrize(
     ("damage", "words"),
     [
-        (lambda folder: (folder / "d").mkdir(), "class .*/d has no pictures"),
+        (lambda folder: (folder / "d").mkdir(), "class .*/d has no images"),
         (lambda folder: save(folder / "loose", drawing(0, 0)), r"loose\.png is in no class"),
         (lambda folder: (folder / "a/9.jpg").touch(), r"9\.jpg is damaged"),
         (lambda folder: write_folders(folder / "val", "abz"), "val has the class 'z'"),
-        (lambda folder: (folder / "c/5.png").rename(folder / "c/5.txt"), "/c has no pictures"),
-        (lambda folder: (folder / "b/2.png").unlink(), "has 5 pictures, and one iteration takes 6"),
+        (lambda folder: (folder / "c/5.png").rename(folder / "c/5.txt"), "/c has no images"),
+        (lambda folder: (folder / "b/2.png").unlink(), "has 5 images, and one iteration takes 6"),
         (lambda folder: (folder / "data_batch_1.bin").write_bytes(bytes(4000)), r"data_batch_1\.bin is cut short"),
         (lambda folder: write_cifar(folder / "data_batch_1.bin", [0, 10, 0, 0, 0, 0]), "record 2: the label is 10"),
         (lambda folder: (folder / "all.h5").write_text("No."), r"all\.h5 is damaged"),
@@ -141,9 +141,9 @@ def test_hdf5_without_the_extra_gives_the_install_command(tmp_path, monkeypatch)
 
 
 def test_a_models_classes_win_over_the_datas_order(tmp_path):
-    pictures = prepared(write_folders(tmp_path / "data", "abc")).reference("val")
-    assert pictures.labels_for(list("xcba"), named=True).tolist() == [3, 3, 2, 2, 2, 1]
-    assert pictures.labels_for(list("012"), named=False).tolist() == LABELS
+    images = prepared(write_folders(tmp_path / "data", "abc")).reference("val")
+    assert images.labels_for(list("xcba"), named=True).tolist() == [3, 3, 2, 2, 2, 1]
+    assert images.labels_for(list("012"), named=False).tolist() == LABELS
 
 
 def test_cifar_downloads_once_and_has_its_test_set(tmp_path, monkeypatch):
@@ -161,7 +161,7 @@ def test_cifar_downloads_once_and_has_its_test_set(tmp_path, monkeypatch):
     assert data.reference("test").kind == "test" and np.array_equal(contents(data, "test")[0], PLANES)
 
 
-def test_flips_and_crops_are_of_the_picture_and_vary(tmp_path):
+def test_flips_and_crops_are_of_the_image_and_vary(tmp_path):
     data = prepared(write_folders(tmp_path / "data", "abc"), flips=True, crop_padding=1, batch_size=6)
     padded, loader, used = np.pad(PLANES, [(0, 0), (0, 0), (1, 1), (1, 1)], "reflect"), data.train_dataloader(), set()
     options = {
@@ -170,8 +170,8 @@ def test_flips_and_crops_are_of_the_picture_and_vary(tmp_path):
         for step in (1, -1)
     }
     for _ in range(25):
-        for picture, label in zip(*next(iter(loader)), strict=True):
-            assert (option := options[picture.numpy().tobytes()])[0] == label
+        for image, label in zip(*next(iter(loader)), strict=True):
+            assert (option := options[image.numpy().tobytes()])[0] == label
             used.add(option[1:])
     assert len(used) == 18
 

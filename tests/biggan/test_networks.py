@@ -37,14 +37,14 @@ VARIANTS = [
 
 
 @pytest.mark.parametrize("settings", VARIANTS, ids=str)
-def test_every_variant_gives_pictures_and_reaches_all_weights(settings):
+def test_every_variant_gives_images_and_reaches_all_weights(settings):
     model = tiny(
         **{"g_attention": [], "d_attention": [], "init": "normal", "g_channels": 4, "d_channels": 4} | settings
     )
     labels, side = torch.tensor([0, 2]), model.architecture.resolution
-    pictures = model(torch.randn(2, model.architecture.noise_size), labels)
-    assert pictures.shape == (2, 3, side, side)
-    model.discriminator(pictures, labels).sum().backward()
+    images = model(torch.randn(2, model.architecture.latent_size), labels)
+    assert images.shape == (2, 3, side, side)
+    model.discriminator(images, labels).sum().backward()
     assert all(weight.grad.isfinite().all() for weight in model.parameters() if weight.requires_grad)
 
 
@@ -93,8 +93,8 @@ def test_lecam_punishes_logits_beyond_the_other_sides_average():
 
 def test_translation_moves_by_up_to_an_eighth_and_fills_with_grey():
     torch.manual_seed(0)
-    pictures, moves = torch.rand(200, 3, 32, 32) + 1, set()
-    for before, after in zip(pictures, augmented(pictures, ["translation"]), strict=True):
+    images, moves = torch.rand(200, 3, 32, 32) + 1, set()
+    for before, after in zip(images, augmented(images, ["translation"]), strict=True):
         row, column = (after[0] == before[0, 16, 16]).nonzero()[0].tolist()
         moves |= {row - 16, column - 16}
         assert torch.equal(after, torch.nn.functional.pad(before, (column - 16, 16 - column, row - 16, 16 - row)))
@@ -103,10 +103,10 @@ def test_translation_moves_by_up_to_an_eighth_and_fills_with_grey():
 
 def test_cutout_and_colour_stay_in_their_ranges_and_pass_gradients():
     torch.manual_seed(0)
-    pictures = torch.ones(300, 3, 32, 32, requires_grad=True)
-    cut = augmented(pictures, ["cutout"])
+    images = torch.ones(300, 3, 32, 32, requires_grad=True)
+    cut = augmented(images, ["cutout"])
     areas = (cut[:, 0] == 0).sum((1, 2))
     assert areas.max() == 16**2 and areas.min() >= 8**2
-    assert torch.equal(torch.autograd.grad(cut.sum(), pictures)[0], cut)
-    shifts = augmented(pictures, ["color"]) - 1
+    assert torch.equal(torch.autograd.grad(cut.sum(), images)[0], cut)
+    shifts = augmented(images, ["color"]) - 1
     assert 0.45 < shifts.abs().max() <= 0.5 and shifts.std((1, 2, 3)).max() < 1e-6

@@ -11,13 +11,13 @@ from tests.biggan.conftest import tiny
 from tests.commands import run, snapshot
 
 
-def test_classes_go_by_name_or_number_and_a_seed_fixes_each_picture(model):
-    pictures = model.sample(["dog", "cat", "dog", "1"], seed=3)
-    assert pictures.shape == (4, 3, 32, 32) and pictures.abs().max() <= 1 and not pictures.requires_grad
+def test_classes_go_by_name_or_number_and_a_seed_fixes_each_image(model):
+    images = model.sample(["dog", "cat", "dog", "1"], seed=3)
+    assert images.shape == (4, 3, 32, 32) and images.abs().max() <= 1 and not images.requires_grad
     for labels in ([1, 0, 1, 2], np.array([1, 0, 1, 2]), torch.tensor([1, 0, 1, 2]), ["dog", "0", np.int64(1), 2]):
-        assert torch.equal(model.sample(labels, seed=3), pictures)
-    torch.testing.assert_close(model.sample("cat", seed=3)[0], pictures[1])
-    assert not torch.equal(pictures[0], pictures[2])
+        assert torch.equal(model.sample(labels, seed=3), images)
+    torch.testing.assert_close(model.sample("cat", seed=3)[0], images[1])
+    assert not torch.equal(images[0], images[2])
     assert not torch.equal(model.sample(0), model.sample(0))
     assert model.sample([]).shape == (0, 3, 32, 32)
 

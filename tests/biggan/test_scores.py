@@ -41,7 +41,7 @@ def test_inception_is_tensorflows(reference, tmp_path):
     close(logits, case["logits_unbiased"])
 
 
-def test_resnet18_puts_two_halves_of_the_real_pictures_at_their_recorded_distance(reference, tmp_path):
+def test_resnet18_puts_two_halves_of_the_real_images_at_their_recorded_distance(reference, tmp_path):
     network = ResNet18().eval().requires_grad_(False)
     try:
         network.load(None, tmp_path)

@@ -32,7 +32,7 @@ def test_an_iteration_is_the_plain_loop_and_one_trainer_step():
     rules = {"d_steps": 2, "d_accumulation": 3, "g_accumulation": 2, "g_batch_size": 5, "lecam": 0.3, "lecam_start": 1}
     extras = {"g_orthogonal": 0.1, "d_orthogonal": 0.2, "gradient_clip_val": 2.0, "ema_decay": 0.75, "ema_start": 2}
     model = tiny(optimizer={"name": "sgd", "lr": 0.01}, d_lr=0.02, **rules, **extras).double()
-    plain, data = copy.deepcopy(model), [(pictures.double(), labels) for pictures, labels in batches(3, 12)]
+    plain, data = copy.deepcopy(model), [(images.double(), labels) for images, labels in batches(3, 12)]
     assert fit(model, data, precision="64-true").global_step == 3
     generator, discriminator, anchors = plain.generator, plain.discriminator, plain.lecam_anchors
 
@@ -51,13 +51,13 @@ def test_an_iteration_is_the_plain_loop_and_one_trainer_step():
 
     torch.set_default_dtype(torch.float64)
     try:
-        for step, (pictures, labels) in enumerate(data):
+        for step, (images, labels) in enumerate(data):
             torch.manual_seed(derive_seed(model.seed, 0, 0, step))
             for update in torch.arange(12).view(2, 3, 2):
                 means = []
                 for part in update:
                     fakes, classes = generated(2)
-                    both = torch.cat([fakes.detach(), pictures[part]]), torch.cat([classes, labels[part]])
+                    both = torch.cat([fakes.detach(), images[part]]), torch.cat([classes, labels[part]])
                     fake, real = discriminator(*both).chunk(2)
                     ((hinges(real, fake).sum() + 0.3 * (step >= 1) * lecam_penalty(real, fake, anchors)) / 3).backward()
                     means.append([real.mean().item(), fake.mean().item()])
@@ -89,7 +89,7 @@ def test_a_batch_that_does_not_fit_an_iteration_is_refused():
 def test_generated_labels_can_follow_the_data():
     model, seen = tiny(label_prior="data"), []
     model.generator.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[1].tolist()))
-    fit(model, [(pictures, labels * 0 + 2) for pictures, labels in batches(2, 6)])
+    fit(model, [(images, labels * 0 + 2) for images, labels in batches(2, 6)])
     assert set(seen) == {2}
 
 

@@ -16,7 +16,7 @@ from tests.commands import ROOT, assert_same_weights, call, load, parser_of, run
 from tests.frozen.surface import PINNED
 from tests.kits import kit_for
 from tests.kits.biggan import drawing
-from tests.kits.biggan import save as save_picture
+from tests.kits.biggan import save as save_image
 from tests.kits.sound import hum, save
 from tests.npu import rig
 from tests.originals import write_original
@@ -52,7 +52,7 @@ def _commands(text):
 def _write_inputs(name, kit):
     if name == "biggan":
         for number in range(64):
-            save_picture(Path("DIR", ["cat", "dog", "ship", "truck"][number % 4], str(number)), drawing(0, number))
+            save_image(Path("DIR", ["cat", "dog", "ship", "truck"][number % 4], str(number)), drawing(0, number))
         return
     kit.write_data(Path("DIR"))
     if name == "transformer":

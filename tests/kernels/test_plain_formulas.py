@@ -49,10 +49,10 @@ def test_rawnet2():
 def test_biggan(conditioning, training):
     sizes = {"resolution": 32, "g_channels": 2, "d_channels": 2, "g_attention": [16], "d_attention": [16], "z_size": 8}
     model = shaken(BigGAN(classes=3, conditioning=conditioning, **sizes)).double().train(training)
-    z, pictures, labels = torch.randn(4, 8).double(), torch.randn(4, 3, 32, 32).double(), torch.tensor([0, 2, 1, 2])
+    z, images, labels = torch.randn(4, 8).double(), torch.randn(4, 3, 32, 32).double(), torch.tensor([0, 2, 1, 2])
     for network, plain, given in (
         (model.generator, biggan.generate, z),
-        (model.discriminator, biggan.discriminate, pictures),
+        (model.discriminator, biggan.discriminate, images),
     ):
         before = {name: tensor.clone() for name, tensor in network.named_buffers()}
         expected = plain(network, given, labels)

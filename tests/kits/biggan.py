@@ -14,7 +14,7 @@ NAMES = [f"é {letter}" for letter in "abcdefghijkl"]
 
 
 def drawing(label, number, flavour=0):
-    """A synthetic grey picture: a bar whose place shows the class. It is dark, which even a tiny GAN learns."""
+    """A synthetic grey image: a bar whose place shows the class. It is dark, which even a tiny GAN learns."""
     random = np.random.default_rng([label, number, flavour])
     levels = np.full((32, 32), random.integers(10) + 40 * flavour, np.uint8)
     levels[2 * label : 2 * label + 4, random.integers(8) : random.integers(24, 33)] += 60
@@ -22,25 +22,25 @@ def drawing(label, number, flavour=0):
 
 
 def save(path, levels, style=0):
-    """Each style is another lossless way to save the same picture."""
+    """Each style is another lossless way to save the same image."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    picture, turned = Image.fromarray(levels), Image.Exif()
+    image, turned = Image.fromarray(levels), Image.Exif()
     turned[0x0112] = 6
     match style % 8:
         case 0:
-            picture.convert("RGB").save(f"{path}.png")
+            image.convert("RGB").save(f"{path}.png")
         case 1:
-            picture.save(f"{path}.PNG")
+            image.save(f"{path}.PNG")
         case 2:
-            picture.convert("P").save(f"{path}.gif")
+            image.convert("P").save(f"{path}.gif")
         case 3:
-            picture.convert("RGBA").save(f"{path}.webp", lossless=True)
+            image.convert("RGBA").save(f"{path}.webp", lossless=True)
         case 4:
-            picture.convert("CMYK").save(f"{path}.tif")
+            image.convert("CMYK").save(f"{path}.tif")
         case 5:
             Image.fromarray(levels.astype(np.uint16) * 257).save(f"{path}.png")
         case 6:
-            picture.transpose(Image.Transpose.ROTATE_90).save(f"{path}.png", exif=turned)
+            image.transpose(Image.Transpose.ROTATE_90).save(f"{path}.png", exif=turned)
         case 7:
             Image.fromarray(np.pad(levels, [(0, 0), (4, 5)])).save(f"{path}.bmp")
 
@@ -105,8 +105,8 @@ class ModelKit(Kit):
         return [Close(np.asarray(Image.open(file), float), 1.5) for file in sorted(path.glob("[0-9]*.png"))]
 
     def infer(self, model, numbers):
-        pictures = as_bytes(model.sample(list(numbers), seed=0)).permute(0, 2, 3, 1)
-        return [Close(picture.double().numpy(), 1.5) for picture in pictures]
+        images = as_bytes(model.sample(list(numbers), seed=0)).permute(0, 2, 3, 1)
+        return [Close(image.double().numpy(), 1.5) for image in images]
 
     def check_against_original(self, reference):
         for name in ("biggan", "biggan-deep"):

@@ -80,7 +80,7 @@ def test_biggans_generator_in_onnx_runtime(options):
     model = _shaken(BigGAN(classes=["cat", "dog", "ship"], resolution=32, g_channels=4, d_channels=4, **options))
     generate, facts = _in_onnx_runtime(model)
     for labels in (torch.tensor([2]), torch.arange(5) % 3):
-        z = torch.randn(len(labels), model.architecture.noise_size)
+        z = torch.randn(len(labels), model.architecture.latent_size)
         _assert_close(generate(z=z, labels=labels), model.sample(labels, z=z))
     assert facts == {"classes": ["cat", "dog", "ship"]}
 
