@@ -3,13 +3,16 @@ MODEL ?= transformer
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test test-devices test-installs test-lowest lint bench
+.PHONY: demo test test-heavy test-devices test-installs test-lowest lint bench
 
 demo: $(INSTALLED)
 	$(BIN)/lightning-models fit --config $(MODEL)/demo
 
 test: $(INSTALLED)
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 2 -m "not heavy" $(ARGS)
+
+test-heavy: $(INSTALLED)
+	$(BIN)/pytest -n 2 -m heavy $(ARGS)
 
 test-devices: $(INSTALLED)
 	$(BIN)/pytest -m hardware $(ARGS)

@@ -1,4 +1,4 @@
-"""BigGAN, not the deep one, with each resizing, product and softmax done apart and channels first."""
+"""BigGAN and BigGAN-deep, with each resizing, product and softmax done apart and channels first."""
 
 from typing import Any
 
@@ -44,28 +44,38 @@ def _attended(layer: Any, image: Tensor) -> Tensor:
 def generate(network: Any, z: Tensor, labels: Tensor) -> Tensor:
     classes = labels if network.embedding is None else _rows(network.embedding, labels)
     start, *parts = z.chunk(network.architecture.z_chunks, 1)
+    if is_deep := network.architecture.deep:
+        start = classes = torch.cat([classes, z], 1)
     image = _rows(network.input, start).view(len(z), -1, 4, 4)
     for block in network.blocks:
         if isinstance(block, Attention):
             image = _attended(block, image)
             continue
         condition, hidden = torch.cat([classes, parts.pop(0)], 1) if parts else classes, image
-        for norm, conv, factor in zip(block.norms, block.convs, (2, 1), strict=True):
+        factors = (1, 1 + block.doubles, 1, 1) if is_deep else (2, 1)
+        for norm, conv, factor in zip(block.norms, block.convs, factors, strict=True):
             hidden = _normalised(norm, hidden, 1 + _rows(norm.gain, condition), _rows(norm.shift, condition))
             hidden = _conv(conv, F.interpolate(hidden, scale_factor=2) if factor == 2 else hidden)
-        image = hidden + _conv(block.shortcut, F.interpolate(image, scale_factor=2))
+        image = F.interpolate(image, scale_factor=2) if 2 in factors else image
+        image = hidden + (image[:, : hidden.shape[1]] if is_deep else _conv(block.shortcut, image))
     last = network.output_norm
     return torch.tanh(_conv(network.output, _normalised(last, image, last.gain, last.shift)))
 
 
 def discriminate(network: Any, image: Tensor, labels: Tensor) -> Tensor:
-    image = image.contiguous()
+    image = _conv(network.input, image.contiguous()) if network.architecture.deep else image.contiguous()
     for block in network.blocks:
         if isinstance(block, Attention):
             image = _attended(block, image)
             continue
-        hidden = _conv(block.convs[1], F.relu(_conv(block.convs[0], image if block.is_first else F.relu(image))))
-        image = hidden + (image if block.shortcut is None else _conv(block.shortcut, image))
+        if network.architecture.deep:
+            hidden = image
+            for conv in block.convs:
+                hidden = _conv(conv, F.relu(hidden))
+            image = hidden + (image if block.shortcut is None else torch.cat([image, _conv(block.shortcut, image)], 1))
+        else:
+            hidden = _conv(block.convs[1], F.relu(_conv(block.convs[0], image if block.is_first else F.relu(image))))
+            image = hidden + (image if block.shortcut is None else _conv(block.shortcut, image))
         image = F.avg_pool2d(image, 2) if block.halves else image
     features = F.relu(image).sum((2, 3))
     return _rows(network.output, features)[:, 0] + (_rows(network.embedding, labels) * features).sum(1)

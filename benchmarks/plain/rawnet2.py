@@ -5,8 +5,6 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_models.rawnet2.front import standardised
-
 
 def _activated(norm: Any, values: Tensor) -> Tensor:
     return F.leaky_relu(norm(values), 0.3)
@@ -18,7 +16,8 @@ def _convolved(layer: Any, values: Tensor) -> Tensor:
 
 def embeddings(network: Any, waveform: Tensor) -> Tensor:
     front = network.front
-    bands = F.conv1d((front.gain * standardised(waveform) + front.offset)[:, None], front.filters())
+    standard = (waveform - waveform.mean(1, keepdim=True)) / (waveform.std(1, keepdim=True) + 1e-6)
+    bands = F.conv1d((front.gain * standard + front.offset)[:, None], front.filters())
     hidden = _activated(network.front_norm, F.max_pool1d(bands.abs(), 3))
     for block in network.blocks:
         inner = _convolved(block.first, _activated(block.input_norm, hidden) if block.input_norm else hidden)

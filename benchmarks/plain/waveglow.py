@@ -12,7 +12,7 @@ Weights = Callable[[Any], Tensor]
 
 
 def _normed(layer: Any) -> Tensor:
-    return layer.weight()
+    return layer.length[:, None, None] * layer.direction / layer.direction.norm(dim=(1, 2), keepdim=True)
 
 
 def _wavenet(wavenet: Any, inputs: Tensor, conditions: Tensor, weight: Weights) -> list[Tensor]:
@@ -38,11 +38,16 @@ def _conditions(network: Any, mel: Tensor, groups: int) -> Tensor:
     return samples.unflatten(2, (groups, group)).transpose(2, 3).flatten(1, 2)
 
 
+def _mixed(matrix: Tensor, signal: Tensor) -> Tensor:
+    """Channels that have left as early outputs pass through."""
+    return torch.cat([signal[:, : -len(matrix)], matrix @ signal[:, -len(matrix) :]], 1)
+
+
 def loss(network: Any, audio: Tensor, mel: Tensor) -> Tensor:
     signal, log_det = audio.unflatten(1, (-1, network.architecture.group)).transpose(1, 2), 0
     conditions = _conditions(network, mel, signal.shape[2])
     for flow in network.flows:
-        left, passed, changed = (flow.matrix() @ signal).split(flow.sizes, 1)
+        left, passed, changed = _mixed(flow.mix, signal).split(flow.sizes, 1)
         shift, log_scale = _wavenet(flow.wavenet, passed, conditions, _normed)
         signal = torch.cat([left, passed, changed * log_scale.exp() + shift], 1)
         log_det = log_det + log_scale.sum() + signal[:, 0].numel() * flow.mix.slogdet().logabsdet
@@ -51,7 +56,7 @@ def loss(network: Any, audio: Tensor, mel: Tensor) -> Tensor:
 
 def vocoder(network: Any) -> Callable[[Tensor, Tensor], Tensor]:
     """A function of z and the mel. It folds the weight norm and inverts the mixes only once."""
-    folded, unmix = cache(_normed), cache(lambda flow: flow.matrix().inverse())
+    folded, unmix = cache(_normed), cache(lambda flow: flow.mix.inverse())
 
     @torch.no_grad()
     def vocode(signal: Tensor, mel: Tensor) -> Tensor:
@@ -59,7 +64,7 @@ def vocoder(network: Any) -> Callable[[Tensor, Tensor], Tensor]:
         for flow in reversed(network.flows):
             left, passed, changed = signal.split(flow.sizes, 1)
             shift, log_scale = _wavenet(flow.wavenet, passed, conditions, folded)
-            signal = unmix(flow) @ torch.cat([left, passed, (changed - shift) / log_scale.exp()], 1)
+            signal = _mixed(unmix(flow), torch.cat([left, passed, (changed - shift) / log_scale.exp()], 1))
         return signal.transpose(1, 2).flatten(1)
 
     return vocode

@@ -1,5 +1,6 @@
 """What the shipped models add to `BaseModule`: a network that travels whole in one file."""
 
+import json
 import os
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
@@ -240,6 +241,9 @@ class PersistentModule(BaseModule, Generic[_Architecture]):
         words = ["lightning-models", "predict", "--ckpt_path", str(checkpoint)]
         if own := stored_class({"class_path": class_path(type(self))}):  # A checkpoint never chooses code by itself.
             words += ["--model", own]
+        for name, value in self._pinned.items():
+            if '"class_path"' in (text := json.dumps(value, default=str)):
+                words += [f"--model.{name}", text]
         return shlex.join([*words, *["--input", "IN"] * self.needs_input, "--output", "OUT"])
 
     def export(self, path: str | os.PathLike[str], format: str) -> None:

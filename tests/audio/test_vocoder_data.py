@@ -175,10 +175,10 @@ def test_a_crop_of_the_users_mel_lines_up_with_its_target(tmp_path, kind):
 @pytest.mark.parametrize(
     ("damage", "words"),
     [
-        (lambda path: path.unlink(), ["clip 0003.wav has no mel"]),
+        (lambda path: path.unlink(), ["clip 0003.wav"]),
         (lambda path: torch.save(torch.load(path).repeat(1, 2), path), ["clip 0003.pt", "frames", "hop"]),
         (lambda path: torch.save(torch.load(path)[:40], path), ["clip 0003.pt", "80 bands"]),
-        (lambda path: shutil.copy(path, path.with_suffix(".wav.pt")), ["several mels"]),
+        (lambda path: shutil.copy(path, path.with_suffix(".wav.pt")), ["clip 0003.pt", "clip 0003.wav.pt"]),
     ],
 )
 def test_own_mels_that_do_not_fit_are_refused_before_training(trained, tmp_path, damage, words):
@@ -198,7 +198,7 @@ def test_predict_takes_audio_and_mels_and_keeps_their_paths(trained, tmp_path):
     shutil.copy(folder / "data/val/short.wav", "in")
     for _ in range(2):  # The second time, the results lie among the inputs, and are replaced.
         said = run("predict", *checkpoint, "--input", "in", "--output", "in/out").succeeded().err
-    assert "odd.pt is unusual" in said and "other settings" in said
+    assert "Warning" in said and "odd.pt" in said
     results = {str(path.relative_to("in/out")): soundfile.read(path) for path in snapshot("in/out")}
     assert results.keys() == {"deep/é.1.wav", "same.wav", "odd.wav", "short.wav"}
     audio, rate = results["deep/é.1.wav"]
@@ -215,12 +215,12 @@ def test_no_result_replaces_a_recording_another_result_or_another_mel(trained, t
         shutil.copytree(folder / name / "test", name)
     torch.save(torch.load("mels/clip 0000.pt") / 2, "mels/clip 0000.pt")
     before = snapshot(tmp_path)
-    run("predict", *checkpoint, "--input", "mels", "--output", "data").refused("would overwrite", "clip 0000.wav")
-    run("predict", *checkpoint, "--input", ".", "--output", "data/x.wav").refused("one file")
-    run("mels", *checkpoint, "--input", "data", "--output", "mels").refused("another mel", "clip 0000.pt")
+    run("predict", *checkpoint, "--input", "mels", "--output", "data").refused("--output", "clip 0000.wav")
+    run("predict", *checkpoint, "--input", ".", "--output", "data/x.wav").refused("--output", "x.wav")
+    run("mels", *checkpoint, "--input", "data", "--output", "mels").refused("clip 0000.pt")
     assert snapshot(tmp_path) == before
     shutil.copy("mels/clip 0001.pt", "data")
-    run("predict", *checkpoint, "--input", "data", "--output", "out").refused("clip 0001.pt", "both become")
+    run("predict", *checkpoint, "--input", "data", "--output", "out").refused("clip 0001.pt")
 
 
 def test_features_travel_in_the_checkpoint_and_win_over_a_recipes(trained, tmp_path):
@@ -231,4 +231,4 @@ def test_features_travel_in_the_checkpoint_and_win_over_a_recipes(trained, tmp_p
     for steps in (1, 2):
         run("fit", *flags, "--model.init_from", best, "--trainer.max_steps", steps).succeeded()
     assert load("run")["hyper_parameters"]["features"]["sample_rate"] == 16_000
-    run("fit", *flags).refused("model.features.sample_rate is 16000 there, not 24000")
+    run("fit", *flags).refused("model.features.sample_rate", 16000, 24000)

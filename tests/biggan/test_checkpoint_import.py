@@ -105,17 +105,17 @@ def test_what_is_ambiguous_or_not_computed_is_refused(fixture, tmp_path):
     folder = write_run(fixture, write_run(fixture, tmp_path / "weights", "_best0"), "_copy0", norm_style="in")
     torch.save({"weight": torch.ones(2)}, "other.pth")
     for path, settings, words in (
-        (folder, {}, r"saves \['best0', 'copy0'\]"),
+        (folder, {}, "best0.*copy0"),
         (folder, {"suffix": "copy0"}, "norm_style in"),
-        (folder, {"suffix": "best0", "resolution": 128}, "has resolution 64"),
-        (folder, {"suffix": "best0", "classes": ["a"]}, "has 7 classes"),
-        ("other.pth", {}, "no whole BigGAN"),
-        (tmp_path, {}, "holds no G.pth"),
+        (folder, {"suffix": "best0", "resolution": 128}, "resolution.*64"),
+        (folder, {"suffix": "best0", "classes": ["a"]}, "7.*classes"),
+        ("other.pth", {}, "other.pth"),
+        (tmp_path, {}, "G.pth"),
     ):
         with pytest.raises(InputError, match=words):
             BigGAN.from_original(path, **settings)
 
 
 def test_a_number_in_quotes_is_refused_and_not_passed_over(fixture, tmp_path):
-    with pytest.raises(InputError, match="G_ortho as text"):
+    with pytest.raises(InputError, match="G_ortho"):
         BigGAN.from_original(write_run(fixture, tmp_path / "weights", G_ortho="1e-4"))

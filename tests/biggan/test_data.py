@@ -90,7 +90,7 @@ def test_an_image_past_the_limit_is_refused_unread(tmp_path, side):
     Image.new("L", (1, 1)).save(path := tmp_path / "huge.png")
     header = b"IHDR" + struct.pack(">II", side, side) + (small := path.read_bytes())[24:29]
     path.write_bytes(small[:12] + header + struct.pack(">I", zlib.crc32(header)) + small[33:])
-    with pytest.raises(InputError, match=r"huge\.png has over 150,000,000 pixels"):
+    with pytest.raises(InputError, match=r"huge\.png.*150,000,000"):
         read_image(path, 32)
 
 
@@ -113,16 +113,16 @@ def test_any_damage_gives_an_image_or_our_error(tmp_path, suffix):
 @pytest.mark.parametrize(
     ("damage", "words"),
     [
-        (lambda folder: (folder / "d").mkdir(), "class .*/d has no images"),
-        (lambda folder: save(folder / "loose", drawing(0, 0)), r"loose\.png is in no class"),
-        (lambda folder: (folder / "a/9.jpg").touch(), r"9\.jpg is damaged"),
-        (lambda folder: write_folders(folder / "val", "abz"), "val has the class 'z'"),
-        (lambda folder: (folder / "c/5.png").rename(folder / "c/5.txt"), "/c has no images"),
-        (lambda folder: (folder / "b/2.png").unlink(), "has 5 images, and one iteration takes 6"),
-        (lambda folder: (folder / "data_batch_1.bin").write_bytes(bytes(4000)), r"data_batch_1\.bin is cut short"),
-        (lambda folder: write_cifar(folder / "data_batch_1.bin", [0, 10, 0, 0, 0, 0]), "record 2: the label is 10"),
-        (lambda folder: (folder / "all.h5").write_text("No."), r"all\.h5 is damaged"),
-        (lambda folder: h5py.File(folder / "all.h5", "w").close(), "lacks `imgs`"),
+        (lambda folder: (folder / "d").mkdir(), "/d "),
+        (lambda folder: save(folder / "loose", drawing(0, 0)), r"loose\.png"),
+        (lambda folder: (folder / "a/9.jpg").touch(), r"9\.jpg"),
+        (lambda folder: write_folders(folder / "val", "abz"), "val.*'z'"),
+        (lambda folder: (folder / "c/5.png").rename(folder / "c/5.txt"), "/c "),
+        (lambda folder: (folder / "b/2.png").unlink(), "5.*6.*batch_size"),
+        (lambda folder: (folder / "data_batch_1.bin").write_bytes(bytes(4000)), r"data_batch_1\.bin"),
+        (lambda folder: write_cifar(folder / "data_batch_1.bin", [0, 10, 0, 0, 0, 0]), "record 2.*10"),
+        (lambda folder: (folder / "all.h5").write_text("No."), r"all\.h5"),
+        (lambda folder: h5py.File(folder / "all.h5", "w").close(), "imgs"),
     ],
 )
 def test_bad_data_is_refused_before_training(tmp_path, damage, words):

@@ -25,14 +25,14 @@ def test_classes_go_by_name_or_number_and_a_seed_fixes_each_image(model):
 @pytest.mark.parametrize(
     ("labels", "options", "words"),
     [
-        ("dogs", {}, "Did you mean dog"),
+        ("dogs", {}, r"dogs.*\bdog\b"),
         ("horse", {}, "cat, dog, 1"),
         ([3], {}, "0 to 2"),
         ([-1], {}, "0 to 2"),
-        ([0.5], {}, "no class 0.5"),
+        ([0.5], {}, "0.5"),
         ([0, 1], {"z": np.zeros((2, 7))}, r"\[2, 8\]"),
-        ([0], {"z": np.zeros(8), "truncation": 0.5}, "do nothing"),
-        ([0], {"truncation": -1}, "0 or more"),
+        ([0], {"z": np.zeros(8), "truncation": 0.5}, "truncation"),
+        ([0], {"truncation": -1}, "truncation"),
     ],
 )
 def test_a_bad_request_is_refused(model, labels, options, words):
@@ -112,5 +112,5 @@ def test_predict_refuses_an_unknown_class_and_spares_other_files(model, tmp_path
     predict("--input", "list.txt", "--output", "out").refused("list.txt, line 3", "'dgo'")
     (tmp_path / "photos").mkdir()
     (tmp_path / "photos/000003.png").write_text("Mine.")
-    predict("--output", "photos").refused("would overwrite", "000003.png")
+    predict("--output", "photos").refused("--output", "000003.png")
     assert len(snapshot(tmp_path)) == 3

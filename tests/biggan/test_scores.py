@@ -96,5 +96,5 @@ def test_an_extractor_stays_out_of_checkpoints_and_a_missing_one_is_reported_fir
 
     monkeypatch.setattr(Inception, "url", (tmp_path / "absent.pth").as_uri())
     data = BigGANDataModule(dataset="digits", cache_dir=tmp_path)
-    with pytest.raises(InputError, match=r"extractor for scoring is missing.*--model\.extractor pixels"):
+    with pytest.raises(InputError, match=r"absent\.pth.*--model\.extractor"):
         Trainer(**QUIET).fit(tiny(classes=None, extractor="inception"), data)

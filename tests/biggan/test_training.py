@@ -82,7 +82,7 @@ def test_the_trainers_own_options_are_refused_with_the_alternative(model, option
 
 
 def test_a_batch_that_does_not_fit_an_iteration_is_refused():
-    with pytest.raises(InputError, match=r"\(3\) divides"):
+    with pytest.raises(InputError, match=r"d_steps.*3"):
         fit(tiny(d_steps=3), batches(1, 4))
 
 

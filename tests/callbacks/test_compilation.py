@@ -1,15 +1,12 @@
 """Compilation, TensorFloat-32, bfloat16 where it is emulated, and pinned batches."""
 
-import functools
-
 import pytest
 import torch
-from pytorch_lightning import Trainer
-from torch.utils.data._utils.pin_memory import pin_memory
+from pytorch_lightning import Callback, Trainer
 
 from lightning_models import catalog, kernels
 from lightning_models.callbacks import trainer_arguments
-from tests.commands import load
+from tests.commands import load, run
 from tests.kits import kit_for
 
 
@@ -20,7 +17,8 @@ def tiny(request, tmp_path):
 
     def build(**changes):
         torch.manual_seed(0)
-        return kit.build(tmp_path / "data", **changes)
+        undropped = {"dropout": 0} if kit.name == "transformer" else {}  # Compiled code draws other numbers.
+        return kit.build(tmp_path / "data", **undropped | changes)
 
     return build
 
@@ -31,26 +29,28 @@ def _fit(model, datamodule, folder, **options):
     return load(folder)["state_dict"]
 
 
+@pytest.mark.heavy
 def test_a_compiled_run_gives_the_keys_and_weights_of_an_eager_one(tiny, tmp_path, monkeypatch):
-    graphs = []  # Tracing is what our code must allow. Generating C++ from the graphs would take minutes.
-    backend = lambda graph, _: graphs.append(graph) or graph.forward  # noqa: E731
-    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
-    monkeypatch.setattr(kernels, "dropout", lambda values, *_: values)  # Compiled code draws other numbers.
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "kernels"))
     torch.compiler.reset()
     sgd = {"optimizer": {"name": "sgd", "lr": 0.01}}
     eager, compiled = (_fit(*tiny(**sgd), tmp_path / str(flag), compile=flag) for flag in (False, True))
-    assert graphs and list(compiled) == list(eager)
+    assert any((tmp_path / "kernels").rglob("*.so")) and list(compiled) == list(eager)
     torch.testing.assert_close(compiled, eager, rtol=1e-3, atol=1e-4)
 
 
-def test_every_tensor_of_a_training_batch_gets_pinned(tiny, monkeypatch):
-    model, datamodule = tiny()
-    Trainer(accelerator="cpu", max_steps=0, logger=False, enable_checkpointing=False).fit(model, datamodule)
-    datamodule.setup("fit")
-    batch, pinned = next(iter(datamodule.train_dataloader())), []
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: pinned.append(tensor) or tensor)
-    assert type(pin_memory(batch)) is type(batch)
-    assert len(pinned) == sum(map(torch.is_tensor, batch)) >= 2
+class CheckPinning(Callback):
+    def on_train_start(self, trainer, pl_module):
+        tensors = list(filter(torch.is_tensor, next(iter(trainer.train_dataloader))))
+        assert len(tensors) >= 2 and all(tensor.is_pinned() for tensor in tensors)
+        print("pinned")
+
+
+@pytest.mark.parametrize("name", catalog.model_names())
+def test_every_tensor_of_a_training_batch_gets_pinned(name, tmp_path):
+    (kit := kit_for(name)).write_data(tmp_path / "data")
+    flags = [f"--trainer.callbacks+={__name__}.CheckPinning", "--trainer.max_steps=1", "--trainer.limit_val_batches=0"]
+    assert "pinned" in run("fit", *kit.flags("data"), *flags, device="simulated").succeeded().out
 
 
 @pytest.mark.parametrize("is_native", [False, True])
@@ -58,7 +58,7 @@ def test_asking_for_emulated_bfloat16_warns(is_native, tmp_path, monkeypatch, me
     monkeypatch.setattr(kernels, "has_bfloat16", lambda device: is_native)
     (kit := kit_for("transformer")).write_data(tmp_path / "data")
     _fit(*kit.build(tmp_path / "data"), tmp_path / "run", precision="bf16-mixed")
-    assert any("only emulates bfloat16" in message for message in messages) != is_native
+    assert any("bfloat16" in message for message in messages) != is_native
 
 
 @pytest.mark.parametrize("enabled", [False, True])

@@ -125,10 +125,10 @@ def test_metrics_are_cut_back_to_the_checkpoint_even_after_a_torn_line(tmp_path)
 
 def test_a_folder_is_never_started_over_or_shared(monkeypatch):
     fit(max_steps=2)
-    with pytest.raises(InputError, match="already holds a run"):
+    with pytest.raises(InputError, match=r"last.ckpt"):
         fit(ckpt_path=None)
     monkeypatch.setattr(run_folder, "_LOCK_WAIT_SECONDS", 0)
-    with FileLock("run/.lock"), pytest.raises(InputError, match="Another run"):
+    with FileLock("run/.lock"), pytest.raises(InputError, match="default_root_dir"):
         fit()
     assert fit(max_steps=3).global_step == 3
 

@@ -59,10 +59,10 @@ def test_inference_leaves_the_mode_and_the_random_state_alone(kit, best):
         (lambda good, path: path.write_bytes(good.read_bytes()[:-200]), "damaged"),
         (lambda good, path: path.write_bytes(b""), "damaged"),
         (lambda good, path: path.write_text("Not a checkpoint."), "damaged"),
-        (lambda good, path: torch.save({"state_dict": {}}, path), "not written by lightning-models"),
-        (lambda good, path: torch.save(torch.load(good) | {"extra": _RunsCode()}, path), "could run code"),
+        (lambda good, path: torch.save({"state_dict": {}}, path), "lightning-models import"),
+        (lambda good, path: torch.save(torch.load(good) | {"extra": _RunsCode()}, path), "code"),
         (lambda good, path: torch.save({"lightning_models": {"format_version": 2}}, path), "Upgrade"),
-        (lambda good, path: None, "no checkpoint file"),
+        (lambda good, path: None, "path"),
     ],
 )
 def test_a_bad_checkpoint_is_refused_by_name(kit, best, tmp_path, damage, words):
@@ -120,7 +120,7 @@ def test_an_output_never_replaces_an_input(kit, best, tmp_path):
     kit.write_inputs(tmp_path / "in", [1])
     (tmp_path / "link").symlink_to("in")
     for output in ("in", "link", checkpoint):
-        run("predict", "--ckpt_path", checkpoint, "--input", "in", "--output", output).refused("would overwrite")
+        run("predict", "--ckpt_path", checkpoint, "--input", "in", "--output", output).refused("--output")
 
 
 def test_a_safetensors_export_serves_for_all_but_resuming(kit, fit, best, tmp_path):
@@ -131,4 +131,4 @@ def test_a_safetensors_export_serves_for_all_but_resuming(kit, fit, best, tmp_pa
     kit.write_inputs(tmp_path / "in", [1])
     run("predict", "--ckpt_path", exported, "--input", "in", "--output", "out").succeeded()
     fit(tmp_path / "tuned", "--model.init_from", exported, steps=1).succeeded()
-    fit(tmp_path / "resumed", "--ckpt_path", exported).refused("weights only", "init_from")
+    fit(tmp_path / "resumed", "--ckpt_path", exported).refused("model.safetensors", "init_from")

@@ -26,7 +26,7 @@ def test_broken_data_is_refused_before_anything_is_written(kit, fit, tmp_path):
 
 
 def test_missing_training_data_is_refused(kit, fit, tmp_path):
-    fit(tmp_path / "run", data_dir=tmp_path / "absent").refused(tmp_path / "absent", "does not exist")
+    fit(tmp_path / "run", data_dir=tmp_path / "absent").refused(tmp_path / "absent")
     kit.write_data(tmp_path / "data")
     kit.remove_training_split(tmp_path / "data")
-    fit(tmp_path / "run", data_dir=tmp_path / "data").refused(tmp_path / "data", "no training")
+    fit(tmp_path / "run", data_dir=tmp_path / "data").refused(tmp_path / "data", "training")

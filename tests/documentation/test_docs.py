@@ -1,10 +1,10 @@
 """Runs each page's commands and snippets in order, on tiny data under the names that the page uses."""
 
 import itertools
+import json
 import re
 import shlex
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
@@ -163,35 +163,22 @@ def test_the_links_options_and_recipes_that_a_page_names_exist(page):
         assert flatten(load_recipe(recipe))
 
 
-def _with_toy(package, args):
-    for name in [name for name in sys.modules if name.partition(".")[0] == "lightning_models"]:
-        del sys.modules[name]
-    sys.path.insert(0, package)
-    from lightning_models.cli import main
-
-    main(args)
-
-
-def test_the_guides_toy_gets_everything_with_no_further_code(tmp_path):
-    shutil.copytree(ROOT / "lightning_models", tmp_path / "copy" / "lightning_models")
+def test_the_guides_toy_gets_everything_in_its_own_project():
     *files, (_, commands) = _blocks(ROOT / "docs" / "adding-a-model.md")
     for _, text in files:
-        (path := tmp_path / "copy" / text.split()[1]).parent.mkdir(exist_ok=True)
-        path.write_text(text)
-    Path("points.txt").write_text("-1 -1\n-1 1\n1 -1\n1 1\n")
+        Path(text.split()[1]).write_text(text)
+    _, scored = (run(*args).succeeded() for args in _commands(commands))
+    assert float(scored.out.split()[1]) > 0.9
+    assert json.loads(Path("runs/toy/summary.json").read_text())["best_scores"]["val/accuracy"] > 0.9
 
-    def toy(*args, ranks=1):
-        on_cpu = ["--trainer.accelerator=cpu", f"--trainer.devices={ranks}"] * (args[0] not in ("export", "doctor"))
-        return call(_with_toy, str(tmp_path / "copy"), [*args, *on_cpu], ranks=ranks).succeeded()
-
-    _, scored, _ = (toy(*args) for args in _commands(commands))
-    assert float(scored.out.split()[1]) > 0.9 and Path("quadrants.txt").read_text().split() == list("0123")
-
-    best, fit = "runs/toy/demo/checkpoints/best.ckpt", ["fit", "--config=toy/demo", "--trainer.default_root_dir"]
-    assert toy("test", "--ckpt_path", best, ranks=2).out == scored.out
     for folder, steps in (("whole", 20), ("parts", 9), ("parts", 20)):
-        toy(*fit, folder, f"--trainer.max_steps={steps}", ranks=2)
+        run(
+            "fit", "--config=toy.yaml", "--trainer.default_root_dir", folder, "--trainer.max_steps", steps, ranks=2
+        ).succeeded()
     assert_same_weights(load("parts"), load("whole"))
-    toy("export", "--ckpt_path", best, "--format=safetensors", "--output=toy.safetensors")
-    assert "Starting from the weights" in toy(*fit, "tuned", "--model.init_from=toy.safetensors").err
-    assert re.search(r"toy +ok", toy("doctor", "--accelerator=cpu").out)
+    call(
+        _run_snippets,
+        ["from toy import Toy; Toy.load_from_checkpoint('whole/checkpoints/best.ckpt')"],
+        "",
+        env={"PYTHONPATH": "."},
+    ).succeeded()

@@ -18,4 +18,4 @@ def _race(factor):
 def test_peers_are_timed_only_if_their_outputs_agree():
     assert "| Peer |" in call(_race, 1.0).succeeded().out
     result = call(_race, 1.1)
-    assert "Peer differs from ours by 0.1" in result.err and "numbers/s" not in result.out
+    assert "Peer" in result.err and "0.1" in result.err and "numbers/s" not in result.out

@@ -1,8 +1,10 @@
 """Each hand-written kernel against torch's own, on seeded random shapes."""
 
 import random
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -121,3 +123,14 @@ def test_jobs_side_by_side_keep_the_callers_autocast(two_threads):
     with torch.autocast("cpu", torch.bfloat16):
         squares = kernels.map_in_threads(lambda matrix: matrix @ matrix, [torch.eye(2)] * 6, torch.device("cpu"))
     assert {square.dtype for square in squares} == {torch.bfloat16}
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")
+def test_the_private_onednn_operators_are_there_and_multiply():
+    """`pyproject.toml` bounds torch for these. Only some processors choose them, so they are called outright."""
+    rows, weight, bias = torch.randn(5, 8), torch.randn(3, 8), torch.randn(3)
+    for operand in (weight, torch.ops.mkldnn._reorder_linear_weight(weight, 16)):
+        product = torch.ops.mkldnn._linear_pointwise(rows, operand, bias, "none", [], "")
+        torch.testing.assert_close(product, rows @ weight.T + bias)
+    sources = "".join(path.read_text() for path in Path(kernels.__file__).parents[1].rglob("*.py"))
+    assert set(re.findall(r"torch\.ops\.mkldnn\.(\w+)", sources)) == {"_linear_pointwise", "_reorder_linear_weight"}

@@ -33,9 +33,10 @@ class Kit(ABC):
     loss_scale = None
     """Where the fp16 scale should start, if the usual one would skip the first updates while it adapts."""
     clipping = "--trainer.gradient_clip_val"
-    nan_gradient_words = "weights are not finite at step 4"
     many_items: int
     """Enough training items to show memory growing with them, if it does."""
+    reshaping: tuple
+    """A setting of the architecture, and a value other than the tiny model's."""
     learning_steps: int
     learning_margin: float
     """How much the demo's monitored score improves in `learning_steps`."""
@@ -67,6 +68,22 @@ class Kit(ABC):
     def check_against_original(self, reference):
         """Assert that outputs, losses and gradients are the recorded ones."""
 
+    @abstractmethod
+    def own_items(self, numbers):
+        """Items of a user's own data set, for training or validation."""
+
+    def sizes(self):
+        """What the constructor needs to build the network for `own_items` with no datamodule."""
+        return {}
+
+    @abstractmethod
+    def own_inputs(self, numbers):
+        """The prediction inputs as such items."""
+
+    @abstractmethod
+    def as_outputs(self, predictions):
+        """One result of `predict_step` on those, in the form of `infer`'s."""
+
     def accumulating(self, batches):
         return [f"--trainer.accumulate_grad_batches={batches}"]
 
@@ -78,10 +95,10 @@ class Kit(ABC):
         ]
         return ["--config", f"{self.name}/demo", "--data.data_dir", data_dir, *changes]
 
-    def build(self, data_dir, **model_changes):
+    def build(self, data_dir, kind=None, **model_changes):
         """The tiny model and its datamodule, as a notebook would make them."""
         recipe = merged(load_recipe(f"{self.name}/demo"), self.tiny)
-        model = catalog.model_class(self.name)(**merged(recipe["model"], model_changes))
+        model = (kind or catalog.model_class(self.name))(**merged(recipe["model"], model_changes))
         return model, catalog.datamodule_class(self.name)(**recipe["data"] | {"data_dir": data_dir})
 
 

@@ -70,7 +70,7 @@ class ModelKit(Kit):
     sgd_rate = 0.01
     splits_batches, batches_per_update = False, 1
     clipping = "--model.gradient_clip_val"
-    nan_gradient_words = "loss is not finite at step 4"  # The generator's, which comes after the ruined update.
+    reshaping = "resolution", 64
     many_items = 3000
     learning_steps, learning_margin = 120, 10.0
 
@@ -107,6 +107,18 @@ class ModelKit(Kit):
     def infer(self, model, numbers):
         images = as_bytes(model.sample(list(numbers), seed=0)).permute(0, 2, 3, 1)
         return [Close(image.double().numpy(), 1.5) for image in images]
+
+    def own_items(self, numbers):
+        return [(Image.fromarray(drawing(number % 3, number)), NAMES[number % 3]) for number in numbers]
+
+    def sizes(self):
+        return {"classes": NAMES}
+
+    def own_inputs(self, numbers):
+        return [NAMES[number] for number in numbers]
+
+    def as_outputs(self, predictions):
+        return [Close(image.transpose(1, 2, 0).astype(float), 1.5) for image in predictions]
 
     def check_against_original(self, reference):
         for name in ("biggan", "biggan-deep"):

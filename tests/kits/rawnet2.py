@@ -24,6 +24,7 @@ class ModelKit(Kit):
     deterministic = ("--model.freeze=['*norm']",)
     reduced = ("--model.window=6000", "--model.overlap=1000", "--data.batch_size=2")
     sgd_rate, loss_scale = 0.01, 256.0
+    reshaping = "sample_rate", 8000
     many_items = 2000
     learning_steps, learning_margin = 60, 8.0
 
@@ -60,6 +61,18 @@ class ModelKit(Kit):
 
     def infer(self, model, numbers):
         return [Close(row, 1e-4) for row in model.embed([self._input(number) for number in numbers])]
+
+    def own_items(self, numbers):
+        return [(_speech(number % 4, number // 4), f"s{number % 4}") for number in numbers]
+
+    def sizes(self):
+        return {"speakers": [f"s{speaker}" for speaker in range(4)]}
+
+    def own_inputs(self, numbers):
+        return list(map(self._input, numbers))
+
+    def as_outputs(self, predictions):
+        return [Close(row, 1e-4) for row in predictions]
 
     def check_against_original(self, reference):
         parity.check_embeddings_and_training(reference / "parity" / "rawnet2")

@@ -44,6 +44,7 @@ def hum(number, samples, rate=16_000, flavour=0):
 
 
 class VocoderKit(Kit):
+    reshaping = "features.sample_rate", 24_000
     many_items = 2000
 
     def write_data(self, folder, *, flavour=0, items=None, messy=False):
@@ -77,3 +78,12 @@ class VocoderKit(Kit):
         lengths = [mel.shape[1] for mel in mels]
         batch = np.stack([np.pad(mel, [(0, 0), (0, max(lengths) - mel.shape[1])], constant_values=9) for mel in mels])
         return [Close(row[:512].clamp(-1, 1), 2e-3) for row in model.vocode(batch, lengths)]
+
+    def own_items(self, numbers):
+        return [hum(number, 700 + 97 * (number % 8)) for number in numbers]
+
+    def own_inputs(self, numbers):
+        return list(map(self._input, numbers))
+
+    def as_outputs(self, predictions):
+        return [Close(audio[:512].clamp(-1, 1), 2e-3) for audio in predictions]

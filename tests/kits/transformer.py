@@ -3,6 +3,7 @@ import gzip
 from typing import ClassVar
 
 from lightning_models.datamodules.transformer.builtin import spell
+from lightning_models.transformer import learn_vocabulary
 from tests.kits import Kit
 from tests.transformer import parity
 
@@ -19,6 +20,7 @@ class ModelKit(Kit):
     }
     deterministic = ("--model.dropout=0",)
     reduced = ("--model.encoder_layers=1", "--model.decoder_layers=1", "--model.max_len_b=2", "--model.max_len_a=0")
+    reshaping = "heads", 4
     many_items = 10_000
     learning_steps, learning_margin = 150, 40.0
 
@@ -60,6 +62,18 @@ class ModelKit(Kit):
 
     def infer(self, model, numbers):
         return model.translate([_source(number) for number in numbers])
+
+    def own_items(self, numbers):
+        return [spell(1 + 37 * number) for number in numbers]
+
+    def sizes(self):
+        return {"vocabulary": learn_vocabulary([side for pair in self.own_items(range(200)) for side in pair], 90)}
+
+    def own_inputs(self, numbers):
+        return list(map(_source, numbers))
+
+    def as_outputs(self, predictions):
+        return predictions
 
     def check_against_original(self, reference):
         for name in ("transformer", "transformer_nvidia"):

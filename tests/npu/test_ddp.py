@@ -83,5 +83,5 @@ def test_spawned_and_forked_ranks_hand_their_weights_back(strategy):
 @on_simulated_npu()
 def test_forking_after_the_npu_was_used_is_refused():
     trained(Plain())
-    with pytest.raises(InputError, match="Restart the kernel"):
+    with pytest.raises(InputError, match="kernel"):
         trained(Plain(), strategy="npu_ddp_notebook", devices=2)

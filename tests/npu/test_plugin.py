@@ -47,7 +47,7 @@ def test_what_would_run_on_the_wrong_device_or_precision_raises():
     for options, words in (
         ({"strategy": "auto"}, "npu_single"),
         ({"strategy": "ddp"}, "npu_ddp"),
-        ({"accelerator": "auto"}, 'needs accelerator="npu"'),
+        ({"accelerator": "auto"}, 'accelerator="npu"'),
         ({"devices": 2}, "one of 2 NPUs"),
         ({"num_nodes": 2}, "2 nodes"),
         ({"devices": [2]}, "machine's 2 NPUs"),

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from lightning_models import InputError, kernels
-from lightning_models.optim import Muon, OptimizerSettings, ScheduleSettings
+from lightning_models.optim import Muon, OptimizerSettings, Schedule, ScheduleSettings
 from lightning_models.optim.muon import orthogonalise
 from lightning_models.optim.optimizers import build_optimizer
 from lightning_models.optim.schedules import Plateau, learning_rate
@@ -43,6 +43,22 @@ def test_schedules(settings, expected):
         for step in expected
     }
     assert rates == pytest.approx(expected)
+
+
+def test_a_schedule_is_a_torch_scheduler_that_resumes_with_a_new_length():
+    def made(total_steps):
+        optimizer = torch.optim.SGD([{"params": [torch.zeros(1)], "lr": rate} for rate in (1.0, 3.0)])
+        return optimizer, Schedule(optimizer, {"name": "linear"}, total_steps)
+
+    (optimizer, schedule), rates = made(4), []
+    for _ in range(2):
+        optimizer.step()
+        schedule.step()
+        rates.append([group["lr"] for group in optimizer.param_groups])
+    assert isinstance(schedule, torch.optim.lr_scheduler.LRScheduler) and rates == [[0.75, 2.25], [0.5, 1.5]]
+    optimizer, longer = made(8)
+    longer.load_state_dict(schedule.state_dict())
+    assert longer.get_last_lr() == [group["lr"] for group in optimizer.param_groups] == [0.75, 2.25]
 
 
 def test_a_schedule_that_ends_needs_to_know_when():
@@ -94,7 +110,7 @@ def test_groups_follow_the_names():
         (["table.weight"], False, 2, 0.5),
         (["hidden.bias", "norm.weight", "norm.bias"], False, 2, 0),
     ]
-    with pytest.raises(InputError, match="Did you mean bias"):
+    with pytest.raises(InputError, match=r"biass.*\bbias\b"):
         build_optimizer(_module(), OptimizerSettings(no_decay=["biass"]))
 
 
@@ -113,7 +129,7 @@ def test_loading_state_keeps_the_new_settings_and_follows_the_parameters(name):
 
 def test_a_setting_that_the_optimiser_lacks_is_pointed_out(messages):
     build_optimizer(_module(), OptimizerSettings("sgd", betas=(0.9, 0.9)))
-    assert messages == ["Warning: The optimiser sgd has no use for betas."]
+    assert len(messages) == 1 and "betas" in messages[0]
 
 
 @pytest.mark.parametrize("probability", [0.01, 0.3, 0.9])

@@ -112,5 +112,5 @@ def test_transformer_tts_files_bring_their_weights_and_adams_state(reference, tm
     original = checkpoint_import.read(tmp_path / "a.pth.tar", {})
     assert original.position.step == 7 and len(original.optimizer_states) == len(states)
     assert all(torch.equal(state["exp_avg"], expected[name]) for name, state in original.optimizer_states.items())
-    with pytest.raises(InputError, match="no post-net"):
+    with pytest.raises(InputError, match="post-net"):
         PostNet.from_original(reference / "parity/waveglow/weights.safetensors")

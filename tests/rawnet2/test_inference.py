@@ -86,7 +86,7 @@ def test_an_imported_model_decides_nothing_until_it_is_calibrated(reference, fol
         utterance(0, 0),
     )
     model = RawNet2.from_original(path, **UNRECORDED)
-    with pytest.raises(InputError, match=r"no threshold.*calibrate"):
+    with pytest.raises(InputError, match=r"calibrate.*threshold"):
         model.verify(voice, voice)
     assert model.verify(voice, voice, threshold=0.99).same_speaker
     model.calibrate(trials)

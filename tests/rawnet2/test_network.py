@@ -35,7 +35,7 @@ def test_the_published_keys_select_the_published_forward_pass(folder):
 def test_a_default_that_contradicts_the_weights_is_logged_and_refused_when_used(folder, messages):
     model = RawNet2.from_original(folder / "weights.safetensors")
     assert any("overlap=11810" in message and "sinc_taps=251" in message for message in messages)
-    with pytest.raises(InputError, match=r"overlap \(11,810\).*9,000"):
+    with pytest.raises(InputError, match=r"overlap.*11,810.*9,000"):
         model.embed(np.ones(100))
 
 

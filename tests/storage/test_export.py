@@ -118,9 +118,9 @@ def test_a_format_that_a_model_lacks_a_missing_extra_and_a_taken_name_are_explai
     model = PostNet(channels=8, bank_size=2)
     model.save_checkpoint("model.ckpt")
     export = "export", "--ckpt_path", "model.ckpt", "--format"
-    run(*export, "ctranslate2", "--output", "out").refused("onnx and safetensors")
-    run(*export, "safetensors", "--output", "out.bin").refused("must end in .safetensors")
-    run(*export, "onnx", "--output", "model.ckpt").refused("exists already")
+    run(*export, "ctranslate2", "--output", "out").refused("onnx", "safetensors")
+    run(*export, "safetensors", "--output", "out.bin").refused("out.bin", ".safetensors")
+    run(*export, "onnx", "--output", "model.ckpt").refused("model.ckpt")
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     with pytest.raises(InputError, match=r"pip install 'lightning-models\[onnx\]'"):
         model.export("out.onnx", "onnx")

@@ -184,9 +184,9 @@ def test_a_few_bytes_cannot_ask_for_gigabytes(reference, tmp_path):
 
     lines = ["a0: &a0 [1, 2]", *(f"a{level + 1}: &a{level + 1} [*a{level}, *a{level}]" for level in range(60))]
     (tmp_path / "aliases.yaml").write_text("\n".join(lines))
-    with pytest.raises(InputError, match="100,000 values"):
+    with pytest.raises(InputError, match=r"aliases.yaml.*100,000"):
         load_recipe("aliases.yaml")
 
     weights = {"network.input.weight": torch.zeros(2, 80)}
-    with pytest.raises(InputError, match="far fewer weights"):
+    with pytest.raises(InputError, match=r"old.pt"):
         catalog.model_class("postnet").with_weights({"bank_size": 10**6}, {}, weights, "old.pt")

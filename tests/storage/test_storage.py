@@ -33,12 +33,12 @@ def test_only_a_line_feed_ends_a_line(seed):
 @pytest.mark.parametrize(
     ("saved", "words"),
     [
-        ("a\nfünf\n".encode("cp1252"), "line 2: this is not UTF-8"),
-        ("a\r\nb\r\n".encode("utf-16"), "line 1: this is not UTF-8"),
-        ("a\nb\n".encode("utf-16-le"), "line 1: this is not UTF-8"),
-        (b"a\rb\r", "line 1: lines end in carriage returns"),
-        (b"a\n" + b"x" * (MAX_LINE_LENGTH + 1), "line 2: over 100,000"),
-        ("字".encode() * 3 * MAX_LINE_LENGTH, "line 1: over 100,000"),
+        ("a\nfünf\n".encode("cp1252"), "line 2.*UTF-8"),
+        ("a\r\nb\r\n".encode("utf-16"), "line 1.*UTF-8"),
+        ("a\nb\n".encode("utf-16-le"), "line 1.*UTF-8"),
+        (b"a\rb\r", "line 1.*carriage"),
+        (b"a\n" + b"x" * (MAX_LINE_LENGTH + 1), "line 2.*100,000"),
+        ("字".encode() * 3 * MAX_LINE_LENGTH, "line 1.*100,000"),
     ],
     ids=range(6),
 )

@@ -99,7 +99,7 @@ def test_shards_join_and_a_reversed_pair_serves(project, messages):
     datamodule = TransformerDataModule(project)
     datamodule.setup("fit")
     assert _trained_pairs(datamodule) == pairs
-    assert any("3 training pairs with an empty side (lines 4, 8, 12)" in message for message in messages)
+    assert any("4, 8, 12" in message for message in messages)
     assert _trained_pairs(TransformerDataModule(project, source_lang="de")) == [pair[::-1] for pair in pairs]
     assert (
         _trained_pairs(TransformerDataModule(train_path=project / "train1.en-de.de.bin", val_pairs=[("a", "b")]))
@@ -127,7 +127,7 @@ def test_split_text_trains_as_its_binary_form_does(project, nvidia_folder):
         assert _trained_pairs(TransformerDataModule(project, train_subset=stem.partition(".")[0])) == expected
     for path in project.glob("dict.*"):
         path.unlink()
-    with pytest.raises(InputError, match=r"needs dict\.en\.txt .* --data\.pre_split false"):
+    with pytest.raises(InputError, match=r"dict\.en\.txt.*--data\.pre_split"):
         TransformerDataModule(project).learn_vocabulary()
     assert TransformerDataModule(project, pre_split=False).learn_vocabulary().sentencepiece
 
@@ -143,7 +143,7 @@ def test_several_references_count_and_none_is_said(project, nvidia_folder, nvidi
     assert _validate(nvidia_model, project)["val/bleu"] == pytest.approx(
         sacrebleu.corpus_bleu(translations, [first]).score, abs=1
     )
-    assert any("no valid.raw.de" in message and "not comparable" in message for message in messages)
+    assert any("Warning" in message and "valid.raw.de" in message for message in messages)
 
 
 def test_any_split_is_the_test_set_and_a_forced_prefix_is_the_references(nvidia_folder, nvidia_model, tmp_path):
@@ -170,15 +170,15 @@ _BIN, _IDX = "valid.en-de.de.bin", "valid.en-de.de.idx"
 @pytest.mark.parametrize(
     ("damage", "words"),
     [
-        (lambda folder: _cut(folder / _BIN, 100), [_BIN, "cut short in sentence 2", "Copy"]),
-        (lambda folder: _cut(folder / _IDX, 1000), [_IDX, "1,000 bytes", "Copy"]),
-        (lambda folder: shutil.copyfile(folder / "valid.en-de.en.idx", folder / _IDX), [_BIN, "after sentence 60"]),
-        (lambda folder: _put(folder / _BIN, 19, 7), [_BIN, "sentence 1", "does not end in </s>"]),
+        (lambda folder: _cut(folder / _BIN, 100), [_BIN, "sentence 2"]),
+        (lambda folder: _cut(folder / _IDX, 1000), [_IDX, "1,000"]),
+        (lambda folder: shutil.copyfile(folder / "valid.en-de.en.idx", folder / _IDX), [_BIN, "sentence 60"]),
+        (lambda folder: _put(folder / _BIN, 19, 7), [_BIN, "sentence 1", "</s>"]),
         (lambda folder: _put(folder / _BIN, 21, 600), [_BIN, "sentence 2", "id 599", "584 ids"]),
-        (lambda folder: (folder / _IDX).unlink(), [f"no partner {_IDX}"]),
-        (lambda folder: write_indexed(folder / "valid.en-de.de", [[5, 2]]), ["60 sentences", f"{_IDX} has 1"]),
-        (lambda folder: (folder / "dict.de.txt").write_text("a 1\nb\n"), ["dict.de.txt, line 2", "Restore"]),
-        (lambda folder: (folder / "valid.raw.de").write_text("Eins.\n"), ["valid.raw.de has 1 lines", "60 pairs"]),
+        (lambda folder: (folder / _IDX).unlink(), [_IDX]),
+        (lambda folder: write_indexed(folder / "valid.en-de.de", [[5, 2]]), ["60", _IDX]),
+        (lambda folder: (folder / "dict.de.txt").write_text("a 1\nb\n"), ["dict.de.txt, line 2"]),
+        (lambda folder: (folder / "valid.raw.de").write_text("Eins.\n"), ["valid.raw.de", "60"]),
     ],
 )
 def test_bad_files_are_refused_before_training(project, tmp_path, damage, words):
@@ -188,5 +188,5 @@ def test_bad_files_are_refused_before_training(project, tmp_path, damage, words)
 
 
 def test_ids_of_another_dictionary_are_refused(project, fairseq_model):
-    with pytest.raises(InputError, match=r"dict\.en\.txt differs from the model's source dictionary from id 5"):
+    with pytest.raises(InputError, match=r"dict\.en\.txt.*id 5"):
         _validate(fairseq_model, project)

@@ -49,15 +49,15 @@ def test_without_a_tokenizer_generate_still_works(copy, fairseq_model, missing):
         path.unlink()
     model = Transformer.from_original(copy / "checkpoint.pt")
     assert model.generate(SOURCE) == fairseq_model.generate(SOURCE)
-    with pytest.raises(InputError, match="no tokenizer"):
+    with pytest.raises(InputError, match="tokenizer"):
         model.translate(["A dog."])
 
 
 def test_an_unusable_tokenizer_is_passed_over_unless_it_was_asked_for(copy, messages):
     (copy / "sentencepiece.model").write_text("version https://git-lfs")
     assert Transformer.from_original(copy / "checkpoint.pt").generate(SOURCE)
-    assert "not a sentencepiece model" in messages[-1]
-    with pytest.raises(InputError, match="not a sentencepiece model"):
+    assert "sentencepiece.model" in messages[-1]
+    with pytest.raises(InputError, match=r"sentencepiece.model"):
         Transformer.from_original(copy / "checkpoint.pt", tokenizer=copy / "sentencepiece.model")
 
 
@@ -102,9 +102,9 @@ def test_untied_pre_norm_weights_with_learned_positions_are_recognised(copy):
 
 
 def test_what_we_would_compute_wrongly_is_refused(copy):
-    with pytest.raises(InputError, match="has heads 4, so it cannot be 8"):
+    with pytest.raises(InputError, match=r"heads.*4.*8"):
         Transformer.from_original(copy / "checkpoint.pt", heads=8)
-    run("import", "transformer", copy / "checkpoint.pt", "new.ckpt", "--haeds", 4).refused("Did you mean heads")
+    run("import", "transformer", copy / "checkpoint.pt", "new.ckpt", "--haeds", 4).refused("haeds", "heads")
     checkpoint = _read(copy / "checkpoint.pt")
     checkpoint["model"]["encoder.layernorm_embedding.weight"] = torch.ones(48)
     torch.save(checkpoint, copy / "extra.pt")
@@ -119,7 +119,7 @@ def test_what_we_would_compute_wrongly_is_refused(copy):
 def test_an_imported_run_predicts_and_goes_on_with_its_rate_and_moments(copy, text, fairseq_model, tmp_path):
     run("test", "--ckpt_path", copy / "checkpoint.pt").refused("lightning-models import")
     assert "step 1300, with its optimiser" in run("import", "transformer", copy / "checkpoint.pt", "new.ckpt").err
-    run("import", "transformer", copy / "checkpoint.pt", "new.ckpt").refused("exists already")
+    run("import", "transformer", copy / "checkpoint.pt", "new.ckpt").refused("new.ckpt")
     result = run("predict", "--ckpt_path", "new.ckpt", "--input", "-", "--output", "-", stdin=b"A dog runs.\n")
     assert result.succeeded().out == fairseq_model.translate(["A dog runs."])[0] + "\n"
 

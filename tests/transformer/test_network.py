@@ -98,13 +98,13 @@ def test_presets_have_the_originals_sizes():
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"dim": 30}, "multiple of heads"),
-        ({"norm": "pree"}, "Did you mean pre"),
-        ({"preset": "big"}, "no preset"),
-        ({"dropout": 1.0}, "below 1"),
-        ({"beam": 0}, "beam must be at least 1"),
-        ({"monitor": "test/bleu"}, "validation score"),
-        ({"optimizer": {"rate": 1}}, "no setting 'rate'"),
+        ({"dim": 30}, "dim.*heads"),
+        ({"norm": "pree"}, r"norm.*\bpre\b"),
+        ({"preset": "big"}, "preset.*big"),
+        ({"dropout": 1.0}, "dropout"),
+        ({"beam": 0}, "beam"),
+        ({"monitor": "test/bleu"}, "test/bleu.*val/bleu"),
+        ({"optimizer": {"rate": 1}}, "'rate'"),
     ],
 )
 def test_bad_settings_are_refused_at_construction(settings, words):

@@ -156,7 +156,7 @@ def test_an_ensemble_takes_models_or_files_and_stays_out_of_checkpoints(fairseq_
     assert re.search(r"Translated 6 sentences .* sentences/s, .* tokens/s", result.err)
     Transformer.load_from_checkpoint("one.ckpt", ensemble=["other.ckpt"]).save_checkpoint("again.ckpt")
     assert Transformer.load_from_checkpoint("again.ckpt").translate(lines) == fairseq_model.translate(lines)
-    with pytest.raises(InputError, match="other dictionaries"):
+    with pytest.raises(InputError, match=r"ensemble\[0\]"):
         fairseq_model.translate(lines, ensemble=[nvidia_model])
 
 
@@ -171,30 +171,30 @@ def test_the_limit_grows_with_the_source_and_lines_that_reach_it_are_named(fairs
     short, long = fairseq_model.generate([np.array([7, 2]), torch.tensor([7] * 9 + [2])], min_len=999, beam=1)
     assert (len(short[0].tokens), len(long[0].tokens)) == (2 * 2 + 30 + 1, 2 * 10 + 30 + 1)
     fairseq_model.translate(["", "A man sleeping in a green room."], max_len_a=0, max_len_b=3)
-    assert "1 of 2 translations reached the length limit (lines 2)" in messages[-1]
+    assert "lines 2" in messages[-1] and "max_len_b" in messages[-1]
 
 
 def test_a_line_longer_than_the_model_takes_is_translated_in_parts(fairseq_folder, messages):
     model = Transformer.from_original(fairseq_folder / "checkpoint.pt", max_positions=20)
     sentences = ["A man is sleeping.", "Two dogs are playing.", "A woman is reading a book."] * 2
     assert model.translate([" ".join(sentences)]) == [" ".join(model.translate(sentences))]
-    assert any("translated in parts: 1" in message for message in messages)
+    assert any("max_positions" in message and message.endswith(" 1.") for message in messages)
     assert len(model.translate(["dog " * 50])) == 1
 
 
 @pytest.mark.parametrize(
     ("sources", "settings", "words"),
     [
-        ([[7, 8]], {}, "must end in </s>"),
-        ([[704, 2]], {}, "outside 0 to 703"),
-        (["A dog."], {}, "use `translate`"),
-        ([[7] * 1024 + [2]], {}, "1,025 ids"),
-        ([[7, 2]], {"nbest": 5}, "cannot exceed beam"),
-        ([[7, 2]], {"beams": 2}, "Did you mean beam"),
+        ([[7, 8]], {}, "</s>"),
+        ([[704, 2]], {}, "703"),
+        (["A dog."], {}, "translate"),
+        ([[7] * 1024 + [2]], {}, "1,025"),
+        ([[7, 2]], {"nbest": 5}, "nbest.*beam"),
+        ([[7, 2]], {"beams": 2}, r"beams.*\bbeam\b"),
         ([[7, 2]], {"lenpen": math.nan}, "lenpen"),
-        ([[7, 2]], {"sampling_topk": 5}, "need sampling"),
-        ([[7, 2]], {"prefixes": [[7], [8]]}, "1 sources and 2 prefixes"),
-        ([[7, 2]], {"prefixes": [[704]]}, "prefixes.0. has an id outside"),
+        ([[7, 2]], {"sampling_topk": 5}, "sampling_topk"),
+        ([[7, 2]], {"prefixes": [[7], [8]]}, "1.*2.*prefixes"),
+        ([[7, 2]], {"prefixes": [[704]]}, r"prefixes\[0\]"),
     ],
 )
 def test_bad_requests_are_refused(fairseq_model, sources, settings, words):

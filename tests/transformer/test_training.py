@@ -51,7 +51,7 @@ def test_an_update_is_the_mean_over_its_tokens_in_a_short_last_window_too(clip):
 
 def test_the_shortest_python_program_trains_and_translates():
     model = Transformer(**TINY)
-    with pytest.raises(InputError, match="no network yet"):
+    with pytest.raises(InputError, match="load_from_checkpoint"):
         model.translate(["one"])
     trainer = Trainer(max_epochs=1)
     trainer.fit(model, TransformerDataModule(train_pairs=PAIRS, test_pairs=PAIRS[:3]))
@@ -163,7 +163,7 @@ def test_accumulation_follows_its_list_of_epochs_also_after_a_resume_within_one(
         resumed, later = _accumulate(tmp_path / str(step), start)
         assert later == ends[step:]
         torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
-    with pytest.raises(InputError, match="not both"):
+    with pytest.raises(InputError, match=r"accumulate_grad_batches.*update_freq"):
         _accumulate(tmp_path / "both", accumulate_grad_batches=2)
 
 
@@ -178,7 +178,7 @@ def test_too_large_a_budget_fails_before_the_first_step(monkeypatch):
     monkeypatch.setattr(TransformerNetwork, "features", limited)
     recorder = _Recorder()
     trainer = Trainer(max_steps=1, limit_val_batches=0, callbacks=[recorder], **QUIET)
-    with pytest.raises(InputError, match=r"Out of memory on the largest batch.*max_tokens"):
+    with pytest.raises(InputError, match=r"memory.*max_tokens"):
         trainer.fit(Transformer(**TINY), TransformerDataModule(train_pairs=PAIRS, max_tokens=200))
     assert not recorder.batches
 
@@ -196,7 +196,7 @@ def test_the_test_set_is_reported_on_request_and_steers_nothing(tmp_path):
     assert "val/test/bleu" in reported["last_scores"] and "val/test/bleu" not in plain["last_scores"]
     assert plain["best_scores"].items() <= reported["best_scores"].items()
     torch.testing.assert_close(weights, same_weights, rtol=0, atol=0)
-    with pytest.raises(InputError, match="no test data"):
+    with pytest.raises(InputError, match="test_path"):
         fit("none", report_test=True)
 
 

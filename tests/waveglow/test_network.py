@@ -124,13 +124,13 @@ def test_a_padded_batch_gives_what_its_clips_give_alone(model):
     ("call", "words"),
     [
         (lambda model: model.vocode(torch.zeros(7, 9)), "3 bands"),
-        (lambda model: model.vocode(mels(2, 9), lengths=[9, 10]), "from 1 to 9"),
-        (lambda model: model.vocode(mels(2, 9), lengths=[9]), "2 mels and 1 lengths"),
+        (lambda model: model.vocode(mels(2, 9), lengths=[9, 10]), "lengths.*9"),
+        (lambda model: model.vocode(mels(2, 9), lengths=[9]), "2.*1.*lengths"),
         (lambda model: model.vocode(mels(9), noise=[torch.zeros(1, 4, 3)]), "shapes"),
         (lambda model: model.vocode(mels(9), sigma=-1), "sigma"),
         (lambda model: list(model.stream([mels(9), mels(2, 9)])), "Chunk 1"),
         (lambda model: model.mel(np.zeros((500, 2))), "2 channels"),
-        (lambda model: WaveGlow(features={"hop_length": 275}), "multiple of group"),
+        (lambda model: WaveGlow(features={"hop_length": 275}), "hop_length.*group"),
         (lambda model: WaveGlow(flows=20), "early_every"),
     ],
 )
