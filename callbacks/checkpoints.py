@@ -14,7 +14,6 @@ from pytorch_lightning.callbacks import ModelCheckpoint
 from lightning_models.callbacks.divergence import DivergenceWatch
 from lightning_models.callbacks.resume import ExactResume
 from lightning_models.callbacks.signals import SafeStop
-from lightning_models.distributed import from_all_ranks
 from lightning_models.loops import Position, callbacks_of, is_dry_run
 from lightning_models.reporting import warn
 from lightning_models.settings import check_range
@@ -56,6 +55,7 @@ class BestCheckpoint(ModelCheckpoint):
             folder, "best", monitor, mode=mode, save_on_train_epoch_end=False, enable_version_counter=False
         )
         self.path = folder / "best.ckpt"
+        self._stored_score: torch.Tensor | None = None
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.monitor in trainer.callback_metrics:
@@ -79,8 +79,12 @@ class BestCheckpoint(ModelCheckpoint):
         return {"best_model_score": self.best_model_score}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        # A run continued in a new folder has no best model there yet.
-        if (score := state_dict["best_model_score"]) is not None and from_all_ranks(self.path.exists())[0]:
+        self._stored_score = state_dict["best_model_score"]
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """A run continued in a new folder has no best model there yet. Only the first rank's disk tells."""
+        score, self._stored_score = self._stored_score, None
+        if trainer.strategy.broadcast(self.path.exists()) and score is not None:
             self.best_model_path = self.kth_best_model_path = str(self.path)
             self.best_model_score = self.kth_value = score
             self.best_k_models = {str(self.path): score}

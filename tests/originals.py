@@ -6,7 +6,7 @@ import shutil
 import torch
 from safetensors.torch import load_file
 
-from tests.biggan.test_brock import write_run
+from tests.biggan.test_checkpoint_import import write_run
 from tests.rawnet2.parity import UNRECORDED
 
 KINDS = ("transformer", "transformer_nvidia", "waveglow", "postnet", "postnet_parakeet", "rawnet2", "biggan")

@@ -41,6 +41,7 @@ from lightning_models.settings import check_range, suggest, with_changes
 from lightning_models.storage.cache import default_cache_dir
 from lightning_models.storage.onnx_graphs import Graph, write_onnx
 from lightning_models.training import manual
+from lightning_models.training.checks import check_batch
 from lightning_models.training.fine_tuning import RowNames
 from lightning_models.training.importing import continuation
 from lightning_models.training.module import Mode
@@ -315,6 +316,8 @@ class BigGAN(PersistentModule[Architecture]):
 
     def training_step(self, batch: Images, batch_idx: int) -> Tensor:
         """Updates both networks. To change what they learn, override their losses, and not this result."""
+        if not isinstance(batch, Sequence):  # Any pair of images and labels will do.
+            check_batch(batch, Images)
         for_g, for_d = cast(list[LightningOptimizer], self.optimizers())
         iteration, step = (
             Iteration(self.generator, self.discriminator, self.iteration_settings, batch),

@@ -66,7 +66,7 @@ def parse_layers(parser: LightningArgumentParser, sources: Sources) -> Namespace
     known = set(config.keys())
     # A run's config serves the other commands too, which pass over what only training uses.
     unused = {*RUN_OPTIONS, *OPTIMIZER_OPTIONS, "profile", "ckpt_path"} - {name.partition(".")[0] for name in known}
-    environment = parser.parse_env(sources.environment, defaults=False, **unchecked)
+    environment = parser._load_env_vars(sources.environment, defaults=False)  # `parse_env` would apply the links.
     sources.environment_values = flatten(environment.as_dict())
     _check_names([name for name in sources.given if name.partition(".")[0] not in unused], parser, known, sources)
     stored = dict(sources.stored.settings)

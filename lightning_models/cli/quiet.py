@@ -12,6 +12,7 @@ from lightning_models.reporting import LOGGER
 _HARMLESS = (
     ".*LeafSpec",
     "Be aware that when using `ckpt_path`, callbacks",
+    "Detected call of `lr_scheduler.step",  # fp16 skips the first updates, while its loss scale adapts.
     "Total length of `.*` across ranks is zero",
     "`.*` returned 0 length",
 )

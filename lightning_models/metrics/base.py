@@ -34,6 +34,8 @@ class HostMetric(Metric):
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
+        # A MetricCollection merges metrics whose states are equal, and cannot compare ours. NaN equals nothing.
+        self.add_state("unequal", torch.tensor(math.nan, device="cpu"), dist_reduce_fx="sum")
         self.add_state("parts", [], dist_reduce_fx="cat")
 
     def __hash__(self) -> int:

@@ -126,7 +126,7 @@ class PersistentModule(BaseModule, Generic[_Architecture]):
             if self.assets is None and (assets := self._assets_from_data(datamodule)) is not None:
                 self._build_network(assets)
         if self.assets is not None:  # Otherwise a checkpoint may yet bring them.
-            self._freeze("freeze")
+            self._freeze("freeze" if self.trainer.state.fn == "fit" else None)
             if self._start is not None:
                 self._start.load_others(self, self._network_names)
                 self._start = None

@@ -227,7 +227,9 @@ def test_features_travel_in_the_checkpoint_and_win_over_a_recipes(trained, tmp_p
     kit, folder = trained
     best = folder / "run/checkpoints/best.ckpt"
     assert catalog.model_class(kit.name).load_from_checkpoint(best).sample_rate == 16_000
-    flags = [*kit.flags(folder / "data"), "--model.features.sample_rate", 24_000, "--trainer.default_root_dir", "run"]
+    (tmp_path / "own.yaml").write_text("model: {features: {sample_rate: 24000}}")
+    flags = [word for word in kit.flags(folder / "data") if not str(word).startswith("--model.features")]
+    flags += ["--config", "own.yaml", "--trainer.default_root_dir", "run"]
     for steps in (1, 2):
         run("fit", *flags, "--model.init_from", best, "--trainer.max_steps", steps).succeeded()
     assert load("run")["hyper_parameters"]["features"]["sample_rate"] == 16_000

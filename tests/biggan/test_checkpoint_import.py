@@ -78,7 +78,8 @@ def test_a_generator_alone_samples_and_fine_tunes(fixture, tmp_path, messages):
     kit = kit_for("biggan")
     kit.write_data(tmp_path / "data")
     flags = ["--model.init_from=start.ckpt", "--trainer.max_steps=1", "--trainer.limit_val_batches=0"]
-    assert "started 12 afresh" in run("fit", *kit.flags("data"), *flags).succeeded().err
+    flags += ["--config=biggan/demo", "--data.data_dir=data", "--data.batch_size=4"]
+    assert "started 12 afresh" in run("fit", *flags).succeeded().err
 
 
 @pytest.mark.parametrize("kind", ["mybn", "cross_replica"])

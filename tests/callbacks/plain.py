@@ -82,6 +82,6 @@ class Points(LightningDataModule):
         return DataLoader(Noisy(), self.batch_size, shuffle=True, num_workers=self.num_workers, drop_last=True)
 
     def val_dataloader(self):
-        return DataLoader(Noisy(8), 4)
+        return DataLoader(Noisy(8), batch_size=4)
 
     predict_dataloader = val_dataloader

@@ -128,7 +128,7 @@ def test_an_imported_run_predicts_and_goes_on_with_its_rate_and_moments(copy, te
         assert f"Resuming at step {steps - 1}" in run("fit", "--ckpt_path", "new.ckpt", *flags).succeeded().err
     theirs, ours = _read(copy / "checkpoint.pt")["last_optimizer_state"], load(tmp_path / "run")["optimizer_states"][0]
     (group,) = ours["param_groups"]
-    assert group["lr"] == pytest.approx(theirs["param_groups"][0]["lr"] * (1300 / 1301) ** 0.5)
+    assert group["lr"] == pytest.approx(theirs["param_groups"][0]["lr"] * (1300 / 1302) ** 0.5)  # The next update's.
     state = ours["state"][group["param_names"].index("network.encoder.layers.0.self_attention.query_key_value.weight")]
     before = torch.cat([theirs["state"][index]["exp_avg_sq"] for index in (5, 1, 3)])  # fairseq's order is k, v, q.
     assert state["step"] == 1302

@@ -97,7 +97,7 @@ def test_the_run_goes_on_from_its_binary_folder_with_its_rate_and_moments(nvidia
     assert said.index("Before training, on 1 batches: val/bleu") < said.index("Resuming at step 1165")
     theirs, last = read_inert(nvidia_folder / "checkpoint.pt")["last_optimizer_state"], load(tmp_path / "run")
     (group,) = last["optimizer_states"][0]["param_groups"]
-    assert group["lr"] == pytest.approx(theirs["param_groups"][0]["lr"])
+    assert group["lr"] == pytest.approx(theirs["param_groups"][0]["lr"] * (1165 / 1166) ** 0.5)  # The next update's.
     assert (group["eps"], last["lightning_models"]["position"]["epoch"]) == (1e-9, 5)
     imported = torch.load("new.ckpt")["optimizer_states"][0]
     names = imported["param_groups"][0]["param_names"]
