@@ -12,6 +12,7 @@ test: $(INSTALLED)
 	$(BIN)/pytest -n 2 -m "not heavy" $(ARGS)
 
 test-heavy: $(INSTALLED)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[peers]'
 	$(BIN)/pytest -n 2 -m heavy $(ARGS)
 
 test-devices: $(INSTALLED)

@@ -4,9 +4,6 @@ import lightning_models.accelerators
 Trainer(accelerator="npu", strategy="npu_ddp")
 """
 
-from pytorch_lightning.accelerators import AcceleratorRegistry
-from pytorch_lightning.strategies import StrategyRegistry
-
 from lightning_models.accelerators.accelerator import NPUAccelerator
 from lightning_models.accelerators.ddp import NPUDDPStrategy
 from lightning_models.accelerators.precision import NPUPrecision
@@ -15,6 +12,7 @@ from lightning_models.accelerators.runtime import NPUUnavailableError
 from lightning_models.accelerators.selection import with_npu
 from lightning_models.accelerators.single import SingleNPUStrategy
 from lightning_models.distributed import host_group
+from lightning_models.framework import AcceleratorRegistry, StrategyRegistry
 
 __all__ = [
     "NPUAccelerator",

@@ -4,12 +4,10 @@ import sys
 from typing import Any
 
 import torch
-from pytorch_lightning import Trainer
-from pytorch_lightning.accelerators import Accelerator
-from pytorch_lightning.utilities import rank_zero_info
 
 from lightning_models.accelerators import runtime
 from lightning_models.errors import InputError
+from lightning_models.framework import Accelerator, Trainer, rank_zero_info
 
 _USE_OUR_STRATEGY = (
     "Lightning's own strategies would train on the CPU or in float32 without saying so. "

@@ -8,15 +8,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from pytorch_lightning.overrides.distributed import _register_ddp_comm_hook
-from pytorch_lightning.strategies import DDPStrategy
-from pytorch_lightning.strategies.launchers import _MultiProcessingLauncher
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_models.accelerators import runtime
 from lightning_models.accelerators.strategy import NPUStrategy
 from lightning_models.errors import InputError
+from lightning_models.framework import DDPStrategy, _MultiProcessingLauncher, _register_ddp_comm_hook
 
 _HCCL_TIMEOUTS = {"HCCL_EXEC_TIMEOUT": 1836, "HCCL_CONNECT_TIMEOUT": 600}  # Seconds.
 

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pytorch_lightning.profilers import Profiler
 
 from lightning_models.accelerators import runtime
+from lightning_models.framework import Profiler
 
 
 class TraceProfiler(Profiler):

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-from pytorch_lightning.strategies import StrategyRegistry
-
 from lightning_models.accelerators import runtime
 from lightning_models.accelerators.accelerator import NPUAccelerator, is_interactive
 from lightning_models.accelerators.precision import NPUPrecision
 from lightning_models.accelerators.profiler import NPUProfiler
 from lightning_models.errors import InputError
-from lightning_models.reporting import warn
+from lightning_models.framework import StrategyRegistry
+from lightning_models.reporting import warn, warn_if_mixed
 from lightning_models.settings import as_list
 
 _MIXED = {"16": "16-mixed", "16-mixed": "16-mixed", "bf16": "bf16-mixed", "bf16-mixed": "bf16-mixed"}
@@ -30,6 +29,7 @@ def with_npu(loss_scale: float | None = None, **trainer: Any) -> dict[str, Any]:
     `Trainer(**with_npu(devices=8, precision="16-mixed"))` thus runs on whatever the machine has.
     `loss_scale` fixes the scale of `16-mixed` on an NPU.
     """
+    warn_if_mixed()
     accelerator, strategy = trainer.get("accelerator", "auto"), trainer.get("strategy", "auto")
     if not uses_npu(accelerator):
         if loss_scale is not None:

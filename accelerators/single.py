@@ -3,10 +3,10 @@
 from typing import Any
 
 import torch
-from pytorch_lightning.strategies import SingleDeviceStrategy
 
 from lightning_models.accelerators.strategy import NPUStrategy
 from lightning_models.errors import InputError
+from lightning_models.framework import SingleDeviceStrategy
 
 
 class SingleNPUStrategy(NPUStrategy, SingleDeviceStrategy):

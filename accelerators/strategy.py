@@ -4,11 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from pytorch_lightning import Trainer
-from pytorch_lightning.accelerators import Accelerator
-from pytorch_lightning.plugins import HalfPrecision, MixedPrecision, Precision
-from pytorch_lightning.profilers import PyTorchProfiler
-from pytorch_lightning.strategies import Strategy
 from torch import Tensor
 
 from lightning_models.accelerators import runtime
@@ -17,6 +12,15 @@ from lightning_models.accelerators.fused import FusedOptimizerGuard, is_fused
 from lightning_models.accelerators.precision import NPUPrecision
 from lightning_models.accelerators.profiler import NPUProfiler
 from lightning_models.errors import InputError
+from lightning_models.framework import (
+    Accelerator,
+    HalfPrecision,
+    MixedPrecision,
+    Precision,
+    PyTorchProfiler,
+    Strategy,
+    Trainer,
+)
 from lightning_models.storage.checkpoint import tensors_on_cpu
 
 

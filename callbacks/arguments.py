@@ -1,18 +1,14 @@
 """The Trainer arguments that make a run folder."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-
-from pytorch_lightning import Callback, LightningModule
-from pytorch_lightning.callbacks import ProgressBar
-from pytorch_lightning.plugins import CheckpointIO
 
 from lightning_models.accelerators import with_npu
 from lightning_models.callbacks.averaging import AveragingSettings, ResumableWeightAveraging
 from lightning_models.callbacks.checkpoints import BestCheckpoint, CheckpointSettings, LastCheckpoint
 from lightning_models.callbacks.compilation import CompileAndTF32
+from lightning_models.callbacks.divergence import OverflowRecovery
 from lightning_models.callbacks.folder import RunFolder
 from lightning_models.callbacks.loggers import RunCSVLogger, RunTensorBoardLogger
 from lightning_models.callbacks.progress import StepProgressBar
@@ -20,16 +16,28 @@ from lightning_models.callbacks.report import RunReport
 from lightning_models.callbacks.resume import ExactResume
 from lightning_models.callbacks.samples import SampleWriter
 from lightning_models.callbacks.schedules import ScheduleSync
+from lightning_models.callbacks.scores import FinalScore, StartingScore
 from lightning_models.callbacks.signals import SafeStop
 from lightning_models.callbacks.stopping import Stopping, StoppingSettings
 from lightning_models.callbacks.throughput import Throughput
+from lightning_models.callbacks.tracking import Tracking
+from lightning_models.errors import InputError
+from lightning_models.framework import (
+    Callback,
+    CheckpointIO,
+    LightningModule,
+    ProgressBar,
+    StochasticWeightAveraging,
+    WeightAveraging,
+)
 from lightning_models.settings import as_list, with_changes
 from lightning_models.storage.checkpoint import AtomicCheckpointIO
+from lightning_models.storage.remote import AnyLocation, locate
 
 
 def trainer_arguments(
     model: LightningModule,
-    default_root_dir: str | os.PathLike[str],
+    default_root_dir: AnyLocation,
     *,
     checkpoint: CheckpointSettings | Mapping[str, Any] | None = None,
     averaging: AveragingSettings | Mapping[str, Any] | None = None,
@@ -41,7 +49,7 @@ def trainer_arguments(
     tf32: bool = True,
     **trainer: Any,
 ) -> dict[str, Any]:
-    """Keyword arguments for a stock `Trainer` that keeps `model`'s run in the folder `default_root_dir`.
+    """Keyword arguments for a stock `Trainer` that keeps `model`'s run in `default_root_dir`, a folder or a URL.
 
     `model` may be any LightningModule. Its attributes `monitor` and `monitor_mode`, if it has them, name the logged
     score that picks `best.ckpt`, and whether "min" or "max" is better.
@@ -51,33 +59,39 @@ def trainer_arguments(
     Pass `ckpt_path="last"` to `fit`, and the same call starts the run or continues it.
     """
     trainer = with_npu(loss_scale, **trainer)
-    folder = Path(default_root_dir).expanduser().absolute()
+    folder = locate(default_root_dir).absolute()
     averaging = with_changes(AveragingSettings(), averaging or {})
     own = as_list(trainer.pop("callbacks", None))
     callbacks: list[Callback] = [
         ExactResume(),
         ScheduleSync(),
+        OverflowRecovery(),
         RunFolder(folder),
         CompileAndTF32(compile=compile, tf32=tf32),
     ]
     if averaging.mode != "none":
+        if stock := [one for one in own if isinstance(one, WeightAveraging | StochasticWeightAveraging)]:
+            raise InputError(f"{type(stock[0]).__name__} averages the weights too. Set averaging.mode to none.")
         callbacks.append(ResumableWeightAveraging(averaging))
     monitor = getattr(model, "monitor", None)
     mode: Any = getattr(model, "monitor_mode", "min")
     stopper = Stopping(with_changes(StoppingSettings(), stopping or {}), monitor, mode)
     callbacks += [Throughput(), *progress_bar_unless(own, trainer), SampleWriter(folder, save_predictions)]
+    if stochastic := [one for one in own if isinstance(one, StochasticWeightAveraging)]:
+        callbacks += [*stochastic, FinalScore()]  # Before the last save, so that the average is kept.
+        own = [one for one in own if one not in stochastic]
     if trainer.get("enable_checkpointing") is not False:
         callbacks.append(BestCheckpoint(folder / "checkpoints", monitor, mode))
         callbacks.append(LastCheckpoint(folder / "checkpoints", with_changes(CheckpointSettings(), checkpoint or {})))
     else:
         callbacks.append(SafeStop())
-    callbacks += [RunReport(folder, stopper, original_batch), *own, stopper]
+    callbacks += [RunReport(folder, stopper, original_batch), Tracking(), *own, stopper, StartingScore()]
     loggers = trainer.pop("logger", None)
     return {
         "enable_model_summary": False,
         "num_sanity_val_steps": 0,  # The data is checked while it is set up.
         **{name: value for name, value in trainer.items() if value is not None or name == "check_val_every_n_epoch"},
-        "default_root_dir": folder,
+        "default_root_dir": folder if isinstance(folder, Path) else str(folder),
         "callbacks": callbacks,
         "logger": loggers is not False and [RunTensorBoardLogger(folder), RunCSVLogger(folder), *as_list(loggers)],
         "plugins": with_atomic_io(trainer.get("plugins")),

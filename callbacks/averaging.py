@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
-from pytorch_lightning import LightningModule, Trainer
-from pytorch_lightning.callbacks import WeightAveraging
 from torch import Tensor
 from torch.optim.swa_utils import AveragedModel
 
+from lightning_models.framework import LightningModule, Trainer, WeightAveraging
+from lightning_models.reporting import warn
 from lightning_models.settings import check_choices, check_range
 from lightning_models.storage.checkpoint import TRAINING_WEIGHTS
 
@@ -67,6 +67,8 @@ class ResumableWeightAveraging(WeightAveraging):
         self._average_model, self._stored = None, {}
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.precision in ("16-true", "bf16-true"):
+            warn("An average of 16-bit weights soon stands still, since its steps round away. Use mixed precision.")
         self._average_model = AveragedModel(pl_module, multi_avg_fn=self._blend, use_buffers=True)
         if self._stored:
             self._average_model.module.load_state_dict(self._stored.pop("state_dict"), strict=False)

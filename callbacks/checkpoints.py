@@ -1,23 +1,22 @@
 """`last.ckpt`, its numbered copies, and `best.ckpt`."""
 
-import shutil
+import re
 import time
 import warnings
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from pytorch_lightning import LightningModule, Trainer
-from pytorch_lightning.callbacks import ModelCheckpoint
 
 from lightning_models.callbacks.divergence import DivergenceWatch
 from lightning_models.callbacks.resume import ExactResume
 from lightning_models.callbacks.signals import SafeStop
-from lightning_models.loops import Position, callbacks_of, is_dry_run
+from lightning_models.framework import LightningModule, ModelCheckpoint, Trainer
+from lightning_models.loops import Position, callbacks_of, is_dry_run, resumed_from
 from lightning_models.reporting import warn
 from lightning_models.settings import check_range
-from lightning_models.storage.atomic import atomic_write
+from lightning_models.storage.atomic import copy_file
+from lightning_models.storage.remote import Location, is_stored, locate, names_in
 
 
 @dataclass(frozen=True)
@@ -50,14 +49,20 @@ class CheckpointSettings:
 class BestCheckpoint(ModelCheckpoint):
     """Keeps `best.ckpt`, also after the run folder has moved. Of equal scores, the later one wins."""
 
-    def __init__(self, folder: Path, monitor: str | None, mode: Literal["min", "max"]) -> None:
+    def __init__(self, folder: Location, monitor: str | None, mode: Literal["min", "max"]) -> None:
         super().__init__(
-            folder, "best", monitor, mode=mode, save_on_train_epoch_end=False, enable_version_counter=False
+            str(folder), "best", monitor, mode=mode, save_on_train_epoch_end=False, enable_version_counter=False
         )
         self.path = folder / "best.ckpt"
         self._stored_score: torch.Tensor | None = None
 
+    def _find_last_checkpoints(self, trainer: Trainer) -> set[str]:
+        """For `ckpt_path="last"`. Lightning's loses a URL's protocol, and so finds nothing."""
+        folder = self.path.parent
+        return {str(folder / name) for name in names_in(folder) if name.startswith("last") and name.endswith(".ckpt")}
+
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._last_global_step_saved = -1  # Lightning would pass over the weights before a fine-tune, or after SWA.
         if self.monitor in trainer.callback_metrics:
             super().on_validation_end(trainer, pl_module)
         elif self.monitor is not None and trainer.state.fn == "fit":
@@ -84,7 +89,7 @@ class BestCheckpoint(ModelCheckpoint):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """A run continued in a new folder has no best model there yet. Only the first rank's disk tells."""
         score, self._stored_score = self._stored_score, None
-        if trainer.strategy.broadcast(self.path.exists()) and score is not None:
+        if trainer.strategy.broadcast(is_stored(self.path)) and score is not None:
             self.best_model_path = self.kth_best_model_path = str(self.path)
             self.best_model_score = self.kth_value = score
             self.best_k_models = {str(self.path): score}
@@ -93,7 +98,7 @@ class BestCheckpoint(ModelCheckpoint):
 class LastCheckpoint(SafeStop):
     """Also writes `last.ckpt` after validations, on a timer and at the end, but only while training is sound."""
 
-    def __init__(self, folder: Path, settings: CheckpointSettings) -> None:
+    def __init__(self, folder: Location, settings: CheckpointSettings) -> None:
         super().__init__()
         self.folder, self.settings = folder, settings
         self._watch: DivergenceWatch | None = None
@@ -122,20 +127,20 @@ class LastCheckpoint(SafeStop):
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """A run that had no step left to take still ends with a `last.ckpt`."""
-        if is_dry_run(trainer) or trainer.strategy.broadcast((self.folder / "last.ckpt").exists()):
+        if is_dry_run(trainer) or trainer.strategy.broadcast(is_stored(self.folder / "last.ckpt")):
             return
-        if trainer.ckpt_path is None:
+        if (start := resumed_from(trainer)) is None:
             self._saved_step = trainer.global_step
             self.save(trainer)
         elif trainer.is_global_zero:
-            _copy(Path(trainer.ckpt_path), self.folder / "last.ckpt")
+            copy_file(locate(start), self.folder / "last.ckpt")
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._close()
 
     def _close(self) -> None:
         if self._watch is not None:
-            self._watch.close()
+            self._watch.skipped.close()
             self._watch = None
 
     def _check(self, trainer: Trainer) -> tuple[int, bool]:
@@ -154,7 +159,7 @@ class LastCheckpoint(SafeStop):
         is_routine = self._validated or (is_due and trainer.global_step > self._saved_step) or self._wants_copy(trainer)
         if number:
             self.stop(trainer, number)
-        if is_routine and not self._watch.skipped:  # While updates are being skipped, wait to see if the run recovers.
+        if is_routine and not self._watch.skipped.count:  # While updates are skipped, see if the run recovers.
             self.save(trainer)
 
     def _wants_copy(self, trainer: Trainer) -> bool:
@@ -167,24 +172,20 @@ class LastCheckpoint(SafeStop):
         for logger in trainer.loggers:
             logger.save()
         last, wants_copy = self.folder / "last.ckpt", self._wants_copy(trainer)
-        trainer.save_checkpoint(last, weights_only=False)
+        trainer.save_checkpoint(str(last), weights_only=False)
         self._saved_step, self._saved_at, self._validated = trainer.global_step, time.monotonic(), False
         if trainer.is_global_zero:
             self._make_copies(trainer, last, wants_copy)
         return "It is saved: run the same command to go on."
 
-    def _make_copies(self, trainer: Trainer, last: Path, wants_copy: bool) -> None:
+    def _make_copies(self, trainer: Trainer, last: Location, wants_copy: bool) -> None:
         for best in trainer.checkpoint_callbacks:
             if isinstance(best, BestCheckpoint) and best.best_model_score is None:
-                _copy(last, best.path)  # Until there is a score, the latest model is the one to use.
+                copy_file(last, best.path)  # Until there is a score, the latest model is the one to use.
                 best.best_model_path = str(best.path)
         if wants_copy and self.settings.keep_last != 0:
-            _copy(last, self.folder / f"step-{trainer.global_step:08d}.ckpt")
+            copy_file(last, self.folder / f"step-{trainer.global_step:08d}.ckpt")
             if self.settings.keep_last > 0:
-                for old in sorted(self.folder.glob(f"step-{'[0-9]' * 8}.ckpt"))[: -self.settings.keep_last]:
-                    old.unlink()
-
-
-def _copy(source: Path, target: Path) -> None:
-    with source.open("rb") as reading, atomic_write(target) as writing:
-        shutil.copyfileobj(reading, writing)
+                copies = [name for name in names_in(self.folder) if re.fullmatch(r"step-\d{8}\.ckpt", name)]
+                for old in copies[: -self.settings.keep_last]:
+                    (self.folder / old).unlink()

@@ -5,10 +5,10 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import nn
 
 from lightning_models import kernels
+from lightning_models.framework import Callback, LightningModule, Trainer
 
 _Forwards = list[tuple[nn.Module, Callable[..., Any]]]
 

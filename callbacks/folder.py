@@ -1,31 +1,35 @@
 """Taking possession of a run folder."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import BaseFileLock, FileLock, Timeout
-from pytorch_lightning import Callback, LightningModule, Trainer
 
 from lightning_models.callbacks.loggers import RunCSVLogger, RunTensorBoardLogger
-from lightning_models.errors import InputError
-from lightning_models.loops import is_dry_run, logged_step
+from lightning_models.errors import InputError, LightningModelsError
+from lightning_models.framework import Callback, LightningModule, Trainer
+from lightning_models.loops import is_dry_run, logged_step, resumed_from
 from lightning_models.storage.atomic import PARTIAL_PATTERN
+from lightning_models.storage.lease import Lease
+from lightning_models.storage.remote import Location, names_in
 
 _LOCK_WAIT_SECONDS = 10  # The loader workers of a killed run hold the lock for up to five more.
 
 
-def saved_checkpoints(folder: Path) -> list[Path]:
+def saved_checkpoints(folder: Location) -> list[Location]:
     """A run folder's checkpoints, the one to resume from first."""
-    paths = (folder / "checkpoints").glob("[!.]*.ckpt")
+    names = [name for name in names_in(folder / "checkpoints") if name.endswith(".ckpt") and name[0] != "."]
+    paths = [folder / "checkpoints" / name for name in names]
     return sorted(paths, key=lambda path: (path.name == "last.ckpt", path.stat().st_mtime), reverse=True)
 
 
 class RunFolder(Callback):
     """Keeps a second run out of the folder, and takes the logs back to where a resumed run starts."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Location) -> None:
         self.folder = folder
-        self._lock: BaseFileLock | None = None
+        self._lock: BaseFileLock | Lease | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         problem = self._claim() if stage == "fit" and trainer.is_global_zero else None
@@ -37,8 +41,11 @@ class RunFolder(Callback):
 
     def _claim(self) -> str | None:
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            self._lock = FileLock(self.folder / ".lock", timeout=_LOCK_WAIT_SECONDS, thread_local=False)
+            if isinstance(self.folder, Path):
+                self.folder.mkdir(parents=True, exist_ok=True)
+                self._lock = FileLock(self.folder / ".lock", timeout=_LOCK_WAIT_SECONDS, thread_local=False)
+            else:
+                self._lock = Lease(self.folder)
             self._lock.acquire()
         except Timeout:
             return f"Another run is training in {self.folder}. Stop it, or give another --trainer.default_root_dir."
@@ -49,8 +56,8 @@ class RunFolder(Callback):
         return None
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        is_new = trainer.ckpt_path is None and trainer.global_step == 0 and not is_dry_run(trainer)
-        if saved := trainer.strategy.broadcast(saved_checkpoints(self.folder) if is_new else []):
+        is_new = resumed_from(trainer) is None and trainer.global_step == 0 and not is_dry_run(trainer)
+        if saved := trainer.strategy.broadcast(list(map(str, saved_checkpoints(self.folder))) if is_new else []):
             raise InputError(
                 f'{self.folder} already holds a run. Continue it with fit(..., ckpt_path="{saved[0]}"), '
                 "or use a new folder."
@@ -61,10 +68,23 @@ class RunFolder(Callback):
             if isinstance(logger, RunCSVLogger | RunTensorBoardLogger):
                 logger.rewind(logged_step(trainer))
 
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        with suppress(OSError):  # The upload will meet the same trouble, and tries again.
+            if isinstance(self._lock, Lease) and not self._lock.is_held():
+                raise LightningModelsError(
+                    f"Another run has taken over {self.folder} while this one was out of touch, so this one stops."
+                )
+        for logger in trainer.loggers:  # The logs must reach at least as far as any checkpoint.
+            if isinstance(logger, RunCSVLogger | RunTensorBoardLogger):
+                logger.upload()
+
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._release()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        for logger in trainer.loggers:  # Lightning closes them next, when the folder is no longer ours.
+            if isinstance(logger, RunCSVLogger | RunTensorBoardLogger):
+                logger.abandon()
         self._release()
 
     def _release(self) -> None:

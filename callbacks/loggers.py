@@ -1,25 +1,72 @@
-"""Lightning's CSV and TensorBoard loggers, made to run on unbroken across a resume."""
+"""Lightning's CSV and TensorBoard loggers, made to run on unbroken across a resume.
+
+A store cannot append. For a folder there, they write on this machine, and `upload` their files with each checkpoint.
+"""
 
 import csv
 import io
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
-from lightning_fabric.loggers.logger import rank_zero_experiment
-from pytorch_lightning.loggers import CSVLogger, TensorBoardLogger
-from pytorch_lightning.loggers.csv_logs import ExperimentWriter
-from pytorch_lightning.utilities import rank_zero_only
+from lightning_models.framework import (
+    CSVLogger,
+    ExperimentWriter,
+    TensorBoardLogger,
+    rank_zero_experiment,
+    rank_zero_only,
+)
+from lightning_models.storage.atomic import copy_file, write_text
+from lightning_models.storage.remote import Location, is_stored, names_in
 
-from lightning_models.storage.atomic import write_text
+_LARGEST_EVENTS_BYTES = 8 << 20  # A file is uploaded whole each time, so a new one is begun at this size.
+
+
+class _Staging:
+    """The local folder in which a logger writes, which for a local run folder is that folder itself."""
+
+    def __init__(self, folder: Location) -> None:
+        self.folder, self.is_remote = folder, not isinstance(folder, Path)
+        self._temporary: tempfile.TemporaryDirectory[str] | None = None
+
+    @property
+    def local(self) -> Path:
+        if isinstance(self.folder, Path):
+            return self.folder
+        self._temporary = self._temporary or tempfile.TemporaryDirectory()
+        return Path(self._temporary.name)
+
+    def fetch(self, name: str) -> None:
+        if self.is_remote and not (self.local / name).exists() and is_stored(self.folder / name):
+            copy_file(self.folder / name, self.local / name)
+
+    def upload(self) -> list[Path]:
+        files = sorted(self.local.iterdir()) if self._temporary else []
+        for file in files:
+            copy_file(file, self.folder / file.name)
+        return files
+
+    def discard(self) -> None:
+        if self._temporary is not None:
+            self._temporary.cleanup()
+            self._temporary = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_temporary": None}
 
 
 class _Table(ExperimentWriter):
     """Lightning's deletes the file that it finds, and rewrites it in place when a column is added."""
 
-    def __init__(self, folder: str) -> None:
-        self.path = Path(folder, self.NAME_METRICS_FILE)
+    def __init__(self, staging: _Staging) -> None:
+        self._staging = staging
         self.metrics, self.metrics_keys = [], []
+
+    @property
+    def path(self) -> Path:
+        self._staging.fetch(self.NAME_METRICS_FILE)
+        return self._staging.local / self.NAME_METRICS_FILE
 
     def log_hparams(self, params: dict[str, Any]) -> None:
         """They are in `config.yaml` and in every checkpoint."""
@@ -50,21 +97,38 @@ class _Table(ExperimentWriter):
 class RunCSVLogger(CSVLogger):
     """Writes `metrics.csv` in the run folder."""
 
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder, name="", version="")
-        self._experiment = self._table = _Table(self.save_dir)
+    def __init__(self, folder: Location) -> None:
+        super().__init__(str(folder), name="", version="")
+        self._staging = _Staging(folder)
+        self._experiment = self._table = _Table(self._staging)
 
     @rank_zero_only
     def rewind(self, step: int) -> None:
         """Forget what was logged from `step` on: the run is about to do that again."""
         self._table.rewrite([row for row in self._table.read() if int(row["step"]) < step], [])
 
+    @rank_zero_only
+    def upload(self) -> None:
+        self.save()
+        self._staging.upload()
+
+    def abandon(self) -> None:
+        """Upload no more. What came after the last checkpoint will be logged again."""
+        if self._staging.is_remote:
+            self._table.metrics = []
+            self._staging.discard()
+
+    def finalize(self, status: str) -> None:
+        self.upload()
+        self._staging.discard()
+
 
 class RunTensorBoardLogger(TensorBoardLogger):
     """Writes `tensorboard/` in the run folder. Lightning's opens a file at once, and cannot drop undone steps."""
 
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder, name="", version="", default_hp_metric=False)
+    def __init__(self, folder: Location) -> None:
+        super().__init__(str(folder), name="", version="", default_hp_metric=False)
+        self._staging = _Staging(folder / "tensorboard")
         self.may_write = False
         """Off until the run has checked its data and holds the folder."""
 
@@ -83,11 +147,10 @@ class RunTensorBoardLogger(TensorBoardLogger):
         from torch.utils.tensorboard.writer import SummaryWriter  # Slow to import, and only training needs it.
 
         self.finalize("success")
-        events = Path(self.save_dir, "tensorboard")
         # Readers order files by name, which starts with the second of their creation.
-        while any(events.glob(f"events.out.tfevents.{int(time.time())}.*")):
+        while any(f".tfevents.{int(time.time())}." in name for name in names_in(self._staging.folder)):
             time.sleep(0.05)
-        self._experiment = SummaryWriter(str(events), purge_step=purge_step)
+        self._experiment = SummaryWriter(str(self._staging.local), purge_step=purge_step)
 
     @rank_zero_only
     def rewind(self, step: int) -> None:
@@ -97,6 +160,22 @@ class RunTensorBoardLogger(TensorBoardLogger):
         if self._experiment is not None:
             self._experiment.flush()
 
+    def upload(self) -> None:
+        self.save()
+        if any(file.stat().st_size > _LARGEST_EVENTS_BYTES for file in self._staging.upload()):
+            self.abandon()
+
+    def _close(self) -> None:
+        if self._experiment is not None:
+            self._experiment.close()
+            self._experiment = None
+
+    def abandon(self) -> None:
+        """Upload no more of the present file."""
+        self._close()
+        self._staging.discard()
+
     def finalize(self, status: str) -> None:
-        super().finalize(status)
-        self._experiment = None
+        self._close()
+        self._staging.upload()
+        self._staging.discard()

@@ -5,9 +5,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from pytorch_lightning import Callback, LightningModule, Trainer
-
 from lightning_models.distributed import from_all_ranks
+from lightning_models.framework import Callback, LightningModule, Trainer
 
 
 class PredictionWriter(Callback):

@@ -3,9 +3,7 @@
 import math
 from typing import Any
 
-from pytorch_lightning import LightningModule, Trainer
-from pytorch_lightning.callbacks import TQDMProgressBar
-
+from lightning_models.framework import LightningModule, TQDMProgressBar, Trainer
 from lightning_models.loops import total_steps
 from lightning_models.reporting import progress_bar
 

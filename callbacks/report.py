@@ -3,16 +3,15 @@
 import json
 import textwrap
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from pytorch_lightning import Callback, LightningModule, Trainer
-
+from lightning_models.callbacks.scores import EvaluationResults, ScoreHistory
 from lightning_models.callbacks.stopping import Stopping
-from lightning_models.evaluation import samples_of
+from lightning_models.framework import LightningModule, Trainer
 from lightning_models.loops import accumulation, is_dry_run
 from lightning_models.reporting import say, warn
 from lightning_models.storage.atomic import write_text
+from lightning_models.storage.remote import Location, is_stored
 
 
 def as_table(results: Mapping[str, object]) -> str:
@@ -22,25 +21,10 @@ def as_table(results: Mapping[str, object]) -> str:
     )
 
 
-class _Report(Callback):
-    """Finds what an evaluation has logged: Lightning keeps that together with all that came before."""
-
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._earlier = dict(trainer.callback_metrics)
-
-    on_test_start = on_validation_start
-
-    def _results(self, trainer: Trainer, module: LightningModule) -> dict[str, float | str]:
-        earlier, self._earlier = self._earlier, {}
-        scores = {name: float(x) for name, x in trainer.callback_metrics.items() if x is not earlier.get(name)}
-        samples = samples_of(module).items()
-        return scores | {f"{prefix}/{name}": note for prefix, some in samples for name, note in some.notes.items()}
-
-
-class ScoreReport(_Report):
+class ScoreReport(EvaluationResults):
     """Prints the results of `validate` or `test` and, given a folder, writes them to `<stage>.json`."""
 
-    def __init__(self, folder: Path | None) -> None:
+    def __init__(self, folder: Location | None) -> None:
         self.folder = folder
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -54,13 +38,12 @@ class ScoreReport(_Report):
     on_test_end = on_validation_end
 
 
-class RunReport(_Report):
+class RunReport(ScoreHistory):
     """Prints the run's start, each validation and a closing summary, which also goes to `summary.json`."""
 
-    def __init__(self, folder: Path, stopping: Stopping, original_batch: int | None) -> None:
+    def __init__(self, folder: Location, stopping: Stopping, original_batch: int | None) -> None:
+        super().__init__()
         self.folder, self._stopping, self._original_batch = folder, stopping, original_batch
-        self._latest: dict[str, Any] = {}
-        self._best: dict[str, Any] = {}
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         window, per_loader = (
@@ -85,20 +68,29 @@ class RunReport(_Report):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn != "fit":
             return
-        results = self._results(trainer, pl_module)
-        scores = ", ".join(f"{name} {value:.4g}" for name, value in results.items() if isinstance(value, float))
-        if trainer.sanity_checking:
-            say(f"Before training, on {sum(trainer.num_sanity_val_batches):,} batches: {scores}")
-            return
-        preview = next((samples.preview for samples in samples_of(pl_module).values()), "")
-        monitor, sign = self._stopping.monitor, 1 if self._stopping.mode == "max" else -1
-        if monitor in trainer.callback_metrics:  # It may be a training score.
-            results[monitor] = float(trainer.callback_metrics[monitor])
-        self._latest = {"step": trainer.global_step, "scores": results, "preview": preview}
-        score, best = results.get(monitor), self._best.get("scores", {}).get(monitor)
-        if best is None or (score is not None and sign * float(score) >= sign * best):
-            self._best = self._latest
-        say(f"Step {trainer.global_step}: {scores}")
+        super().on_validation_end(trainer, pl_module)
+        results = self._results(trainer, pl_module) if trainer.sanity_checking else self.latest["scores"]
+        when = f"Step {trainer.global_step}" if trainer.global_step else "Before training"
+        when += f", on {sum(trainer.num_sanity_val_batches):,} batches" if trainer.sanity_checking else ""
+        say(f"{when}: " + ", ".join(f"{name} {x:.4g}" for name, x in results.items() if isinstance(x, float)))
+
+    def _why_stopped(self, trainer: Trainer) -> str:
+        stock = [one.stopping_reason_message for one in trainer.early_stopping_callbacks if one is not self._stopping]
+        return self._stopping.reason or next(filter(None, stock), "the Trainer's limit was reached").rstrip(".")
+
+    def _against_start(self, module: LightningModule) -> list[str]:
+        """What a fine-tune has gained or lost."""
+        monitor = self._stopping.monitor
+        start, best, last = (one.get("scores", {}).get(monitor) for one in (self.start, self.best, self.latest))
+        if start is None or best is None or last is None or not self.latest["step"]:
+            return []
+        if self.best["step"]:
+            return [f"Training took {monitor} from {start:.4g} to {best:.4g}."]
+        recipe = f"the recipe {module.name}/finetune, " if hasattr(module, "predict_command") else ""
+        return [
+            f"Training made the model worse: {monitor} went from {start:.4g} to {last:.4g}, and was never better. "
+            f"best.ckpt holds the starting weights. Try {recipe}a lower learning rate, or more data."
+        ]
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.is_global_zero or is_dry_run(trainer):
@@ -107,17 +99,19 @@ class RunReport(_Report):
         files = {"run_folder": self.folder, "best_checkpoint": best, "last_checkpoint": best.with_name("last.ckpt")}
         summary = {
             "step": trainer.global_step,
-            "stopped_because": self._stopping.reason or "the Trainer's limit was reached",
-            "best_step": self._best.get("step"),
-            "best_scores": self._best.get("scores", {}),
-            "last_scores": self._latest.get("scores", {}),
+            "stopped_because": self._why_stopped(trainer),
+            "best_step": self.best.get("step"),
+            "best_scores": self.best.get("scores", {}),
+            "last_scores": self.latest.get("scores", {}),
+            **({"start_scores": self.start["scores"]} if self.start else {}),
             "files": {name: str(path) for name, path in files.items() if path.exists()},
         }
         lines = [f"Finished at step {trainer.global_step}: {summary['stopped_because']}."]
-        if self._best:
-            lines += ["", textwrap.indent(self._best["preview"], "  ")] if self._best["preview"] else []
-            lines += ["", f"Best model, step {self._best['step']}:"]
-            lines.append(textwrap.indent(as_table(self._best["scores"]), "  "))
+        if self.best:
+            lines += ["", textwrap.indent(self.best["preview"], "  ")] if self.best["preview"] else []
+            lines += ["", f"Best model, step {self.best['step']}:"]
+            lines.append(textwrap.indent(as_table(self.best["scores"]), "  "))
+        lines += self._against_start(pl_module)
         lines.append(f"Checkpoints, metrics.csv, TensorBoard events and samples are in {self.folder}")
         if best.exists() and (predict_command := getattr(pl_module, "predict_command", None)):
             summary["command"] = predict_command(best)
@@ -125,9 +119,7 @@ class RunReport(_Report):
         write_text(self.folder / "summary.json", json.dumps(summary, indent=2) + "\n")
         say("\n".join(lines))
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"latest": self._latest, "best": self._best}
-
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._latest = state_dict["latest"]
-        self._best = state_dict["best"] if (self.folder / "checkpoints" / "best.ckpt").exists() else {}
+        super().load_state_dict(state_dict)
+        if not is_stored(self.folder / "checkpoints" / "best.ckpt"):  # The run goes on in a new folder.
+            self.best = {}

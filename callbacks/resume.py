@@ -4,12 +4,11 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, Protocol, runtime_checkable
 
-from pytorch_lightning import LightningModule, Trainer
-
 from lightning_models import loops
 from lightning_models.callbacks.seeding import SeededLoader, Seeding, Seekable, Stateful
 from lightning_models.distributed import copy_from_first_rank_, from_all_ranks
 from lightning_models.errors import InputError
+from lightning_models.framework import LightningModule, Trainer
 from lightning_models.loops import Position
 from lightning_models.reporting import say, warn
 from lightning_models.storage.checkpoint import RECORD, TRAINING_WEIGHTS, record_in
@@ -72,7 +71,8 @@ class ExactResume(Seeding):
             )
         if isinstance(datamodule := getattr(trainer, "datamodule", None), _EncodesOnDemand):
             datamodule.train_dataloader()  # Encode now: a moment later, Lightning makes the process deaf to SIGTERM.
-        if self._is_resuming and not self._position.ranks:  # An imported run: it resumes, but this is its first start.
+        # An imported run resumes, but this is its first start.
+        if self._is_resuming and not self._position.ranks and loops.resumed_from(trainer):
             loops.run_sanity_check(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

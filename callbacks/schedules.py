@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from pytorch_lightning import Callback, LightningModule, Trainer
-
+from lightning_models.framework import Callback, LightningModule, Trainer
 from lightning_models.loops import ends_epoch, total_steps
 from lightning_models.optim.schedules import Plateau, Schedule
 from lightning_models.reporting import warn
@@ -40,7 +39,8 @@ class ScheduleSync(Callback):
             schedule.seek(schedule.last_epoch, trainer.current_epoch + 1)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for schedule in schedules_of(trainer) if trainer.state.fn == "fit" and not trainer.sanity_checking else ():
+        has_trained = trainer.state.fn == "fit" and not trainer.sanity_checking and trainer.global_step
+        for schedule in schedules_of(trainer) if has_trained else ():
             if (loss := trainer.callback_metrics.get(schedule.monitor)) is not None:
                 schedule.observe(float(loss))
             elif schedule.settings.name == "plateau":

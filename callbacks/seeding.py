@@ -6,10 +6,9 @@ from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
-from pytorch_lightning import Callback, LightningModule, Trainer
-from pytorch_lightning.utilities import CombinedLoader
 
 from lightning_models.distributed import from_all_ranks
+from lightning_models.framework import Callback, CombinedLoader, LightningModule, Trainer
 from lightning_models.randomness import derive_seed, seed_generators
 from lightning_models.reporting import progress_bar
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pytorch_lightning import Callback, LightningModule, Trainer
 from torch.utils.data import DataLoader
 
 from lightning_models.errors import RunInterrupted
+from lightning_models.framework import Callback, LightningModule, Trainer
 from lightning_models.kernels import to_device
 from lightning_models.loops import is_dry_run, starts_update, training_loaders
 from lightning_models.reporting import say

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from pytorch_lightning import LightningModule, Trainer
-from pytorch_lightning.callbacks import EarlyStopping
 
 from lightning_models.callbacks.schedules import schedules_of
 from lightning_models.errors import InputError
+from lightning_models.framework import EarlyStopping, LightningModule, Trainer
 from lightning_models.loops import ends_epoch
 from lightning_models.reporting import say
 from lightning_models.settings import check_range
@@ -70,8 +69,9 @@ class Stopping(EarlyStopping):
         self._decide(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        super().on_validation_end(trainer, pl_module)
-        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+        # A fine-tune often dips at first, so its starting score does not count against its patience.
+        if trainer.state.fn == "fit" and not trainer.sanity_checking and trainer.global_step:
+            super().on_validation_end(trainer, pl_module)
             self._decide(trainer)
 
     def _decide(self, trainer: Trainer) -> None:

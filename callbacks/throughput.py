@@ -5,8 +5,8 @@ from collections import Counter
 from typing import Any
 
 import torch
-from pytorch_lightning import Callback, LightningModule, Trainer
 
+from lightning_models.framework import Callback, LightningModule, Trainer
 from lightning_models.kernels import peak_memory_bytes
 from lightning_models.loops import ends_update, is_logged_step
 

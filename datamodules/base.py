@@ -6,21 +6,22 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
-from pytorch_lightning import LightningDataModule
-
 from lightning_models.datamodules.loader import Batches, ResumableLoader
 from lightning_models.distributed import all_ranks_together, from_all_ranks
 from lightning_models.errors import InputError
+from lightning_models.framework import LightningDataModule
 from lightning_models.kernels import can_pin_memory
-from lightning_models.reporting import warn
+from lightning_models.reporting import warn, warn_if_mixed
 from lightning_models.settings import check_range, plain
 from lightning_models.storage.cache import default_cache_dir
+from lightning_models.storage.remote import require_local
 
 _Batch = TypeVar("_Batch")
 AnyPath = str | os.PathLike[str]
 
 
 def absolute(path: AnyPath) -> Path:
+    require_local(path, "Data")
     return Path(path).expanduser().absolute()
 
 
@@ -40,6 +41,7 @@ class BaseDataModule(LightningDataModule):
         self, *, data_dir: AnyPath | None, cache_dir: AnyPath | None, batch_size: int | None, num_workers: int
     ) -> None:
         super().__init__()
+        warn_if_mixed()
         self.save_hyperparameters(ignore=self.in_memory, logger=False)
         self.hparams.update(plain(self.hparams))
         for name in ("data_dir", *self.split_paths):
@@ -58,6 +60,7 @@ class BaseDataModule(LightningDataModule):
         self.fingerprint: str | None = None
         """Identifies the training data, once it is set up."""
         self._training_batches: Batches[Any] | None = None
+        self._batch_sizes: object = None
 
     @property
     def batch_budget(self) -> tuple[int, str]:
@@ -79,9 +82,10 @@ class BaseDataModule(LightningDataModule):
         raise NotImplementedError
 
     def train_dataloader(self) -> ResumableLoader[Any]:
-        if self._training_batches is None:
+        sizes = self.batch_size, self.batch_budget  # The Tuner changes them between its trials.
+        if self._training_batches is None or sizes != self._batch_sizes:
             with all_ranks_together():
-                self._training_batches = self.training_batches()
+                self._training_batches, self._batch_sizes = self.training_batches(), sizes
         return self.loader(self._training_batches, training=True)
 
     def prediction_writer(self, output: AnyPath) -> AbstractContextManager[Callable[[Any], object]]:

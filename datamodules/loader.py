@@ -96,6 +96,12 @@ class ResumableLoader(Generic[_Batch]):
             yield batch
             asked = time.perf_counter()
 
+    @property
+    def dataset(self) -> range | None:
+        """The numbers of the items. The Tuner makes a batch no larger than there are."""
+        items = getattr(self.batches, "items", None)
+        return range(items) if isinstance(items, int) else None
+
     def seek(self, epoch: int, batch: int) -> None:
         self.epoch, self.position = epoch, batch
 

@@ -3,15 +3,16 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
-from pytorch_lightning import LightningModule
 from torch import nn
 from torch.utils.data import DistributedSampler
 from torchmetrics import Metric
 
 from lightning_models.distributed import from_all_ranks, rank_and_count
+from lightning_models.framework import LightningModule
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,10 @@ class Samples:
     keep_predictions: bool = False
     sounds: dict[str, Sound] = field(default_factory=dict)
     images: dict[str, Callable[[], np.ndarray]] = field(default_factory=dict)
+
+    @cached_property
+    def drawn(self) -> dict[str, np.ndarray]:
+        return {label: draw() for label, draw in self.images.items()}
 
 
 class SetResults(nn.Module):

@@ -5,15 +5,22 @@ batches. So a checkpoint carries a `Position`, and the counters are rebuilt from
 """
 
 import math
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lightning_fabric.utilities.data import sized_len
-from pytorch_lightning import Callback, Trainer
-from pytorch_lightning.callbacks import GradientAccumulationScheduler
-from pytorch_lightning.strategies.launchers import _MultiProcessingLauncher
-from pytorch_lightning.utilities import CombinedLoader
+from torch.optim import Optimizer
+
+from lightning_models.framework import (
+    BatchSizeFinder,
+    Callback,
+    CombinedLoader,
+    GradientAccumulationScheduler,
+    Trainer,
+    _MultiProcessingLauncher,
+    sized_len,
+)
 
 
 @dataclass(frozen=True)
@@ -58,14 +65,12 @@ def is_logged_step(trainer: Trainer) -> bool:
     return bool(interval) and trainer.global_step % interval == 0
 
 
-def callbacks_of(trainer: Trainer, kind: type) -> list[Any]:
+def callbacks_of(trainer: Trainer, kind: type | tuple[type, ...]) -> list[Any]:
     return [callback for callback in trainer.callbacks if isinstance(callback, kind)]  # type: ignore[attr-defined]
 
 
-def add_callback(trainer: Trainer, callback: Callback, stage: str) -> None:
-    """For one that comes after the others have been set up."""
+def put_first(trainer: Trainer, callback: Callback) -> None:
     trainer.callbacks.insert(0, callback)  # type: ignore[attr-defined]
-    callback.setup(trainer, trainer.lightning_module, stage)
 
 
 def accumulation(trainer: Trainer, epoch: int) -> int:
@@ -170,9 +175,40 @@ def run_sanity_check(trainer: Trainer) -> None:
     trainer._run_sanity_check()
 
 
+def validate_now(trainer: Trainer) -> None:
+    """Run a validation within `fit`, as the loop would after an update."""
+    if trainer.enable_validation:
+        is_first = trainer._logger_connector._first_loop_iter
+        trainer.validating = True
+        trainer.fit_loop.epoch_loop.val_loop.run()
+        trainer.training = True
+        trainer._logger_connector._first_loop_iter = is_first
+
+
+def resumed_from(trainer: Trainer) -> str | None:
+    """The Trainer's `ckpt_path`, unless that is only the file with which the Tuner has undone its trials."""
+    path = trainer.ckpt_path and str(trainer.ckpt_path)
+    return None if not path or re.search(r"[/\\]\.(lr_find|scale_batch_size)_[\w-]+\.ckpt$", path) else path
+
+
+def scaled_setting(trainer: Trainer) -> str | None:
+    """The name of the setting that the Tuner is about to scale, if it is."""
+    return next((finder._batch_arg_name for finder in callbacks_of(trainer, BatchSizeFinder)), None)
+
+
 def is_dry_run(trainer: Trainer) -> bool:
     """Whether `fast_dev_run` is on, under which nothing is written."""
     return bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
+
+
+def has_loss_scaler(trainer: Trainer) -> bool:
+    return getattr(trainer.precision_plugin, "scaler", None) is not None
+
+
+def allow_clipping(optimizer: Optimizer) -> None:
+    """Lightning will not clip for a fused optimiser in mixed precision, even where no scaler is at work."""
+    if getattr(optimizer, "_step_supports_amp_scaling", False):
+        optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
 
 
 def syncs_batch_norm(trainer: Trainer) -> bool:

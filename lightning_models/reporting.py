@@ -2,15 +2,17 @@
 
 import logging
 import sys
+import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
-from pytorch_lightning.utilities import rank_zero_only
 from tqdm import auto, tqdm
 
+from lightning_models.framework import ROOTS, mixing_advice, rank_zero_only
+
 # Under Lightning's logger, messages show wherever Lightning's do, and importing us configures nothing.
-LOGGER = logging.getLogger("pytorch_lightning.lightning_models")
+LOGGER = logging.getLogger(f"{ROOTS[0]}.lightning_models")
 _LOG_FILE_INTERVAL = 30.0
 
 
@@ -34,6 +36,12 @@ def warn_on_this_rank(message: str) -> None:
 
 
 warn = rank_zero_only(warn_on_this_rank)
+
+
+def warn_if_mixed() -> None:
+    """Lightning's own error would say only that our classes are not its own."""
+    if advice := mixing_advice(unless_stated=True):
+        warnings.warn(advice, stacklevel=1)
 
 
 def first_few(items: Sequence[object], limit: int = 10) -> str:

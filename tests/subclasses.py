@@ -23,6 +23,14 @@ class WithOwnScore:
         self.log("val/cer", {4: 9.0, 6: 1.0}.get(self.global_step, 5.0), batch_size=1)
 
 
+class WithOwnHarm:
+    """Its score gets worse with every step."""
+
+    def on_validation_epoch_end(self):
+        super().on_validation_epoch_end()
+        self.log("val/harm", float(self.global_step))
+
+
 class WithOwnScheduler:
     def configure_optimizers(self):
         made = super().configure_optimizers()
@@ -53,6 +61,6 @@ def path_of(mixin, name):
 
 
 for _model in map(catalog.model_class, catalog.model_names()):
-    for _mixin in (WithHead, WithOwnScore, WithOwnScheduler, WithObjects, WithOwnCallbacks):
+    for _mixin in (WithHead, WithOwnScore, WithOwnHarm, WithOwnScheduler, WithObjects, WithOwnCallbacks):
         _name = _model.__name__ + _mixin.__name__
         globals()[_name] = type(_name, (_mixin, _model), {"__module__": __name__})

@@ -16,6 +16,7 @@ from lightning_models.datamodules.transformer.evaluation import EvaluationSet
 from lightning_models.datamodules.transformer.layout import AnyCorpus
 from lightning_models.datamodules.transformer.training import TrainingSet, training_set
 from lightning_models.errors import InputError
+from lightning_models.loops import scaled_setting
 from lightning_models.reporting import say, warn
 from lightning_models.settings import check_range
 from lightning_models.storage.atomic import atomic_write
@@ -194,6 +195,11 @@ class TransformerDataModule(BaseDataModule):
 
     def prepare(self, stage: str) -> None:
         self._training, self._sets = None, {}
+        if self.trainer is not None and scaled_setting(self.trainer) == "batch_size" and self.batch_size is None:
+            raise InputError(
+                'These batches are measured in tokens. Call scale_batch_size(..., batch_arg_name="max_tokens", '
+                "init_val=1024, max_val=65536)."
+            )
         if stage == "predict":
             return
         if self.languages[0] == self.languages[1] and self.data_dir is not None and self.data_dir.is_dir():

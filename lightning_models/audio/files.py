@@ -16,6 +16,7 @@ import soxr
 from lightning_models.errors import InputError
 from lightning_models.extras import require
 from lightning_models.storage.atomic import atomic_write
+from lightning_models.storage.remote import Location
 
 SEEKABLE_SUFFIXES = (".wav", ".wave", ".flac", ".aif", ".aiff")
 _CONTAINER_SUFFIXES = (".m4a", ".aac")
@@ -180,7 +181,7 @@ def fitted(samples: np.ndarray, length: int) -> np.ndarray:
     return samples[:length] if len(samples) >= length else np.pad(samples, (0, length - len(samples)))
 
 
-def write_wav(path: Path, samples: np.ndarray, rate: int) -> None:
+def write_wav(path: Location, samples: np.ndarray, rate: int) -> None:
     """Write 16-bit mono atomically. Samples beyond full scale are clipped."""
     encoded = io.BytesIO()  # soundfile would swallow the error of a full disk.
     with soundfile.SoundFile(encoded, "w", rate, 1, "PCM_16", format="WAV") as sound:

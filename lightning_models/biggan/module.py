@@ -11,8 +11,6 @@ from typing import Any, Self, cast
 
 import numpy as np
 import torch
-from pytorch_lightning import Callback
-from pytorch_lightning.core.optimizer import LightningOptimizer
 from torch import Tensor, nn
 
 from lightning_models.biggan import checkpoint_import, sampling
@@ -32,6 +30,7 @@ from lightning_models.biggan.spectral import ClassTable, Spectral
 from lightning_models.distributed import all_ranks_together, average_over_ranks_, rank_and_count
 from lightning_models.errors import InputError
 from lightning_models.evaluation import Evaluation, SetResults
+from lightning_models.framework import Callback, LightningOptimizer
 from lightning_models.loops import is_logged_step, syncs_batch_norm
 from lightning_models.metrics import Diversity, FrechetDistance, InceptionScore
 from lightning_models.optim import OptimizerSettings, ScheduleSettings
@@ -40,12 +39,14 @@ from lightning_models.reporting import warn
 from lightning_models.settings import check_range, suggest, with_changes
 from lightning_models.storage.cache import default_cache_dir
 from lightning_models.storage.onnx_graphs import Graph, write_onnx
+from lightning_models.storage.remote import Location
 from lightning_models.training import manual
 from lightning_models.training.checks import check_batch
 from lightning_models.training.fine_tuning import RowNames
 from lightning_models.training.importing import continuation
 from lightning_models.training.module import Mode
 from lightning_models.training.persistent import Assets, PersistentModule
+from lightning_models.training.stock_tools import refuse_one_optimizer_tools
 
 _OPTIMIZER = OptimizerSettings(name="adam", lr=1e-4, betas=(0.0, 0.999), eps=1e-6)
 _SCHEDULE = ScheduleSettings()
@@ -107,6 +108,7 @@ class BigGAN(PersistentModule[Architecture]):
     """
 
     name = "biggan"
+    hub_task = "unconditional-image-generation"
     export_formats = ("onnx", "safetensors")
     adamw_parts = ("embedding", "gain", "shift", "output")
     score_modes: Mapping[str, Mode] = MappingProxyType({})  # Their names follow from the extractor.
@@ -262,6 +264,11 @@ class BigGAN(PersistentModule[Architecture]):
         names: list[str] = assets["classes"]
         return dict.fromkeys([*tables, "discriminator.embedding.left"], names)
 
+    def _float32_parts(self) -> list[nn.Module | Tensor]:
+        """In 16 bits, a slow average would stand still."""
+        is_training = self.attached_trainer is not None and self.trainer.state.fn == "fit"
+        return [self.averaged, self.lecam_anchors] if is_training and not self.trainer.state.stopped else []
+
     @property
     def class_names(self) -> list[str]:
         self.require_network()
@@ -284,6 +291,8 @@ class BigGAN(PersistentModule[Architecture]):
         if self.attached_trainer is not None and self.trainer.state.fn == "fit":
             accumulation = "--model.d_accumulation and --model.g_accumulation"
             manual.refuse_trainer_options(self.trainer, accumulation, "--model.gradient_clip_val")
+            averaging = "the average of its generator that it keeps itself, by ema_decay and ema_start"
+            refuse_one_optimizer_tools(self.trainer, averaging, "values of optimizer.lr and d_lr")
         return super().configure_callbacks()
 
     def configure_optimizers(self) -> Any:
@@ -297,7 +306,7 @@ class BigGAN(PersistentModule[Architecture]):
         for norm in self.generator.batch_norms():
             norm.synchronised = False
 
-    def _export(self, path: Path) -> None:
+    def _export(self, path: Location) -> None:
         z = torch.zeros(2, self.architecture.latent_size, device=self.device)
         inputs = {"z": (z, {0: "batch"}), "labels": (z[:, 0].long(), {0: "batch"})}
         with self.averaged.fixed_weights():
@@ -330,7 +339,7 @@ class BigGAN(PersistentModule[Architecture]):
             manual.update(self, for_d, losses, is_step=False)
             if self.lecam:
                 average_over_ranks_([iteration.logits])
-                self.lecam_anchors.lerp_(iteration.logits.to(self.dtype), 1 - LECAM_DECAY)
+                self.lecam_anchors.lerp_(iteration.logits.to(self.lecam_anchors.dtype), 1 - LECAM_DECAY)
         manual.update(self, for_g, iteration.generator_losses(self.generator_loss), is_step=True)
         manual.step_schedulers(self, batch_idx)
         self.update_average(self.ema_decay if step >= self.ema_start else 0.0)
@@ -350,7 +359,7 @@ class BigGAN(PersistentModule[Architecture]):
     def update_average(self, decay: float) -> None:
         """Move the averaged generator, statistics and all, towards the trained one. Each step ends with this."""
         old, new = ([*network.parameters(), *network.buffers()] for network in (self.averaged, self.generator))
-        torch._foreach_lerp_(old, new, 1 - decay)
+        torch._foreach_lerp_(old, [x.to(old[0].dtype) for x in new], 1 - decay)
 
     def _log_iteration(self, losses: Tensor) -> None:
         average_over_ranks_([losses])

@@ -13,6 +13,8 @@ SUMMARIES = {
     "mels": "write a vocoder's mels, as [bands, frames], under the recordings' relative paths",
     "import": "convert an original's checkpoint, running no code from it",
     "export": "write a checkpoint's model for another runtime, or without its training state",
+    "info": "say what a checkpoint holds, how it scored, and how to use it",
+    "compare": "print runs side by side: their scores, and the settings that differ",
     "doctor": "print versions and devices for a bug report, and check that the models run",
     "configs": "list the shipped recipes, or print one",
 }
@@ -60,12 +62,20 @@ def command_parser(command: str) -> ArgumentParser:
     elif command == "import":
         add("model", choices=catalog.model_names())
         add("original", type=Path, help="the original's file or folder")
-        add("output", type=Path, help="the checkpoint to write")
+        add("output", help="the checkpoint to write")
     elif command == "export":
         add("--ckpt_path", required=True, help="the checkpoint")
         add("--model", metavar="CLASS", help="the subclass that wrote it, by its import path")
         add("--format", required=True, choices=["onnx", "ctranslate2", "safetensors"])
-        add("--output", required=True, help="a new file, or for ctranslate2 a new folder")
+        add(
+            "--output",
+            required=True,
+            help="a new file or URL; a folder for ctranslate2, or for safetensors with a model card",
+        )
+    elif command == "info":
+        add("checkpoint", help="a checkpoint, an export or a run folder")
+    elif command == "compare":
+        add("runs", nargs="+", metavar="RUN", help="a run folder or a checkpoint")
     elif command == "doctor":
         add("--accelerator", choices=["auto", "cpu", "cuda", "mps", "npu"], default="auto")
     else:

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
-from pytorch_lightning.accelerators import AcceleratorRegistry
 
 from lightning_models import catalog
 from lightning_models.accelerators import runtime
 from lightning_models.cli import self_check
+from lightning_models.framework import AcceleratorRegistry
 from lightning_models.reporting import LOGGER
 
 _PACKAGES = ("lightning-models", "torch", "torch-npu", "pytorch-lightning", "jsonargparse", "numpy", "sentencepiece")

@@ -52,7 +52,7 @@ def _run(command: str, args: list[str]) -> None:
     # Without CANN, torch-npu's automatic loading would break `import torch`. We import it when an NPU is wanted.
     if importlib.util.find_spec("torch_npu") is not None:
         os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
-    from lightning_models.cli import CLI, doctor, exporting, importing, mels
+    from lightning_models.cli import CLI, comparing, doctor, exporting, importing, info, mels
     from lightning_models.cli.quiet import without_chatter
 
     keep_freed_memory()
@@ -63,6 +63,10 @@ def _run(command: str, args: list[str]) -> None:
             exporting.run(options)
         elif command == "mels":
             mels.run(options, rest)
+        elif command == "info":
+            info.run(options.checkpoint)
+        elif command == "compare":
+            comparing.run(options.runs)
         elif command == "doctor":
             doctor.run(options.accelerator)
         else:
@@ -81,6 +85,10 @@ def _show_recipes(name: str | None) -> None:
 
 def _plain_message(error: Exception) -> str | None:
     """What to tell the user, or None for an error in code, which deserves its traceback."""
+    if isinstance(error, argparse.ArgumentError) and "subclass" in str(error):
+        from lightning_models.framework import mixing_advice
+
+        return f"{error}\n{mixing_advice() or ''}".strip()
     if isinstance(error, LightningModelsError | argparse.ArgumentError):
         return str(error)
     if isinstance(error, OSError) and error.strerror:

@@ -7,16 +7,20 @@ from lightning_models.cli.sources import Sources, same_path
 from lightning_models.errors import InputError
 from lightning_models.reporting import say
 from lightning_models.settings import flatten
+from lightning_models.storage.remote import is_url
 
 
 def check_start(settings: dict[str, Any], sources: Sources) -> None:
     """The checkpoint's architecture has replaced the configs'. Refuse what was typed against it."""
     if not sources.architecture:
+        if sources.trains and sources.fine_tunes and sources.ckpt_path is None:
+            raise InputError("This recipe fine-tunes a trained model. Name its checkpoint with --model.init_from.")
         return
     start, now = settings["model"]["init_from"], flatten(settings)
     if sources.ckpt_path is not None:
         origin = sources.record.get("fine_tuned_from")
-        if origin is None or (Path(start).exists() and Path(origin).exists() and not same_path(start, origin)):
+        can_tell = all(is_url(path) or Path(str(path)).exists() for path in (start, origin))  # A file may have moved.
+        if origin is None or (can_tell and not same_path(start, origin)):
             raise InputError(
                 f"{sources.ckpt_path} belongs to a run that did not start from model.init_from {start}. "
                 "To fine-tune, give a new --trainer.default_root_dir and no --ckpt_path."

@@ -9,10 +9,11 @@ from lightning_models import catalog
 from lightning_models.errors import InputError
 from lightning_models.reporting import say
 from lightning_models.storage.checkpoint import write_checkpoint
+from lightning_models.storage.remote import is_stored, locate
 
 
 def run(known: argparse.Namespace, rest: list[str]) -> None:
-    if known.output.exists():
+    if is_stored(locate(known.output)):
         raise InputError(f"{known.output} exists already. Give another name, or move it away.")
     model, checkpoint = catalog.model_class(known.model).import_original(known.original, **_settings(rest))
     write_checkpoint(checkpoint, known.output)

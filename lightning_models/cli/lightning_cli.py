@@ -6,9 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from jsonargparse import Namespace
-from lightning_fabric.utilities.exceptions import MisconfigurationException
-from pytorch_lightning import Trainer
-from pytorch_lightning.cli import ArgsType, LightningArgumentParser, LightningCLI
 from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedException
 
 from lightning_models.cli import optimizers, trainers
@@ -18,8 +15,16 @@ from lightning_models.cli.resuming import ConfigWriter, SettingsRecord, check_ch
 from lightning_models.cli.sources import gather, is_shipped
 from lightning_models.datamodules.base import BaseDataModule
 from lightning_models.errors import InputError, LightningModelsError, is_out_of_memory
+from lightning_models.framework import (
+    ArgsType,
+    LightningArgumentParser,
+    LightningCLI,
+    MisconfigurationException,
+    Trainer,
+)
 from lightning_models.reporting import say
 from lightning_models.settings import storable
+from lightning_models.storage.remote import require_local
 from lightning_models.training.module import BaseModule
 from lightning_models.training.persistent import PersistentModule
 
@@ -197,7 +202,9 @@ class CLI(LightningCLI):
             needs_input = getattr(self.model, "needs_input", False)
             if output is None or (source is None and needs_input):
                 raise InputError(f"`predict` needs {'--input and ' * needs_input}--output.")
-            for kept in filter(None, (source, self.sources.ckpt_path)) if Path(output).is_file() else ():
+            require_local(source, "--input")
+            require_local(output, "--output")
+            for kept in map(str, filter(None, (source, self.sources.ckpt_path))) if Path(output).is_file() else ():
                 if Path(kept).exists() and Path(output).samefile(kept):
                     raise InputError(f"--output {output} would overwrite {kept}. Give another path.")
             self.datamodule.predict_input, self.datamodule.predict_output = source, output

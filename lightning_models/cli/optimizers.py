@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from jsonargparse import Namespace
-from pytorch_lightning.cli import LightningArgumentParser, LightningCLI, ReduceLROnPlateau, instantiate_class
 
 from lightning_models.cli.sources import is_shipped
 from lightning_models.errors import InputError
+from lightning_models.framework import LightningArgumentParser, LightningCLI, ReduceLROnPlateau, instantiate_class
 from lightning_models.reporting import warn
 from lightning_models.storage.checkpoint import class_path
 

@@ -5,8 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from lightning_fabric.utilities.warnings import PossibleUserWarning
-
+from lightning_models.framework import ROOTS, PossibleUserWarning
 from lightning_models.reporting import LOGGER
 
 _HARMLESS = (
@@ -20,7 +19,7 @@ _HARMLESS = (
 
 @contextmanager
 def without_chatter() -> Iterator[None]:
-    names = ("pytorch_lightning", "lightning_fabric", "lightning_utilities")
+    names = (*ROOTS, "lightning_utilities")
     levels = {LOGGER: logging.INFO} | {logging.getLogger(name): logging.WARNING for name in names}
     before = {logger: logger.level for logger in levels}
     try:

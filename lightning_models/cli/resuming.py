@@ -1,19 +1,17 @@
 """What `fit` records of its settings, and what it does when they have changed since."""
 
 import itertools
-from pathlib import Path
 from typing import Any
-
-from pytorch_lightning import Callback, LightningModule, Trainer
-from pytorch_lightning.cli import SaveConfigCallback
 
 from lightning_models.cli.sources import Sources, is_shipped, same_path
 from lightning_models.cli.stored import OPTIMIZER_OPTIONS, run_settings
+from lightning_models.framework import Callback, LightningModule, SaveConfigCallback, Trainer
 from lightning_models.optim.optimizers import is_built_from_settings
 from lightning_models.reporting import say, warn
 from lightning_models.settings import flatten, storable
 from lightning_models.storage.atomic import write_text
 from lightning_models.storage.checkpoint import RECORD, RUN_SETTINGS, stored_class
+from lightning_models.storage.remote import full_name, locate
 from lightning_models.training.checks import unchangeable
 
 _UNREPORTED = ("model.init_from", "data.cache_dir")
@@ -56,8 +54,7 @@ class SettingsRecord(Callback):
         self.changes, self.earlier = changes, sources.record.get("optimizer_defaults")
         self.record = {
             RUN_SETTINGS: run_settings(settings),
-            "started_from": sources.record.get("started_from") if is_own else _absolute(sources.ckpt_path),
-            "fine_tuned_from": _absolute(sources.record.get("fine_tuned_from") or settings["model"].get("init_from")),
+            "started_from": sources.record.get("started_from") if is_own else full_name(str(sources.ckpt_path)),
         }
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -95,7 +92,7 @@ class ConfigWriter(SaveConfigCallback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.is_global_zero:
             return
-        path = Path(trainer.default_root_dir, self.config_filename)
+        path = locate(trainer.default_root_dir) / self.config_filename
         if path.exists() and (earlier := path.read_text("utf-8", "surrogateescape")) != self.text:
             names = (path.with_suffix(f".{number}{path.suffix}") for number in itertools.count(1))
             write_text(next(name for name in names if not name.exists()), earlier)
@@ -104,7 +101,3 @@ class ConfigWriter(SaveConfigCallback):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"parser": None, "config": None}  # Spawned ranks need the text alone.
-
-
-def _absolute(path: str | Path | None) -> str | None:
-    return None if path is None else str(Path(path).resolve())

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from pytorch_lightning import Callback, LightningModule, Trainer
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lightning_models import catalog, kernels
 from lightning_models.accelerators import runtime, with_npu
 from lightning_models.errors import LightningModelsError
+from lightning_models.framework import Callback, LightningModule, Trainer
 from lightning_models.randomness import seeded_cpu
 
 _TOLERANCE = 1e-2  # Accelerators may multiply float32 matrices in a shorter format.

@@ -13,15 +13,15 @@ from pathlib import Path
 from typing import Any
 
 from jsonargparse import Namespace
-from pytorch_lightning import LightningDataModule, LightningModule
-from pytorch_lightning.cli import ArgsType
 
 from lightning_models import catalog
 from lightning_models.callbacks.folder import saved_checkpoints
 from lightning_models.cli.stored import Stored
 from lightning_models.errors import InputError
+from lightning_models.framework import ArgsType, LightningDataModule, LightningModule, mixing_advice
 from lightning_models.settings import flatten
 from lightning_models.storage.checkpoint import RECORD, check_record, read_checkpoint, read_tensors, stored_class
+from lightning_models.storage.remote import Location, full_name, is_url, local_copy, locate
 from lightning_models.training.persistent import PersistentModule
 
 _CLASSES = {"model": LightningModule, "data": LightningDataModule}
@@ -44,11 +44,13 @@ class Sources:
     flags: list[str] = field(default_factory=list)
     model_class: Any = None
     data_class: Any = None
-    run_dir: Path | None = None
-    ckpt_path: Path | None = None
+    run_dir: Location | None = None
+    ckpt_path: Location | None = None
     record: dict[str, Any] = field(default_factory=dict)
     start: dict[str, Any] = field(default_factory=dict)
     """The hyperparameters in the checkpoint that `init_from` names."""
+    fine_tunes: bool = False
+    """Whether a shipped recipe for fine-tuning is among the configs."""
     outdated: list[str] = field(default_factory=list)
     """The stored data settings that do not hold for the new `data_dir`."""
     environment_values: dict[str, Any] = field(default_factory=dict)
@@ -88,6 +90,7 @@ def gather(args: ArgsType, commands: list[str], env_prefix: str | None, model_cl
     for name in ("config", *_CLASSES):
         sources.environment.pop(variables[name], None)
     names = [*filter(None, [from_environment.pop("config")]), *known.pop("config")]
+    sources.fine_tunes = any(name.endswith("/finetune") and name in catalog.recipe_names() for name in names)
     for name in names:
         is_lower = not sources.configs and (
             name in catalog.recipe_names() or name == os.environ.get(variables["config"])
@@ -130,7 +133,11 @@ def _take_options(words: list[str]) -> tuple[dict[str, Any], list[str]]:
 
 def _config(source: str | dict[str, Any], command: str | None) -> dict[str, Any]:
     """In one form. Settings may also stand under the command's name, as in Lightning's manual."""
-    settings = dict(source) if isinstance(source, dict) else catalog.read_yaml(source)
+    if isinstance(source, str) and is_url(source) and not source.startswith("{"):
+        with local_copy(locate(source)) as file:
+            settings = catalog.read_yaml(file)
+    else:
+        settings = dict(source) if isinstance(source, dict) else catalog.read_yaml(source)
     settings.pop("subcommand", None)
     if isinstance(settings.get(command or ""), dict):
         settings = settings[command or ""]
@@ -141,9 +148,8 @@ def _locate(
     sources: Sources, found: Mapping[str, Any], configs: list[str], words: list[str], model: Any, data: Any
 ) -> None:
     model = find_class(found.get("classes.model"), "model", model)
-    if "://" in str(folder := found.get("trainer.default_root_dir")):
-        raise InputError(f"The run folder {folder} must be on a mounted file system, where renaming is atomic.")
-    sources.run_dir = None if folder is None else Path(str(folder)).expanduser().absolute()
+    folder = found.get("trainer.default_root_dir")
+    sources.run_dir = None if folder is None else locate(str(folder)).absolute()
     if sources.trains and sources.run_dir is None:
         name = found.get("classes.model") or getattr(model, "__name__", None)
         sources.run_dir = _default_run_dir(configs, found.get("ckpt_path"), name)
@@ -224,7 +230,7 @@ def find_class(name: str | None, section: str, preset: Any = None) -> Any:
         except (ImportError, AttributeError, ValueError) as error:
             raise InputError(f"Cannot import {name} ({error}). Check the class path.") from None
     if not (isinstance(found, type) and issubclass(found, base)):
-        raise InputError(f"{name} is not a subclass of {base.__name__}. Check the class path.")
+        raise InputError(f"{name} is not a subclass of {base.__name__}. {mixing_advice() or 'Check the class path.'}")
     if isinstance(preset, type) and not issubclass(found, preset):
         if not issubclass(preset, found):
             raise InputError(f"This program's {section} is a {preset.__name__}, so it cannot be {name}.")
@@ -233,22 +239,22 @@ def find_class(name: str | None, section: str, preset: Any = None) -> Any:
 
 
 def same_path(one: object, other: object) -> bool:
-    return one is not None and other is not None and Path(str(one)).resolve() == Path(str(other)).resolve()
+    return one is not None and other is not None and full_name(str(one)) == full_name(str(other))
 
 
-def _default_run_dir(configs: list[str], ckpt_path: str | None, model: str | None) -> Path:
-    if ckpt_path is not None and Path(ckpt_path).parent.name == "checkpoints":
-        return Path(ckpt_path).absolute().parent.parent
-    if configs and Path(configs[0]).name == "config.yaml" and saved_checkpoints(Path(configs[0]).parent):
-        return Path(configs[0]).absolute().parent
+def _default_run_dir(configs: list[str], ckpt_path: str | None, model: str | None) -> Location:
+    if ckpt_path is not None and locate(ckpt_path).parent.name == "checkpoints":
+        return locate(ckpt_path).absolute().parent.parent
+    if configs and locate(configs[0]).name == "config.yaml" and saved_checkpoints(locate(configs[0]).parent):
+        return locate(configs[0]).absolute().parent
     if configs and configs[0] in catalog.recipe_names():
         return Path("runs", configs[0]).absolute()
     return Path("runs", Path(configs[0] if configs else ckpt_path or model or "run").stem).absolute()
 
 
 def _find_checkpoint(
-    command: str, args: list[str], given: str | None, run_dir: Path | None, is_foreign: bool
-) -> tuple[Path | None, dict[str, Any]]:
+    command: str, args: list[str], given: str | None, run_dir: Location | None, is_foreign: bool
+) -> tuple[Location | None, dict[str, Any]]:
     """The checkpoint to start from. A folder that holds a run is continued, and never started over.
 
     A module that `is_foreign` may bring a checkpoint that plain Lightning wrote.
@@ -257,13 +263,17 @@ def _find_checkpoint(
         given = None if (command, given) == ("fit", "last") else str(run_dir / "checkpoints" / f"{given}.ckpt")
     saved = saved_checkpoints(run_dir) if command == "fit" and run_dir is not None else []
     if not saved:
-        return (None, {}) if given is None else (Path(given), (read_tensors if is_foreign else read_checkpoint)(given))
+        return (
+            (None, {}) if given is None else (locate(given), (read_tensors if is_foreign else read_checkpoint)(given))
+        )
     path = saved[0] if saved[0].name == "last.ckpt" else _newest_whole(saved) or saved[0]
     try:
         checkpoint = read_checkpoint(path)
     except InputError as error:
         if (whole := _newest_whole(saved)) is None:
             raise
+        if is_url(path):
+            raise InputError(f"{error} The newest whole one is {whole}. To go on from it, delete {path}.") from None
         aside, again = shlex.join(["mv", str(path), f"{path}.damaged"]), shlex.join(["lightning-models", *args])
         raise InputError(f"{error} The newest whole one is {whole}. To go on from it:\n  {aside} && {again}") from None
     if given is None or same_path(given, path) or same_path(given, checkpoint[RECORD].get("started_from")):
@@ -274,7 +284,7 @@ def _find_checkpoint(
     )
 
 
-def _newest_whole(paths: list[Path]) -> Path | None:
+def _newest_whole(paths: list[Location]) -> Location | None:
     """By step, since copying a folder changes its files' dates."""
     steps = {}
     for path in paths:

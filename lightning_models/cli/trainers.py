@@ -3,11 +3,10 @@
 import signal
 import sys
 import threading
+from pathlib import Path
 from typing import Any
 
 from jsonargparse import Namespace
-from pytorch_lightning import Callback, LightningModule
-from pytorch_lightning.callbacks import Checkpoint
 
 from lightning_models.accelerators import NPUProfiler, TraceProfiler, with_npu
 from lightning_models.accelerators.selection import uses_npu
@@ -19,7 +18,9 @@ from lightning_models.callbacks.samples import SampleWriter
 from lightning_models.cli.sources import Sources
 from lightning_models.cli.stored import RUN_OPTIONS
 from lightning_models.errors import InputError
+from lightning_models.framework import Callback, Checkpoint, LightningModule
 from lightning_models.settings import as_list
+from lightning_models.storage.remote import require_local
 
 _PROFILE_WARMUP = 3
 
@@ -43,7 +44,8 @@ def complete(trainer: dict[str, Any], options: Namespace, model: LightningModule
     if sources.trains:
         if options.profile < 1:
             raise InputError(f"--profile takes a number of steps from 1 up, not {options.profile}.")
-        assert folder is not None
+        require_local(folder, "The folder for --profile")
+        assert isinstance(folder, Path)
         window, kind = (
             trainer["accumulate_grad_batches"],
             NPUProfiler if uses_npu(trainer["accelerator"]) else TraceProfiler,

@@ -2,6 +2,8 @@
 
 from lightning_models.kernels.convolutions import convolve, convolve_image, in_image_layout, max_pool
 from lightning_models.kernels.devices import (
+    at_least_float32,
+    autocast_for,
     can_pin_memory,
     compute_dtype,
     float32_on_cpu,
@@ -26,8 +28,10 @@ __all__ = [
     "Linear",
     "add_linear",
     "add_product_",
+    "at_least_float32",
     "attend",
     "attention",
+    "autocast_for",
     "can_pin_memory",
     "compute_dtype",
     "convolve",

@@ -20,6 +20,15 @@ def without_autocast(values: Tensor) -> torch.autocast:
     return torch.autocast(values.device.type, enabled=False)
 
 
+def autocast_for(weight: Tensor) -> AbstractContextManager[object]:
+    """A block in which float32 values may meet a network whose `weight` is in 16 bits."""
+    return torch.autocast(weight.device.type, weight.dtype) if weight.element_size() == 2 else nullcontext()
+
+
+def at_least_float32(values: Tensor) -> Tensor:
+    return values.float() if values.element_size() < 4 else values
+
+
 def float32_on_cpu(values: Tensor) -> AbstractContextManager[object]:
     """A block for operators whose 16-bit kernels are slower than float32 on a CPU."""
     return without_autocast(values) if values.is_cpu else nullcontext()

@@ -5,6 +5,7 @@ import inspect
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -118,7 +119,17 @@ def build_optimizer(
     except ValueError as error:
         raise InputError(f"The optimiser's settings do not fit together: {error}.") from None
     optimizer.register_load_state_dict_pre_hook(_keep_current_settings)
+    optimizer.add_param_group = partial(_add_named_group, optimizer, module)  # type: ignore[method-assign]
     return optimizer
+
+
+def _add_named_group(optimizer: torch.optim.Optimizer, module: nn.Module, group: dict[str, Any]) -> None:
+    """Torch refuses plain parameters beside named ones, and `BaseFinetuning` adds plain ones."""
+    names: dict[object, str] = {parameter: name for name, parameter in module.named_parameters()}
+    given = [group["params"]] if isinstance(group["params"], torch.Tensor) else group["params"]
+    place = len(optimizer.param_groups)
+    named = [x if isinstance(x, tuple) else (names.get(x, f"{place}.{n}"), x) for n, x in enumerate(given)]
+    type(optimizer).add_param_group(optimizer, group | {"params": named})
 
 
 def is_built_from_settings(optimizer: torch.optim.Optimizer) -> bool:
@@ -138,7 +149,7 @@ def _keep_current_settings(optimizer: torch.optim.Optimizer, saved: dict[str, An
     }
     groups = optimizer.state_dict()["param_groups"]
     for group, before in zip(groups, saved["param_groups"], strict=False):
-        if _ORIGIN in group and before.get(_ORIGIN) == group[_ORIGIN]:
+        if before.get(_ORIGIN) == group.get(_ORIGIN):
             group.update({name: before[name] for name in _SCHEDULED if name in before})
     indices = {name: i for group in groups for name, i in zip(group["param_names"], group["params"], strict=True)}
     return {"param_groups": groups, "state": {indices[name]: states[name] for name in indices if name in states}}

@@ -137,6 +137,12 @@ class Schedule(LRScheduler):
         for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=True):
             group["lr"] = rate
 
+    def set_peak(self, lr: float) -> None:
+        """Scale all groups' peaks so that the first becomes `lr`. They apply from the next `seek` or `step`."""
+        first = float(self.base_lrs[0])
+        self.base_lrs = [lr * (float(base) / first) if first else lr for base in self.base_lrs]
+        self.peak_lr = None
+
     def observe(self, loss: float) -> None:
         """Give `plateau` a validation's loss."""
         if self.settings.name == "plateau":

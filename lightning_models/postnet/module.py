@@ -18,6 +18,7 @@ from lightning_models.postnet.features import PostNetFeatures
 from lightning_models.postnet.network import PostNetNetwork
 from lightning_models.settings import check_range, plain, with_changes
 from lightning_models.storage.onnx_graphs import Graph, write_onnx
+from lightning_models.storage.remote import Location
 from lightning_models.training.checks import check_batch
 from lightning_models.training.importing import continuation
 from lightning_models.training.module import Mode
@@ -54,6 +55,7 @@ class PostNet(Vocoder[Architecture]):
     """
 
     name = "postnet"
+    hub_task = "text-to-speech"
     export_formats = ("onnx", "safetensors")
     adamw_parts = ("output",)
     has_fixed_shapes = False
@@ -115,6 +117,10 @@ class PostNet(Vocoder[Architecture]):
     def _create_network(self, assets: Assets, fresh: bool) -> None:
         self.network = PostNetNetwork(self.architecture)
 
+    def _float32_parts(self) -> list[nn.Module | Tensor]:
+        norms = (part for part in self.network.modules() if isinstance(part, nn.BatchNorm1d | nn.LayerNorm))
+        return [self.network.grus, *norms, *self.network.buffers()]
+
     @property
     def collate_fn(self) -> Callable[[Sequence[Any]], Segments]:
         """`collate` with this model's features, for a `DataLoader` of your own."""
@@ -125,7 +131,7 @@ class PostNet(Vocoder[Architecture]):
         magnitude: Tensor = self.network(mel, None if lengths is None else torch.as_tensor(lengths))
         return magnitude
 
-    def _export(self, path: Path) -> None:
+    def _export(self, path: Location) -> None:
         mel = torch.zeros(2, 20, self.features.n_mels, device=self.device), {0: "batch", 1: "frames"}
         write_onnx(
             Graph(self.network, {"mel": mel}, "magnitude", {"features": plain(self.features)}), self.network, path

@@ -88,7 +88,10 @@ class PostNetNetwork(nn.Module):
 
     def forward(self, mel: Tensor, lengths: Tensor | None = None) -> Tensor:
         """Magnitudes [batch, frames, bins] of [batch, frames, bands]. Past a clip's length they are zero."""
-        frames = _Frames(mel, lengths)
+        with kernels.autocast_for(self.input.weight):
+            return self._magnitudes(kernels.at_least_float32(mel), _Frames(mel, lengths))
+
+    def _magnitudes(self, mel: Tensor, frames: _Frames) -> Tensor:
         mel = frames.cleared(mel)
         start = frames.cleared(self.input(mel))
         hidden = self.highway(self.projection(self._merged_bank(start, frames), frames) + start).transpose(0, 1)

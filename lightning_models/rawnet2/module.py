@@ -30,6 +30,7 @@ from lightning_models.reporting import first_few, progress_bar, say
 from lightning_models.settings import check_range, plain, with_changes
 from lightning_models.storage.checkpoint import RECORD
 from lightning_models.storage.onnx_graphs import Graph, write_onnx
+from lightning_models.storage.remote import Location
 from lightning_models.training.checks import check_batch
 from lightning_models.training.fine_tuning import RowNames
 from lightning_models.training.importing import continuation
@@ -50,6 +51,10 @@ class Verification:
 
     def __bool__(self) -> bool:
         return self.same_speaker
+
+
+def _unnamed(speakers: int) -> Assets:
+    return {"speakers": [f"#{number}" for number in range(speakers)], "named": False}
 
 
 class RawNet2(PersistentModule[Architecture]):
@@ -89,6 +94,7 @@ class RawNet2(PersistentModule[Architecture]):
     """
 
     name = "rawnet2"
+    hub_task = "feature-extraction"
     export_formats = ("onnx", "safetensors")
     score_modes = MappingProxyType(dict.fromkeys(("val/eer", "val/min_dcf", "val/gaussian_eer", "val/loss"), "min"))
     adamw_parts = ("classifier",)
@@ -172,8 +178,7 @@ class RawNet2(PersistentModule[Architecture]):
         """The settings `trials`, `trials_dir` and `cohort_dir` go to `calibrate`."""
         places = {name: settings.pop(name) for name in ("trials", "trials_dir", "cohort_dir") if name in settings}
         original, speakers = checkpoint_import.read(Path(path), settings)
-        assets = {"speakers": [f"#{number}" for number in range(speakers)], "named": False}
-        model = cls.with_weights(original.settings, assets, original.weights, path)
+        model = cls.with_weights(original.settings, _unnamed(speakers), original.weights, path)
         if "trials" in places:
             model.calibrate(**places)
         elif places:
@@ -192,6 +197,16 @@ class RawNet2(PersistentModule[Architecture]):
     def _row_names(self, assets: Assets) -> RowNames:
         parts = ("weight", "bias") if self.architecture.loss == "softmax" else ("weight",)
         return {f"network.classifier.{part}": assets["speakers"] for part in parts}
+
+    def _float32_parts(self) -> list[nn.Module | Tensor]:
+        network = self.network  # All but the blocks' products.
+        norms = (part for part in network.blocks.modules() if isinstance(part, nn.BatchNorm1d))
+        return [*(part for part in network.children() if part is not network.blocks), *norms]
+
+    def _anonymise(self, checkpoint: dict[str, Any]) -> None:
+        record = checkpoint[RECORD]
+        record["assets"] = _unnamed(len(record["assets"]["speakers"]))
+        checkpoint["hyper_parameters"] |= {"speakers": None} | plain(self.scorer().scoring)
 
     @property
     def sample_rate(self) -> int:
@@ -221,7 +236,7 @@ class RawNet2(PersistentModule[Architecture]):
         embeddings: Tensor = self.network(waveform)
         return embeddings
 
-    def _export(self, path: Path) -> None:
+    def _export(self, path: Location) -> None:
         (rate, window, overlap), whitening = self.windowing, self.scorer().whitening()
         parts = [torch.from_numpy(part).to(self.device) for part in whitening or ()]
 

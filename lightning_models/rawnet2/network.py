@@ -97,11 +97,13 @@ class RawNet2Network(nn.Module):
             raise InputError(f"The network takes [batch, {sizes.window}], not {list(waveform.shape)}. Use `embed`.")
         # Where windows do not meet in batch statistics, the early layers take as many as stay in the cache.
         size = sizes.window * sizes.sinc_filters // (sizes.energy_hop or 1)
-        if kernels.is_traced() or any(module.training for module in self.modules()):
-            frames = self._frames(waveform)
-        else:
-            together = max(kernels.scratch_elements(waveform.device) // size, 1)
-            frames = torch.cat([self._frames(part) for part in waveform.split(together)])
+        waveform = kernels.at_least_float32(waveform)
+        with kernels.autocast_for(self.blocks.get_parameter("0.first.weight")):
+            if kernels.is_traced() or any(module.training for module in self.modules()):
+                frames = self._frames(waveform)
+            else:
+                together = max(kernels.scratch_elements(waveform.device) // size, 1)
+                frames = torch.cat([self._frames(part) for part in waveform.split(together)])
         with kernels.without_autocast(frames):  # An NPU's GRU wants float32.
             if self.gru is not None:
                 return self.embedding(kernels.run_grus([self.gru], [frames.float().transpose(0, 1)])[0][-1])  # type: ignore[no-any-return]

@@ -2,18 +2,26 @@
 
 import os
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from lightning_models.storage.remote import Location, local_copy, upload
+
 PARTIAL_PATTERN = ".*.partial"
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """Write beside `path`, and rename over it once the data is on the disk."""
+def atomic_write(path: Location) -> Iterator[BinaryIO]:
+    """Write beside `path`, and rename over it once the data is on the disk. For a URL, upload the finished file."""
+    if not isinstance(path, Path):
+        with tempfile.TemporaryFile() as staged:
+            yield staged
+            upload(staged, path)
+        return
     if path.exists() and not path.is_file():  # A pipe or a device must not be replaced.
         with path.open("wb") as stream:
             yield stream
@@ -36,8 +44,14 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def atomic_folder(path: Path) -> Iterator[Path]:
-    """An empty folder that takes the new name `path` once it is filled."""
+def atomic_folder(path: Location) -> Iterator[Path]:
+    """An empty folder that takes the new name `path` once it is filled. A store gets its files one by one."""
+    if not isinstance(path, Path):
+        with tempfile.TemporaryDirectory() as staged:
+            yield Path(staged)
+            for file in sorted(Path(staged).iterdir()):
+                copy_file(file, path / file.name)
+        return
     partial = path.with_name(f".{path.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
@@ -51,6 +65,11 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def write_text(path: Path, text: str) -> None:
+def copy_file(source: Location, target: Location) -> None:
+    with local_copy(source) as local, local.open("rb") as reading, atomic_write(target) as writing:
+        shutil.copyfileobj(reading, writing)
+
+
+def write_text(path: Location, text: str) -> None:
     with atomic_write(path) as stream:
         stream.write(text.encode(errors="surrogateescape"))

@@ -3,23 +3,36 @@
 import argparse
 import os
 import pickle
+import shutil
 import sys
+import tempfile
 import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path, PosixPath, WindowsPath
-from typing import Any
+from typing import IO, Any
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
-from pytorch_lightning.plugins import CheckpointIO, TorchCheckpointIO
+from upath import UPath
 
 from lightning_models.errors import InputError
+from lightning_models.framework import (
+    CheckpointIO,
+    TorchCheckpointIO,
+    load_hparams_from_tags_csv,
+    load_hparams_from_yaml,
+)
 from lightning_models.storage.atomic import atomic_write
+from lightning_models.storage.remote import AnyLocation, local_copy, locate, reaching
 from lightning_models.storage.safe_tensors import read_safetensors
 
 FORMAT_VERSION = 1
 RECORD = "lightning_models"  # The key of all that we add to Lightning's checkpoint.
 RUN_SETTINGS = "settings"  # And the key in that, under which `fit` stores the rest of its config.
 TRAINING_WEIGHTS = "training_state_dict"  # The weights being trained, when `state_dict` holds their average.
+SHARED_WEIGHTS = "model.safetensors"  # The model in a folder that is exported for sharing.
+Source = AnyLocation | IO[bytes]
 _HARMLESS_TYPES: list[Any] = [argparse.Namespace, PosixPath, WindowsPath]  # Other people's hyperparameters hold them.
 
 
@@ -43,39 +56,85 @@ def stored_class(record: dict[str, Any]) -> str | None:
     return name if is_path and not str(name).startswith("lightning_models.") else None
 
 
-def _load(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        hint = " Name a file in it, such as checkpoints/best.ckpt." if path.is_dir() else " Check the path."
-        raise InputError(f"There is no checkpoint file at {path}.{hint}")
+def _load(file: Path, origin: object, devices: list[str]) -> dict[str, Any]:
+    def on_cpu(storage: Any, device: str) -> Any:
+        devices.append(device)
+        return storage
+
     try:
-        if path.suffix.lower() == ".safetensors":
-            contents = read_safetensors(path)
-        else:
+        with file.open("rb") as stream:
+            is_safetensors = stream.read(9)[8:] == b"{"  # Its header is JSON, after eight bytes of length.
+            stream.seek(0)
             with torch.serialization.safe_globals(_HARMLESS_TYPES):
-                contents = torch.load(path, map_location="cpu", weights_only=True)
+                contents = read_safetensors(file) if is_safetensors else torch.load(stream, on_cpu, weights_only=True)
     except (PermissionError, MemoryError):
         raise
     except Exception as error:  # A damaged file fails in any of a dozen ways.
         if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
             raise InputError(
-                f"{path} holds Python objects, and opening them could run code. Give a checkpoint of plain tensors "
+                f"{origin} holds Python objects, and opening them could run code. Give a checkpoint of plain tensors "
                 "or, if this is an original's, convert it: lightning-models import MODEL OLD_FILE NEW.ckpt"
             ) from error
-        raise InputError(f"{path} is damaged, cut short or not a checkpoint. Copy it again, or use another.") from error
+        raise InputError(
+            f"{origin} is damaged, cut short or not a checkpoint. Copy it again, or use another."
+        ) from error
     if not isinstance(contents, dict):
-        raise InputError(f"{path} holds a {type(contents).__name__} and not a checkpoint. Give another file.")
-    return contents
-
-
-def read_tensors(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """Read a torch or safetensors file of any origin onto the CPU."""
-    path = Path(path)
-    contents = _load(path)
-    if zipfile.is_zipfile(path):  # Torch stores checksums but never checks them, so a flipped byte would load.
-        with zipfile.ZipFile(path) as archive:
+        raise InputError(f"{origin} holds a {type(contents).__name__} and not a checkpoint. Give another file.")
+    if zipfile.is_zipfile(file):  # Torch stores checksums but never checks them, so a flipped byte would load.
+        with zipfile.ZipFile(file) as archive:
             if any(member.CRC for member in archive.infolist()) and archive.testzip() is not None:
-                raise InputError(f"{path} is damaged: its checksum is wrong. Copy it again, or use another.")
+                raise InputError(f"{origin} is damaged: its checksum is wrong. Copy it again, or use another.")
     return contents
+
+
+def name_of(source: Source) -> str:
+    return str(source if isinstance(source, str | os.PathLike | UPath) else getattr(source, "name", "The stream"))
+
+
+@contextmanager
+def _as_file(source: Source) -> Iterator[Path]:
+    if not isinstance(source, str | os.PathLike | UPath):
+        with tempfile.TemporaryDirectory() as folder:  # A stream may not be able to seek.
+            with (file := Path(folder, "stream")).open("wb") as copy:
+                shutil.copyfileobj(source, copy)
+            yield file
+        return
+    path = locate(source)
+    with reaching(path):  # A web server answers any request for a folder.
+        is_folder = not str(path).startswith(("http://", "https://")) and path.is_dir()
+    if is_folder and not (path := path / SHARED_WEIGHTS).is_file():
+        raise InputError(f"There is no checkpoint file at {source}. Name a file in it, such as checkpoints/best.ckpt.")
+    with ExitStack() as stack:
+        with suppress(FileNotFoundError):
+            path = stack.enter_context(local_copy(path))
+        if not isinstance(path, Path) or not path.is_file():
+            raise InputError(f"There is no checkpoint file at {source}. Check the path.")
+        yield path
+
+
+def read_tensors(source: Source, devices: list[str] | None = None) -> dict[str, Any]:
+    """Read a torch or safetensors file of any origin onto the CPU. `devices` is given those that it was saved from."""
+    with _as_file(source) as file:
+        return _load(file, name_of(source), [] if devices is None else devices)
+
+
+def mapped_device(map_location: Any, saved_from: str) -> Any:
+    """Where a `map_location`, as `torch.load` takes it, sends what was saved from that device. By default, the CPU."""
+    if isinstance(map_location, Mapping):
+        return {str(old): new for old, new in map_location.items()}.get(saved_from, "cpu")
+    if callable(map_location):
+        return getattr(map_location(torch.UntypedStorage(1), saved_from), "device", "cpu")
+    return "cpu" if map_location is None else map_location
+
+
+def read_hparams(path: AnyLocation | None) -> dict[str, Any]:
+    """An `hparams_file`, in Lightning's YAML or CSV form."""
+    if path is None:
+        return {}
+    with local_copy(locate(path)) as file:
+        if not file.is_file():
+            raise InputError(f"There is no hparams_file at {path}. Check the path.")
+        return load_hparams_from_tags_csv(file) if str(path).endswith(".csv") else load_hparams_from_yaml(file, False)
 
 
 def check_record(checkpoint: dict[str, Any], origin: object, model: str | None = None) -> None:
@@ -105,10 +164,10 @@ def check_record(checkpoint: dict[str, Any], origin: object, model: str | None =
         raise InputError(f"{origin} holds a {held} model, not a {model}. Give a {model} checkpoint.")
 
 
-def read_checkpoint(path: str | os.PathLike[str], model: str | None = None) -> dict[str, Any]:
+def read_checkpoint(source: Source, model: str | None = None, devices: list[str] | None = None) -> dict[str, Any]:
     """Read one of our checkpoints onto the CPU."""
-    checkpoint = read_tensors(path)
-    check_record(checkpoint, path, model)
+    checkpoint = read_tensors(source, devices)
+    check_record(checkpoint, name_of(source), model)
     return checkpoint
 
 
@@ -125,9 +184,9 @@ def tensors_on_cpu(checkpoint: dict[str, Any]) -> dict[str, Any]:
     return moved
 
 
-def write_checkpoint(checkpoint: dict[str, Any], path: str | os.PathLike[str]) -> None:
+def write_checkpoint(checkpoint: dict[str, Any], path: AnyLocation) -> None:
     """Write atomically, with every tensor on the CPU so that the file opens on any machine."""
-    with atomic_write(Path(path)) as stream:
+    with atomic_write(locate(path)) as stream:
         try:
             torch.save(tensors_on_cpu(checkpoint), stream)
         except RuntimeError as error:  # Torch buries a full disk under its own failure to close the archive.
@@ -148,4 +207,4 @@ class AtomicCheckpointIO(CheckpointIO):
         return read_tensors(path)
 
     def remove_checkpoint(self, path: str | Path) -> None:
-        Path(path).unlink(missing_ok=True)
+        locate(path).unlink(missing_ok=True)

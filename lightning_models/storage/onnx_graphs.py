@@ -5,7 +5,6 @@ import logging
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 
 from lightning_models.extras import require
 from lightning_models.storage.atomic import atomic_write
+from lightning_models.storage.remote import Location
 
 _OPSET = 18
 
@@ -38,7 +38,7 @@ class _Holder(nn.Module):
         return self.function(*inputs)
 
 
-def write_onnx(graph: Graph, owner: nn.Module, path: Path) -> None:
+def write_onnx(graph: Graph, owner: nn.Module, path: Location) -> None:
     """`owner` holds the weights that the graph's function uses."""
     require("onnxscript", "onnx")
     examples, axes = zip(*graph.inputs.values(), strict=True)

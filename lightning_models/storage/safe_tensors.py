@@ -8,11 +8,12 @@ import safetensors.torch
 from torch import Tensor
 
 from lightning_models.storage.atomic import atomic_write
+from lightning_models.storage.remote import Location
 
 _HEADER_KEY, _TENSOR_KEY = "lightning_models", "$tensor"
 
 
-def write_safetensors(checkpoint: dict[str, Any], path: Path) -> None:
+def write_safetensors(checkpoint: dict[str, Any], path: Location) -> None:
     tensors: dict[str, Tensor] = {}
     names: dict[tuple[object, ...], str] = {}
 

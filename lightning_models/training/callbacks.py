@@ -5,18 +5,22 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from pytorch_lightning import Callback, LightningModule, Trainer
-from pytorch_lightning.callbacks import GradientAccumulationScheduler
 from torch import Tensor
 
 from lightning_models.errors import InputError, TrainingDivergedError
 from lightning_models.evaluation import evaluations_of
-from lightning_models.loops import ends_update, is_logged_step, starts_update
+from lightning_models.framework import Callback, GradientAccumulationScheduler, LightningModule, Trainer
+from lightning_models.loops import callbacks_of, ends_update, is_logged_step, starts_update
 
 
 def has_one_batch(trainer: Trainer) -> bool:
     """Whether an update is made of a single batch."""
     return trainer.accumulate_grad_batches == trainer.world_size == 1
+
+
+def is_tuning(trainer: Trainer) -> bool:
+    """Whether one of the Tuner's trials is running, for which it takes away all callbacks."""
+    return not callbacks_of(trainer, EvaluationSets)
 
 
 class TrainingLoss(Callback):

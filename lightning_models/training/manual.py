@@ -4,13 +4,12 @@ from collections.abc import Iterable
 from contextlib import nullcontext
 
 import torch
-from pytorch_lightning import LightningModule, Trainer
-from pytorch_lightning.core.optimizer import LightningOptimizer
 from torch import Tensor
 
 from lightning_models import kernels
 from lightning_models.distributed import average_over_ranks_
 from lightning_models.errors import InputError
+from lightning_models.framework import LightningModule, LightningOptimizer, Trainer
 from lightning_models.loops import ends_epoch
 
 

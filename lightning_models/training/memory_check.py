@@ -4,10 +4,11 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import torch
-from pytorch_lightning import Trainer
 from torch import Tensor
 
 from lightning_models.errors import is_out_of_memory
+from lightning_models.framework import Trainer
+from lightning_models.training.callbacks import is_tuning
 
 _Batch = TypeVar("_Batch")
 _STATES_PER_WEIGHT = 2  # Adam's.
@@ -24,7 +25,7 @@ def fits_in_memory(trainer: Trainer, loss: Callable[[_Batch], Tensor], batch: _B
         torch.autograd.grad(value, weights, allow_unused=True)  # Unlike `backward`, this wakes no DDP hook.
         held.clear()
     except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
+        if not is_out_of_memory(error) or is_tuning(trainer):  # The Tuner waits for this very error.
             raise
         return False
     return True

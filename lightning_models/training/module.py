@@ -4,24 +4,31 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 import torch
-from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from lightning_models import kernels, loops
 from lightning_models.callbacks import ExactResume, SafeStop
-from lightning_models.callbacks.schedules import ScheduleSync
+from lightning_models.callbacks.divergence import OverflowRecovery
+from lightning_models.callbacks.schedules import ScheduleSync, schedules_of
+from lightning_models.callbacks.scores import ScoreHistory
+from lightning_models.callbacks.tracking import Tracking
 from lightning_models.distributed import from_all_ranks
 from lightning_models.errors import InputError
+from lightning_models.framework import Callback, LearningRateFinder, LightningModule, Trainer
 from lightning_models.optim import OptimizerSettings, Schedule, ScheduleSettings
 from lightning_models.optim.optimizers import build_optimizer
-from lightning_models.reporting import warn
+from lightning_models.reporting import warn, warn_if_mixed
 from lightning_models.settings import plain, storable, suggest, with_changes
 from lightning_models.storage.checkpoint import RECORD, record_in
-from lightning_models.training.callbacks import EvaluationSets, FrozenBatchNorm, TrainingLoss, has_one_batch
+from lightning_models.training.callbacks import EvaluationSets, FrozenBatchNorm, TrainingLoss, has_one_batch, is_tuning
 from lightning_models.training.checks import check_finite, check_resumable
+from lightning_models.training.stock_tools import NEED_NETWORK, EarlyNetwork
 
 Mode = Literal["min", "max"]
-_CALLBACKS = (ExactResume, ScheduleSync, SafeStop, TrainingLoss, EvaluationSets, FrozenBatchNorm)
+_CALLBACKS = (
+    *(ExactResume, ScheduleSync, OverflowRecovery, SafeStop, TrainingLoss, EvaluationSets, FrozenBatchNorm),
+    *(ScoreHistory, Tracking),
+)
 
 
 class BaseModule(LightningModule):
@@ -54,6 +61,7 @@ class BaseModule(LightningModule):
         monitor_mode: Mode | None = None,
     ) -> None:
         super().__init__()
+        warn_if_mixed()
         self.save_hyperparameters(ignore=["architecture", "keep_assets", "vocabulary"], logger=False)
         self.hparams.update(plain(self.hparams))
         self._pinned: dict[str, Any] = {}
@@ -61,6 +69,7 @@ class BaseModule(LightningModule):
         self.schedule_settings = self._settings("schedule", schedule, ScheduleSettings())
         self.optimizer_factory: Callable[..., torch.optim.Optimizer] | None = None
         self.scheduler_factory: Callable[[torch.optim.Optimizer], dict[str, Any]] | None = None
+        self._tuned_lr: float | None = None
         self.seed = int(torch.randint(2**31, ()))
         self.loss_count: Tensor | None = None
         self.monitor, self._monitor_mode = monitor or self.monitor, monitor_mode
@@ -93,6 +102,21 @@ class BaseModule(LightningModule):
         self._monitor_mode = mode
 
     @property
+    def learning_rate(self) -> float:
+        """The schedule's peak, which `Tuner.lr_find` sets."""
+        return self.optimizer_settings.lr if self._tuned_lr is None else self._tuned_lr
+
+    @learning_rate.setter
+    def learning_rate(self, lr: float) -> None:
+        self._tuned_lr, self.optimizer_settings = lr, self.optimizer_settings.at_lr(lr)
+        self.pin_hparams(optimizer=self.optimizer_settings)
+        if self._trainer is not None and loops.callbacks_of(self._trainer, LearningRateFinder):
+            if self.schedule_settings.epoch_lrs:
+                warn("schedule.epoch_lrs replaces the learning rate that was found. Set it to [] to use that rate.")
+            for schedule in schedules_of(self._trainer):  # As a callback, the finder goes on with this optimiser.
+                schedule.set_peak(lr)
+
+    @property
     def attached_trainer(self) -> Trainer | None:
         return self._trainer
 
@@ -110,14 +134,24 @@ class BaseModule(LightningModule):
         trainer = self._trainer
         if trainer is not None and loops.start_method(trainer) == "fork":
             torch.set_num_threads(1)  # With more, GNU OpenMP would wait for ever for the threads of the parent.
+        if trainer and loops.callbacks_of(trainer, NEED_NETWORK) and not loops.callbacks_of(trainer, EarlyNetwork):
+            loops.put_first(trainer, EarlyNetwork())  # What is returned here would come after the user's callbacks.
         return [kind() for kind in _CALLBACKS if trainer is None or not loops.callbacks_of(trainer, kind)]
 
     def setup(self, stage: str) -> None:
-        for callback in BaseModule.configure_callbacks(self):  # A subclass's own list must not cost it these.
-            loops.add_callback(self.trainer, callback, stage)
+        for callback in reversed(BaseModule.configure_callbacks(self)):  # A subclass's list must not cost it these.
+            loops.put_first(self.trainer, callback)
+            callback.setup(self.trainer, self, stage)
         self.seed, device = from_all_ranks(self.seed)[0], self.trainer.strategy.root_device
         if "bf16" in self.trainer.precision and not kernels.has_bfloat16(device):
             warn(f"This {device.type} only emulates bfloat16, more slowly than float32. Use --trainer.precision 32.")
+        if stage == "fit" and self.trainer.precision == "16-true":
+            warn("16-true has no loss scale, so training is likely to overflow or stall. Use 16-mixed or bf16-true.")
+
+    def on_validation_model_eval(self) -> None:
+        super().on_validation_model_eval()
+        if is_tuning(self.trainer):
+            EvaluationSets().on_validation_start(self.trainer, self)
 
     def configure_optimizers(self) -> Any:
         return self.optimizer_for("")
@@ -125,16 +159,19 @@ class BaseModule(LightningModule):
     def optimizer_for(self, prefix: str, lr: float | None = None) -> dict[str, Any]:
         """The optimiser and scheduler of the parameters whose names start with `prefix`, perhaps at another `lr`."""
         settings, peak_lr = self.optimizer_settings, None
+        is_scaled = self._trainer is not None and loops.has_loss_scaler(self._trainer)
         if self.optimizer_factory is None:
             # A fused optimiser unscales fp16 gradients itself, after clipping would need them.
-            is_scaled = self._trainer and getattr(self._trainer.precision_plugin, "scaler", None) is not None
             fused, peak_lr = kernels.has_fused_optimizers(self.device) and not is_scaled, settings.lr
             optimizer = build_optimizer(
                 self, settings.at_lr(lr), prefix=prefix, adamw_parts=self.adamw_parts, fused=fused
             )
         else:
             weights = [x for name, x in self.named_parameters() if x.requires_grad and name.startswith(prefix)]
+            lr = self._tuned_lr if lr is None else lr
             optimizer = self.optimizer_factory(weights, **({} if lr is None else {"lr": lr}))
+        if not is_scaled:
+            loops.allow_clipping(optimizer)
         if self.scheduler_factory is not None:
             return {"optimizer": optimizer, "lr_scheduler": self.scheduler_factory(optimizer)}
         schedule = Schedule(optimizer, self.schedule_settings, None, peak_lr=peak_lr, monitor=self.loss_name)

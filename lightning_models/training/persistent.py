@@ -1,42 +1,53 @@
 """What the shipped models add to `BaseModule`: a network that travels whole in one file."""
 
-import json
 import os
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from lightning_models import framework
+from lightning_models.callbacks.scores import ScoreHistory
 from lightning_models.distributed import all_ranks_together
 from lightning_models.errors import InputError, LightningModelsError
-from lightning_models.loops import start_method
+from lightning_models.framework import StochasticWeightAveraging
+from lightning_models.loops import callbacks_of, start_method
 from lightning_models.optim import OptimizerSettings, ScheduleSettings
 from lightning_models.optim.parameters import select_parameters
 from lightning_models.randomness import derive_seed, seeded_cpu
-from lightning_models.reporting import say
-from lightning_models.settings import accepted_by, check_names, flatten, plain, with_changes
+from lightning_models.reporting import first_few, say
+from lightning_models.settings import accepted_by, check_names, flatten, plain, storable, with_changes
 from lightning_models.storage.checkpoint import (
     RECORD,
+    Source,
     check_record,
     class_path,
+    mapped_device,
+    name_of,
     read_checkpoint,
+    read_hparams,
     stored_class,
     write_checkpoint,
 )
+from lightning_models.storage.remote import AnyLocation, Location, full_name, is_stored, locate
 from lightning_models.storage.safe_tensors import write_safetensors
 from lightning_models.training.checks import FINE_TUNE_HINT
 from lightning_models.training.fine_tuning import RowNames, StartingWeights
+from lightning_models.training.half_precision import sparing, use_half_weights
 from lightning_models.training.module import BaseModule, Mode
+from lightning_models.training.provenance import ORIGINS, Provenance, predict_command
+from lightning_models.training.sharing import find_shared, write_shared
 from lightning_models.training.weights import all_finite, check_fit, sized_for
 
 _Architecture = TypeVar("_Architecture", bound=Any)
 Assets = dict[str, Any]
 """What a model takes from its data, as plain values: a vocabulary, say, or class names."""
+_OTHER_FORMATS = (".bin", ".ckpt", ".onnx", ".pt", ".pth")
 _ASSETS_KEY, _CALIBRATION_KEY = "_assets", "_calibration"
 
 
@@ -59,6 +70,8 @@ class PersistentModule(BaseModule, Generic[_Architecture]):
     """The constructor's arguments that only Python can give."""
     needs_input: ClassVar[bool] = True
     """Whether `predict` has nothing to do without `--input`."""
+    hub_task: ClassVar[str | None] = None
+    """The Hugging Face Hub's name for what the model does."""
     has_fixed_shapes: ClassVar[bool] = True
     """Whether all training batches have one shape, for which the compiler may specialise."""
 
@@ -70,7 +83,7 @@ class PersistentModule(BaseModule, Generic[_Architecture]):
         schedule: ScheduleSettings,
         monitor: str,
         monitor_mode: Mode | None,
-        init_from: str | os.PathLike[str] | None,
+        init_from: AnyLocation | None,
         freeze: Sequence[str],
         keep_assets: bool = False,
     ) -> None:
@@ -81,7 +94,10 @@ class PersistentModule(BaseModule, Generic[_Architecture]):
         """What validation has measured for inference to use, such as a threshold: tensors and plain values."""
         self._frozen_parts = [freeze] if isinstance(freeze, str) else list(freeze)
         self._network_names: set[str] = set()
-        self._start = None if init_from is None else StartingWeights(os.fspath(init_from), self.name)
+        self._start = None if init_from is None else StartingWeights(str(init_from), self.name)
+        self._origin = {} if init_from is None else {"fine_tuned_from": full_name(init_from)}
+        self._loaded_from: str | None = None
+        self._provenance = Provenance.of(0, {}, {}, self._origin)
         if self._start is not None:
             taken = self._differences(self._start.record["architecture"])
             listed = ", ".join(f"{name}={there}" for name, there, _ in self._each_difference(taken))
@@ -102,6 +118,15 @@ class PersistentModule(BaseModule, Generic[_Architecture]):
     def _row_names(self, assets: Assets) -> RowNames:
         return {}
 
+    @classmethod
+    def describe_assets(cls, assets: Assets) -> dict[str, str]:
+        """For `info` and the model card."""
+        lists = {name: items for name, items in assets.items() if isinstance(items, list)}
+        return {name: f"{len(x):,}" + f": {first_few(x)}" * assets.get("named", True) for name, x in lists.items()}
+
+    def _anonymise(self, checkpoint: dict[str, Any]) -> None:
+        """Take out of an export for sharing what names the people in the training data."""
+
     def _build_network(self, assets: Assets, *, fresh: bool = True) -> None:
         """Make the network for `assets`, with the weights of `init_from` if that was given."""
         is_first, others = self.assets is None, self.state_dict().keys() - self._network_names
@@ -113,6 +138,14 @@ class PersistentModule(BaseModule, Generic[_Architecture]):
         if self._start is not None and is_first and fresh:
             old_rows = self._row_names(self._start.record["assets"])
             self._start.load_network(self, self._network_names, old_rows, self._row_names(assets))
+
+    def _float32_parts(self) -> list[nn.Module | Tensor]:
+        """What stays in float32 when the model is converted to 16 bits."""
+        return []
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        convert = fn if self.assets is None else sparing(self._float32_parts(), fn)
+        return super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
 
     def _freeze(self, option: str | None) -> None:
         for parameter in select_parameters(self, self._frozen_parts, option):
@@ -135,7 +168,24 @@ class PersistentModule(BaseModule, Generic[_Architecture]):
         self.require_network()
         return super().optimizer_for(prefix, lr)
 
+    @property
+    def is_fine_tuned(self) -> bool:
+        """Whether the run starts, or started, from trained weights."""
+        return bool(self._origin)
+
+    def setup(self, stage: str) -> None:
+        use_half_weights(self.trainer)
+        super().setup(stage)
+        if stage == "fit" and self._loaded_from is not None:
+            self._origin, self._loaded_from = {"fine_tuned_from": self._loaded_from}, None
+
     def teardown(self, stage: str) -> None:
+        if stage == "fit":
+            trainer = self.trainer
+            is_unscored = callbacks_of(trainer, StochasticWeightAveraging)  # It changes the weights at the very end.
+            latest = {} if is_unscored else callbacks_of(trainer, ScoreHistory)[0].latest
+            data = storable(getattr(getattr(trainer, "datamodule", None), "hparams", {}))
+            self._provenance = Provenance.of(trainer.global_step, latest, data, self._origin)
         if stage == "fit" and start_method(self.trainer):
             # The user's process gets only a state dict back from this one, and has no network yet to load it into.
             self.register_state_dict_post_hook(_attach_assets)  # type: ignore[no-untyped-call]
@@ -184,6 +234,7 @@ class PersistentModule(BaseModule, Generic[_Architecture]):
         checkpoint[RECORD].update(
             model=self.name, architecture=plain(self.architecture), assets=self.assets, calibration=self.calibration
         )
+        checkpoint[RECORD].update(self._origin)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         origin = (self.attached_trainer and self.trainer.ckpt_path) or "The checkpoint"
@@ -192,6 +243,8 @@ class PersistentModule(BaseModule, Generic[_Architecture]):
         if self.attached_trainer is not None and self.strict_loading:
             check_fit(self, checkpoint["state_dict"], origin, stored_class(checkpoint[RECORD]))
         super().on_load_checkpoint(checkpoint)
+        self._origin = {name: checkpoint[RECORD][name] for name in ORIGINS if checkpoint[RECORD].get(name)}
+        self._provenance = Provenance.read(checkpoint)
 
     def restore_network(self, record: Mapping[str, Any], origin: object) -> None:
         """Build the network that a checkpoint's record describes, ready for its weights."""
@@ -205,64 +258,101 @@ class PersistentModule(BaseModule, Generic[_Architecture]):
     def to_checkpoint(self) -> dict[str, Any]:
         """A checkpoint of the model as it stands, made without a Trainer."""
         self.require_network()
-        checkpoint = {
+        checkpoint: dict[str, Any] = {
             "epoch": 0,
             "global_step": 0,
-            "pytorch-lightning_version": version("pytorch-lightning"),
+            "pytorch-lightning_version": version(framework.PACKAGE),
             "state_dict": self.state_dict(),
         }
         self.on_save_checkpoint(checkpoint)
-        return checkpoint
+        record = {name: x for name, x in checkpoint.pop(RECORD).items() if name not in ORIGINS}  # They are paths.
+        return checkpoint | {RECORD: record | {"provenance": asdict(self._provenance)}}
 
-    def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
+    def save_checkpoint(self, path: AnyLocation) -> None:
         """Write the model as it stands, without a Trainer. The file serves inference and `init_from`, but no resume."""
         write_checkpoint(self.to_checkpoint(), path)
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
-        cls, checkpoint_path: str | os.PathLike[str], map_location: Any = None, strict: bool = True, **settings: Any
+        cls,
+        checkpoint_path: Source,
+        map_location: Any = None,
+        strict: bool | None = True,
+        *,
+        hparams_file: AnyLocation | None = None,
+        **settings: Any,
     ) -> Self:
-        """Load a model from its checkpoint alone, onto the CPU or the device `map_location`.
+        """Load a model from its checkpoint alone: a path, a URL or an open stream.
 
-        `settings` override the stored constructor arguments. The file is always read with `weights_only=True`.
+        It goes to the CPU, or where `map_location` says: a device, or a dict or function as `torch.load` takes.
+        `settings` override those in `hparams_file`, and both the stored constructor arguments. The checkpoint is
+        always read with `weights_only=True`.
         """
         settings.pop("weights_only", None)
         check_names(cls, settings)
-        checkpoint = read_checkpoint(checkpoint_path, cls.name)
+        devices: list[str] = []
+        checkpoint, origin = read_checkpoint(checkpoint_path, cls.name, devices), name_of(checkpoint_path)
         with seeded_cpu(0):
-            model = cls(**accepted_by(cls, checkpoint["hyper_parameters"]) | settings)
+            model = cls(**accepted_by(cls, checkpoint["hyper_parameters"] | read_hparams(hparams_file)) | settings)
         model.on_load_checkpoint(checkpoint)
+        strict = model.strict_loading if strict is None else strict
         if strict:
-            check_fit(model, checkpoint["state_dict"], checkpoint_path, stored_class(checkpoint[RECORD]))
+            check_fit(model, checkpoint["state_dict"], origin, stored_class(checkpoint[RECORD]))
         model.load_state_dict(checkpoint["state_dict"], strict=strict)
-        return model if map_location is None else model.to(map_location)
+        model._loaded_from = full_name(origin)
+        return model.to(mapped_device(map_location, next(iter(devices), "cpu")))
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        source: AnyLocation,
+        *,
+        revision: str | None = None,
+        token: str | bool | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        local_files_only: bool = False,
+        **settings: Any,
+    ) -> Self:
+        """Load a folder that `export` wrote, or a repository on the Hugging Face Hub that holds one. No code is run.
+
+        The named options go to `huggingface_hub.hf_hub_download`, and `settings` to `load_from_checkpoint`.
+        """
+        found = find_shared(
+            source, revision=revision, token=token, cache_dir=cache_dir, local_files_only=local_files_only
+        )
+        model = cls.load_from_checkpoint(found, **settings)
+        model._loaded_from = model._loaded_from if found is source else f"hf://{source}"
+        return model
 
     def predict_command(self, checkpoint: object) -> str:
-        words = ["lightning-models", "predict", "--ckpt_path", str(checkpoint)]
-        if own := stored_class({"class_path": class_path(type(self))}):  # A checkpoint never chooses code by itself.
-            words += ["--model", own]
-        for name, value in self._pinned.items():
-            if '"class_path"' in (text := json.dumps(value, default=str)):
-                words += [f"--model.{name}", text]
-        return shlex.join([*words, *["--input", "IN"] * self.needs_input, "--output", "OUT"])
+        own = stored_class({"class_path": class_path(type(self))})
+        return predict_command(checkpoint, own, self._pinned, self.needs_input)
 
-    def export(self, path: str | os.PathLike[str], format: str) -> None:
-        """Write the model to a new `path`, in one of its `export_formats`."""
+    def export(self, path: AnyLocation, format: str) -> None:
+        """Write the model to a new `path` or URL, in one of its `export_formats`.
+
+        For `safetensors`, a path that does not end so becomes a folder for sharing, with a model card.
+        """
         self.require_network()
-        target = Path(path).expanduser()
+        target = locate(path)
         if format not in self.export_formats:
             raise InputError(f"{type(self).__name__} exports to {' and '.join(self.export_formats)}, not to {format}.")
-        if target.exists():
+        if is_stored(target):
             raise InputError(f"{target} exists already. Give another name, or move it away.")
         if format != "safetensors":
+            if any(weight.element_size() < 4 for weight in self.parameters()) and format == "onnx":
+                raise InputError("The ONNX graph is in float32. Call model.float() first.")
             with self.inference():
                 self._export(target)
         elif target.suffix.lower() == ".safetensors":
             write_safetensors(self.to_checkpoint(), target)
+        elif target.suffix.lower() in _OTHER_FORMATS:
+            raise InputError(f"{target} is named like another format. End it in .safetensors, or name a folder.")
         else:
-            raise InputError(f"{target} must end in .safetensors, since that is how it is known when it is loaded.")
+            self._anonymise(checkpoint := self.to_checkpoint())
+            write_shared(type(self), checkpoint, target)
 
-    def _export(self, path: Path) -> None:
+    def _export(self, path: Location) -> None:
         """Write the model for its other runtime."""
         raise NotImplementedError
 
@@ -275,7 +365,7 @@ class PersistentModule(BaseModule, Generic[_Architecture]):
     def import_original(cls, path: str | os.PathLike[str], **settings: Any) -> tuple[Self, dict[str, Any]]:
         """Like `from_original`; also gives a checkpoint from which `fit` continues the original's run."""
         try:
-            return cls._import_original(path, **settings)
+            model, checkpoint = cls._import_original(path, **settings)
         except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
             if isinstance(error, LightningModelsError):
                 raise
@@ -283,6 +373,10 @@ class PersistentModule(BaseModule, Generic[_Architecture]):
                 f"{path} cannot be read as the original's {cls.__name__} ({type(error).__name__}: {str(error)[:200]}). "
                 "Check the file and the settings."
             ) from error
+        model._origin = {"imported_from": Path(path).resolve().name}
+        model._provenance = Provenance.of(checkpoint["global_step"], {}, {}, model._origin)
+        checkpoint[RECORD] |= model._origin | {"provenance": asdict(model._provenance)}
+        return model, checkpoint
 
     @classmethod
     def _import_original(cls, path: str | os.PathLike[str], **settings: Any) -> tuple[Self, dict[str, Any]]:

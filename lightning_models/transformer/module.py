@@ -11,19 +11,20 @@ from types import MappingProxyType
 from typing import Any, Self
 
 import torch
-from pytorch_lightning import Callback
 from torch import Tensor, nn
 
 from lightning_models import kernels
 from lightning_models.distributed import all_ranks_together, from_all_ranks
 from lightning_models.errors import InputError
 from lightning_models.evaluation import Evaluation, Samples
+from lightning_models.framework import Callback
 from lightning_models.metrics import BLEU, CHRF, WeightedMean
 from lightning_models.optim import OptimizerSettings, ScheduleSettings
 from lightning_models.reporting import say, warn, warn_on_this_rank
 from lightning_models.settings import check_range, with_changes
 from lightning_models.storage.atomic import atomic_folder
 from lightning_models.storage.checkpoint import RECORD, RUN_SETTINGS
+from lightning_models.storage.remote import Location
 from lightning_models.training.callbacks import AccumulationByEpoch
 from lightning_models.training.checks import check_batch
 from lightning_models.training.fine_tuning import RowNames
@@ -95,6 +96,7 @@ class Transformer(PersistentModule[Architecture]):
     """
 
     name = "transformer"
+    hub_task = "translation"
     export_formats = ("ctranslate2", "safetensors")
     adjustable = ("dropout", "attention_dropout", "activation_dropout")
     in_memory = ("vocabulary",)
@@ -241,6 +243,12 @@ class Transformer(PersistentModule[Architecture]):
             "network.output.weight": vocabulary.target_symbols,
         }
 
+    @classmethod
+    def describe_assets(cls, assets: Assets) -> dict[str, str]:
+        vocabulary = Vocabulary.from_plain(assets["vocabulary"])
+        sizes = f"{len(vocabulary.source_symbols):,} source and {len(vocabulary.target_symbols):,} target tokens"
+        return {"languages": " to ".join(assets["languages"] or ["not recorded"]), "vocabulary": sizes}
+
     @property
     def languages(self) -> tuple[str, str] | None:
         """The source and target language that the model was trained on, if they are known."""
@@ -276,7 +284,7 @@ class Transformer(PersistentModule[Architecture]):
                         "first. Lower --data.max_tokens, and raise --trainer.accumulate_grad_batches to keep the total."
                     )
 
-    def _export(self, path: Path) -> None:
+    def _export(self, path: Location) -> None:
         with atomic_folder(path) as folder:
             write_ctranslate2(self.network, self.vocabulary, self.search, folder)
 

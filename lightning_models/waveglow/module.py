@@ -15,6 +15,7 @@ from lightning_models.errors import InputError
 from lightning_models.optim import OptimizerSettings, ScheduleSettings
 from lightning_models.settings import check_range, plain, with_changes
 from lightning_models.storage.onnx_graphs import Graph, write_onnx
+from lightning_models.storage.remote import Location
 from lightning_models.training.checks import check_batch
 from lightning_models.training.importing import continuation
 from lightning_models.training.module import Mode
@@ -64,6 +65,7 @@ class WaveGlow(Vocoder[Architecture]):
     """
 
     name = "waveglow"
+    hub_task = "text-to-speech"
     export_formats = ("onnx", "safetensors")
     adamw_parts = ("mix", "start", "end")
     nominal_count = 12
@@ -134,6 +136,10 @@ class WaveGlow(Vocoder[Architecture]):
     def _create_network(self, assets: Assets, fresh: bool) -> None:
         self.network = WaveGlowNetwork(self.architecture, recompute=self.recompute)
 
+    def _float32_parts(self) -> list[nn.Module | Tensor]:
+        flows = self.network.each_flow()  # Rounding in these goes straight into the audio.
+        return [part for flow in flows for part in (flow.mix, flow.wavenet.end)]
+
     @property
     def collate_fn(self) -> Callable[[Sequence[Any]], Segments]:
         """`collate` with this model's features, for a `DataLoader` of your own."""
@@ -144,7 +150,7 @@ class WaveGlow(Vocoder[Architecture]):
         encoded: Encoded = self.network(audio, mel)
         return encoded
 
-    def _export(self, path: Path) -> None:
+    def _export(self, path: Location) -> None:
         inputs = {
             "mel": (torch.zeros(2, self.features.n_mels, 9, device=self.device), {0: "batch", 2: "frames"}),
             "noise": (torch.zeros(2, 9, self.features.hop_length, device=self.device), {0: "batch", 1: "frames"}),

@@ -1,5 +1,6 @@
 """WaveGlow (Prenger, Valle and Catanzaro, 2019) as a plain module."""
 
+from contextlib import AbstractContextManager
 from typing import NamedTuple, cast
 
 import torch
@@ -96,6 +97,13 @@ class WaveGlowNetwork(nn.Module):
 
     def forward(self, audio: Tensor, mel: Tensor) -> Encoded:
         """Encode [batch, samples] given [batch, bands, frames]. Samples past the last whole group are dropped."""
+        with self.autocast():
+            return self._encode(kernels.at_least_float32(audio), kernels.at_least_float32(mel))
+
+    def autocast(self) -> AbstractContextManager[object]:
+        return kernels.autocast_for(next(self.conditioner.parameters()))
+
+    def _encode(self, audio: Tensor, mel: Tensor) -> Encoded:
         group = self.architecture.group
         groups = audio.shape[1] // group
         conditions, log_gain = self._conditions(mel, groups)
@@ -111,8 +119,9 @@ class WaveGlowNetwork(nn.Module):
 
     def inverse(self, z: Tensor, mel: Tensor) -> Tensor:
         """The audio [batch, samples] that `forward` maps to `z`. It is differentiable, and holds the whole clip."""
-        conditions, log_gain = self._conditions(mel, z.shape[2])
-        signal = z.mT
-        for flow, unmix in zip(self.each_flow()[::-1], torch.linalg.inv(self.mixes()).unbind()[::-1], strict=True):
-            signal = mixed(flow.uncouple(signal, flow.wavenet(flow.passed(signal), conditions)), unmix)
+        with self.autocast():
+            conditions, log_gain = self._conditions(kernels.at_least_float32(mel), z.shape[2])
+            signal, unmixes = kernels.at_least_float32(z).mT, torch.linalg.inv(self.mixes()).unbind()
+            for flow, unmix in zip(self.each_flow()[::-1], unmixes[::-1], strict=True):
+                signal = mixed(flow.uncouple(signal, flow.wavenet(flow.passed(signal), conditions)), unmix)
         return (signal * log_gain.exp()).flatten(1)

@@ -87,7 +87,7 @@ class FoldedNetwork:
     @torch.no_grad()
     def __init__(self, network: WaveGlowNetwork) -> None:
         self.architecture, self.conditioner = network.architecture, network.conditioner
-        self.condition = network.conditioner.folded()
+        self.condition, self.autocast = network.conditioner.folded(), network.autocast
         mixes, flows = network.mixes(), network.each_flow()
         self.device = mixes.device
         unmixes = torch.linalg.inv(mixes.cpu().double()).to(mixes)
@@ -113,7 +113,11 @@ class Synthesis:
     @torch.no_grad()
     def push(self, mel: Tensor, is_last: bool) -> Tensor:
         """Take [batch, bands, frames], and give all the [batch, samples] that later frames cannot change."""
-        conditioner, frames = self.network.conditioner, mel.to(self.network.device).mT
+        with self.network.autocast():
+            return self._push(mel.to(self.network.device).mT, is_last)
+
+    def _push(self, frames: Tensor, is_last: bool) -> Tensor:
+        conditioner = self.network.conditioner
         is_first = self.frames.start + len(self.frames) == 0
         self.frames.append(conditioner.padded(frames, start=is_first, end=False))
         if is_last:

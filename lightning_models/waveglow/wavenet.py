@@ -21,7 +21,8 @@ class _Normed(nn.Module):
 
     def weight(self) -> Tensor:
         # Torch's parametrisation wraps this same kernel, but cannot be pickled for spawned ranks.
-        return torch._weight_norm(self.direction, self.length.view(-1, 1, 1), 0)
+        direction, length = map(kernels.at_least_float32, (self.direction, self.length))
+        return torch._weight_norm(direction, length.view(-1, 1, 1), 0)
 
     def matrix(self) -> Tensor:
         return self.weight().squeeze(2)
@@ -112,7 +113,7 @@ class WaveNet(nn.Module):
                 layers.append(FoldedLayer(2**index, *inner, residual, self.end.weight @ layer.skip.matrix(), start))
                 skip_biases.append(layer.skip.bias)
             # Summing a stack would leave the biases' gradients in one storage, to be clipped and scaled many times.
-            return FoldedWaveNet(layers, self.end(sum(skip_biases)))
+            return FoldedWaveNet(layers, self.end(sum(map(kernels.at_least_float32, skip_biases))))
 
     def forward(self, inputs: Tensor, conditions: Tensor) -> Tensor:
         """Float32 under any precision."""

@@ -15,6 +15,7 @@ PINNED = Path(__file__).with_name("surface.txt")
 _PACKAGES = ("datamodules", "datamodules.rawnet2", "callbacks", "metrics", "optim", "accelerators", "cli")
 _OF_EVERY_MODEL = (
     "load_from_checkpoint from_original save_checkpoint export training_step validation_step forward collate_fn"
+    " from_pretrained"
 )
 _MEMBERS = {
     "Transformer": f"{_OF_EVERY_MODEL} translate generate languages",
@@ -23,7 +24,7 @@ _MEMBERS = {
     "RawNet2": f"{_OF_EVERY_MODEL} embed verify calibrate threshold sample_rate",
     "BigGAN": f"{_OF_EVERY_MODEL} sample interpolate take_standing_statistics make_extractor class_names"
     " generator_loss discriminator_loss",
-    "BaseModule": "mean_loss optimizer_for monitor monitor_mode score_modes adamw_parts",
+    "BaseModule": "mean_loss optimizer_for monitor monitor_mode score_modes adamw_parts learning_rate",
     "Schedule": "seek observe",
     **dict.fromkeys(("BLEU", "CHRF"), "update signature"),
     "EER": "update threshold",

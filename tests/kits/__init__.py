@@ -65,6 +65,10 @@ class Kit(ABC):
         """The same predictions from Python."""
 
     @abstractmethod
+    def raw_outputs(self, model):
+        """A tensor that the model computes, before any search or rounding."""
+
+    @abstractmethod
     def check_against_original(self, reference):
         """Assert that outputs, losses and gradients are the recorded ones."""
 

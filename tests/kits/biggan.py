@@ -108,6 +108,9 @@ class ModelKit(Kit):
         images = as_bytes(model.sample(list(numbers), seed=0)).permute(0, 2, 3, 1)
         return [Close(image.double().numpy(), 1.5) for image in images]
 
+    def raw_outputs(self, model):
+        return model.sample([0, 1], seed=0)
+
     def own_items(self, numbers):
         return [(Image.fromarray(drawing(number % 3, number)), NAMES[number % 3]) for number in numbers]
 

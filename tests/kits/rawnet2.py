@@ -62,6 +62,9 @@ class ModelKit(Kit):
     def infer(self, model, numbers):
         return [Close(row, 1e-4) for row in model.embed([self._input(number) for number in numbers])]
 
+    def raw_outputs(self, model):
+        return model.embed(self._input(1))
+
     def own_items(self, numbers):
         return [(_speech(number % 4, number // 4), f"s{number % 4}") for number in numbers]
 

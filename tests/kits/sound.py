@@ -79,6 +79,10 @@ class VocoderKit(Kit):
         batch = np.stack([np.pad(mel, [(0, 0), (0, max(lengths) - mel.shape[1])], constant_values=9) for mel in mels])
         return [Close(row[:512].clamp(-1, 1), 2e-3) for row in model.vocode(batch, lengths)]
 
+    def raw_outputs(self, model):
+        mel = model.mel(self._input(1))
+        return model.eval()(mel.T[None]) if self.name == "postnet" else model.vocode(mel, denoise=0.01)
+
     def own_items(self, numbers):
         return [hum(number, 700 + 97 * (number % 8)) for number in numbers]
 

@@ -63,6 +63,10 @@ class ModelKit(Kit):
     def infer(self, model, numbers):
         return model.translate([_source(number) for number in numbers])
 
+    def raw_outputs(self, model):
+        pairs = model.collate_fn(self.own_items(range(3)))
+        return model.eval()(pairs.source, pairs.previous)
+
     def own_items(self, numbers):
         return [spell(1 + 37 * number) for number in numbers]
 
