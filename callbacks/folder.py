@@ -44,15 +44,16 @@ class RunFolder(Callback):
             if isinstance(self.folder, Path):
                 self.folder.mkdir(parents=True, exist_ok=True)
                 self._lock = FileLock(self.folder / ".lock", timeout=_LOCK_WAIT_SECONDS, thread_local=False)
+                self._lock.acquire()
+                for leftover in (self.folder / "checkpoints").glob(PARTIAL_PATTERN):
+                    leftover.unlink()
             else:
                 self._lock = Lease(self.folder)
-            self._lock.acquire()
+                self._lock.acquire()
         except Timeout:
             return f"Another run is training in {self.folder}. Stop it, or give another --trainer.default_root_dir."
         except OSError as error:
             return f"Cannot write to {self.folder} ({error.strerror}). Give another --trainer.default_root_dir."
-        for leftover in (self.folder / "checkpoints").glob(PARTIAL_PATTERN):
-            leftover.unlink()
         return None
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -13,7 +13,7 @@ from lightning_models.evaluation import Samples, samples_of
 from lightning_models.framework import Callback, LightningModule, MLFlowLogger, TensorBoardLogger, Trainer
 from lightning_models.loops import callbacks_of, is_dry_run, logged_step
 from lightning_models.reporting import warn
-from lightning_models.settings import flatten, storable
+from lightning_models.settings import storable
 from lightning_models.storage.checkpoint import record_in
 
 _TRAINER_SETTINGS = ("max_steps", "max_epochs", "precision", "accumulate_grad_batches", "gradient_clip_val")
@@ -24,15 +24,11 @@ def _trainer_settings(trainer: Trainer) -> dict[str, Any]:
 
 
 def hyperparameters(trainer: Trainer, module: LightningModule) -> dict[str, Any]:
-    """Under Lightning's names, such as `optimizer/lr`.
-
-    Lightning's own logging would give the values from before tuning, and fail where the data has a name of the model's.
-    """
+    """Lightning's own logging gives the values from before tuning, and fails if the data has a name of the model's."""
     model = storable(module.hparams)
     data = storable(getattr(getattr(trainer, "datamodule", None), "hparams", {}))
-    data = {f"data.{name}" if name in model else name: value for name, value in data.items()}
-    settings = flatten(model | data | {"trainer": _trainer_settings(trainer)})
-    return {name.replace(".", "/"): str(x) if isinstance(x, list) else x for name, x in settings.items()}
+    data = {f"data/{name}" if name in model else name: value for name, value in data.items()}
+    return model | data | {"trainer": _trainer_settings(trainer)}
 
 
 class Tracking(Callback):

@@ -98,9 +98,9 @@ class ResumableLoader(Generic[_Batch]):
 
     @property
     def dataset(self) -> range | None:
-        """The numbers of the items. The Tuner makes a batch no larger than there are."""
-        items = getattr(self.batches, "items", None)
-        return range(items) if isinstance(items, int) else None
+        """The Tuner stops doubling the batch size once it has reached this length."""
+        limit = getattr(self.batches, "doubling_limit", None)
+        return None if limit is None else range(limit)
 
     def seek(self, epoch: int, batch: int) -> None:
         self.epoch, self.position = epoch, batch

@@ -10,6 +10,8 @@ class ShuffledBatches:
 
     def __init__(self, items: int, batch_size: int) -> None:
         self.items, self.batch_size = items, min(batch_size, items)
+        self.doubling_limit = items // 2 + 1
+        """The smallest batch size whose double is more than there are."""
         if items < batch_size:
             say(f"The batch shrinks from {batch_size:,} to {items:,}, since there are no more training items.")
 

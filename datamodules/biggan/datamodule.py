@@ -199,7 +199,9 @@ class BigGANDataModule(BaseDataModule):
     def training_batches(self) -> TrainingBatches:
         self._labels("val")  # An unknown class there is refused before training starts.
         count = self._images_per_iteration
-        return TrainingBatches(self._sets["train"], self._labels("train"), count, self.flips, self.crop_padding)
+        batches = TrainingBatches(self._sets["train"], self._labels("train"), count, self.flips, self.crop_padding)
+        batches.doubling_limit = batches.items // (2 * count // self.batch_size) + 1  # An iteration takes several.
+        return batches
 
     def _draws(self, split: str, count: int) -> ResumableLoader[Draws]:
         in_proportion = self._model is not None and self._model.iteration_settings.label_prior == "data"

@@ -108,6 +108,7 @@ class BigGAN(PersistentModule[Architecture]):
     """
 
     name = "biggan"
+    usage_settings = ("extractor", "truncation", "standing_batches")
     hub_task = "unconditional-image-generation"
     export_formats = ("onnx", "safetensors")
     adamw_parts = ("embedding", "gain", "shift", "output")

@@ -172,17 +172,25 @@ def _locate(
     sources.stored = Stored.read(checkpoint, sources.trains, {"model": model, "data": data})
     if _is_persistent(model) and (start := found.get("model.init_from")) not in (None, "null"):
         sources.start = checkpoint or read_checkpoint(start, model.name)
-        fixed = sources.start[RECORD]["architecture"]
-        sources.architecture = Stored.read({"hyper_parameters": fixed}, False, {"model": model, "data": None}).settings[
-            "model"
-        ]
-        sources.architecture = {name: x for name, x in sources.architecture.items() if name not in model.adjustable}
+        hparams = sources.start["hyper_parameters"]
+        fixed = {name: x for name, x in sources.start[RECORD]["architecture"].items() if name not in model.adjustable}
+        sources.architecture = _as_data(fixed, model)
+        if sources.fine_tunes and not checkpoint:
+            sources.stored.settings["model"] = _as_data(
+                {x: hparams[x] for x in model.usage_settings if x in hparams}, model
+            )
         sources.start = {name: x for name, x in sources.start.items() if name.endswith("hyper_parameters")}
     stored_data, data_dir = sources.stored.settings.get("data", {}), found.get("data.data_dir")
     if data_dir not in (None, "null") and not same_path(
         data_dir, stored_data.get("data_dir")
     ):  # It has its own splits.
         sources.outdated = [*getattr(data, "split_paths", ()), *getattr(data, "data_dir_settings", ())]
+
+
+def _as_data(settings: dict[str, Any], model: Any) -> dict[str, Any]:
+    """Those of a checkpoint's model settings that choose no code."""
+    stored = Stored.read({"hyper_parameters": settings}, False, {"model": model, "data": None})
+    return dict(stored.settings["model"])
 
 
 def is_shipped(kind: Any) -> bool:

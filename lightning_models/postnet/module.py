@@ -55,6 +55,7 @@ class PostNet(Vocoder[Architecture]):
     """
 
     name = "postnet"
+    usage_settings = ("griffin_lim_iterations", "power")
     hub_task = "text-to-speech"
     export_formats = ("onnx", "safetensors")
     adamw_parts = ("output",)

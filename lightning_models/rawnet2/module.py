@@ -94,6 +94,7 @@ class RawNet2(PersistentModule[Architecture]):
     """
 
     name = "rawnet2"
+    usage_settings = ("overlap", "whitening", "as_norm", "dcf_prior")
     hub_task = "feature-extraction"
     export_formats = ("onnx", "safetensors")
     score_modes = MappingProxyType(dict.fromkeys(("val/eer", "val/min_dcf", "val/gaussian_eer", "val/loss"), "min"))

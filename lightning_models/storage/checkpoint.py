@@ -10,7 +10,7 @@ import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path, PosixPath, WindowsPath
-from typing import IO, Any
+from typing import IO, Any, TypeGuard
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
@@ -32,6 +32,7 @@ RECORD = "lightning_models"  # The key of all that we add to Lightning's checkpo
 RUN_SETTINGS = "settings"  # And the key in that, under which `fit` stores the rest of its config.
 TRAINING_WEIGHTS = "training_state_dict"  # The weights being trained, when `state_dict` holds their average.
 SHARED_WEIGHTS = "model.safetensors"  # The model in a folder that is exported for sharing.
+_OTHER_FILES = ("init_from", "ensemble")
 Source = AnyLocation | IO[bytes]
 _HARMLESS_TYPES: list[Any] = [argparse.Namespace, PosixPath, WindowsPath]  # Other people's hyperparameters hold them.
 
@@ -87,19 +88,23 @@ def _load(file: Path, origin: object, devices: list[str]) -> dict[str, Any]:
     return contents
 
 
+def is_stream(source: Source) -> TypeGuard[IO[bytes]]:
+    return not isinstance(source, str | os.PathLike | UPath)
+
+
 def name_of(source: Source) -> str:
-    return str(source if isinstance(source, str | os.PathLike | UPath) else getattr(source, "name", "The stream"))
+    return str(getattr(source, "name", "The stream") if is_stream(source) else source)
 
 
 @contextmanager
 def _as_file(source: Source) -> Iterator[Path]:
-    if not isinstance(source, str | os.PathLike | UPath):
+    if is_stream(source):
         with tempfile.TemporaryDirectory() as folder:  # A stream may not be able to seek.
             with (file := Path(folder, "stream")).open("wb") as copy:
                 shutil.copyfileobj(source, copy)
             yield file
         return
-    path = locate(source)
+    path = locate(source)  # type: ignore[arg-type]
     with reaching(path):  # A web server answers any request for a folder.
         is_folder = not str(path).startswith(("http://", "https://")) and path.is_dir()
     if is_folder and not (path := path / SHARED_WEIGHTS).is_file():
@@ -168,6 +173,9 @@ def read_checkpoint(source: Source, model: str | None = None, devices: list[str]
     """Read one of our checkpoints onto the CPU."""
     checkpoint = read_tensors(source, devices)
     check_record(checkpoint, name_of(source), model)
+    for name in _OTHER_FILES if "model" in checkpoint[RECORD] else ():
+        if checkpoint["hyper_parameters"].get(name):  # We never store one. It would have us fetch a URL of its choice.
+            del checkpoint["hyper_parameters"][name]
     return checkpoint
 
 

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -28,15 +29,18 @@ def is_url(place: object) -> bool:
 def locate(place: AnyLocation) -> Location:
     """A plain `Path` for what is on this machine, and a `UPath`, which has the same methods, for the rest."""
     if not is_url(place):
-        return Path(str(place)).expanduser()
+        path = os.fspath(place)  # type: ignore[arg-type]
+        if re.match(r"[a-z][a-z\d]+:/", path):
+            raise InputError(f"{path} looks like a URL that `Path` has cut a slash from. Give the URL as a string.")
+        return Path(path).expanduser()
     protocol = str(place).partition("://")[0].rpartition("::")[2]
     try:
         fsspec.get_filesystem_class(protocol)
     except (ImportError, ValueError) as error:
         cure = "Install it: pip install 'lightning-models[s3]'" if protocol.startswith("s3") else "Check the URL."
         raise InputError(f"Cannot use {place} ({error}). {cure}") from None
-    path = UPath(str(place))
-    return Path(path.path) if protocol in ("file", "local") else path
+    url = UPath(str(place))
+    return Path(url.path) if protocol in ("file", "local") else url
 
 
 def full_name(place: AnyLocation) -> str:

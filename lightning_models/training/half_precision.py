@@ -29,6 +29,17 @@ class HalfWeights(HalfPrecision):
             yield
 
 
+@contextmanager
+def drawing_in_float32() -> Iterator[None]:
+    """Under `Trainer.init_module`, new tensors would be in 16 bits, in which orthogonal weights cannot be drawn."""
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32 if default.itemsize < 4 else default)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(default)
+
+
 def use_half_weights(trainer: Trainer) -> None:
     if type(plugin := trainer.precision_plugin) is HalfPrecision:
         trainer.strategy.precision_plugin = HalfWeights(plugin.precision, trainer.strategy.root_device.type)

@@ -12,21 +12,20 @@ import torch
 from torch import Tensor, nn
 
 from lightning_models import framework
-from lightning_models.callbacks.scores import ScoreHistory
 from lightning_models.distributed import all_ranks_together
 from lightning_models.errors import InputError, LightningModelsError
-from lightning_models.framework import StochasticWeightAveraging
-from lightning_models.loops import callbacks_of, start_method
+from lightning_models.loops import start_method
 from lightning_models.optim import OptimizerSettings, ScheduleSettings
 from lightning_models.optim.parameters import select_parameters
 from lightning_models.randomness import derive_seed, seeded_cpu
 from lightning_models.reporting import first_few, say
-from lightning_models.settings import accepted_by, check_names, flatten, plain, storable, with_changes
+from lightning_models.settings import accepted_by, check_names, flatten, plain, with_changes
 from lightning_models.storage.checkpoint import (
     RECORD,
     Source,
     check_record,
     class_path,
+    is_stream,
     mapped_device,
     name_of,
     read_checkpoint,
@@ -38,7 +37,7 @@ from lightning_models.storage.remote import AnyLocation, Location, full_name, is
 from lightning_models.storage.safe_tensors import write_safetensors
 from lightning_models.training.checks import FINE_TUNE_HINT
 from lightning_models.training.fine_tuning import RowNames, StartingWeights
-from lightning_models.training.half_precision import sparing, use_half_weights
+from lightning_models.training.half_precision import drawing_in_float32, sparing, use_half_weights
 from lightning_models.training.module import BaseModule, Mode
 from lightning_models.training.provenance import ORIGINS, Provenance, predict_command
 from lightning_models.training.sharing import find_shared, write_shared
@@ -48,11 +47,11 @@ _Architecture = TypeVar("_Architecture", bound=Any)
 Assets = dict[str, Any]
 """What a model takes from its data, as plain values: a vocabulary, say, or class names."""
 _OTHER_FORMATS = (".bin", ".ckpt", ".onnx", ".pt", ".pth")
-_ASSETS_KEY, _CALIBRATION_KEY = "_assets", "_calibration"
+_ASSETS_KEY, _RESULTS_KEY = "_assets", "_results"
 
 
 def _attach_assets(module: "PersistentModule[Any]", state: dict[str, Any], *_: object) -> None:
-    state[_ASSETS_KEY], state[_CALIBRATION_KEY] = module.assets, module.calibration
+    state[_ASSETS_KEY], state[_RESULTS_KEY] = module.assets, (module.calibration, asdict(module._provenance))
 
 
 class PersistentModule(BaseModule, Generic[_Architecture]):
@@ -66,6 +65,8 @@ class PersistentModule(BaseModule, Generic[_Architecture]):
     export_formats: ClassVar[tuple[str, ...]] = ("safetensors",)
     adjustable: ClassVar[tuple[str, ...]] = ()
     """The architecture's fields that may change without making trained weights meaningless."""
+    usage_settings: ClassVar[tuple[str, ...]] = ()
+    """The settings that say how trained weights are used and scored, which the `finetune` recipe takes over."""
     in_memory: ClassVar[tuple[str, ...]] = ()
     """The constructor's arguments that only Python can give."""
     needs_input: ClassVar[bool] = True
@@ -94,7 +95,7 @@ class PersistentModule(BaseModule, Generic[_Architecture]):
         """What validation has measured for inference to use, such as a threshold: tensors and plain values."""
         self._frozen_parts = [freeze] if isinstance(freeze, str) else list(freeze)
         self._network_names: set[str] = set()
-        self._start = None if init_from is None else StartingWeights(str(init_from), self.name)
+        self._start = None if init_from is None else StartingWeights(str(locate(init_from)), self.name)
         self._origin = {} if init_from is None else {"fine_tuned_from": full_name(init_from)}
         self._loaded_from: str | None = None
         self._provenance = Provenance.of(0, {}, {}, self._origin)
@@ -131,7 +132,12 @@ class PersistentModule(BaseModule, Generic[_Architecture]):
         """Make the network for `assets`, with the weights of `init_from` if that was given."""
         is_first, others = self.assets is None, self.state_dict().keys() - self._network_names
         # Lightning would have the weights drawn on the training device, and each kind of device draws other numbers.
-        with torch.device("cpu"), seeded_cpu(derive_seed(self.seed, "weights")), torch.inference_mode(False):
+        with (
+            torch.device("cpu"),
+            seeded_cpu(derive_seed(self.seed, "weights")),
+            torch.inference_mode(False),
+            drawing_in_float32(),
+        ):
             self._create_network(assets, fresh)
         self.assets, self._network_names = assets, self.state_dict().keys() - others
         self._freeze(None)  # A pattern may be for a part that a subclass has yet to add.
@@ -176,16 +182,13 @@ class PersistentModule(BaseModule, Generic[_Architecture]):
     def setup(self, stage: str) -> None:
         use_half_weights(self.trainer)
         super().setup(stage)
-        if stage == "fit" and self._loaded_from is not None:
-            self._origin, self._loaded_from = {"fine_tuned_from": self._loaded_from}, None
+        if stage == "fit":
+            self._origin = self._origin if self._loaded_from is None else {"fine_tuned_from": self._loaded_from}
+            self._loaded_from, self._provenance = None, Provenance.of(0, {}, {}, self._origin)
 
     def teardown(self, stage: str) -> None:
         if stage == "fit":
-            trainer = self.trainer
-            is_unscored = callbacks_of(trainer, StochasticWeightAveraging)  # It changes the weights at the very end.
-            latest = {} if is_unscored else callbacks_of(trainer, ScoreHistory)[0].latest
-            data = storable(getattr(getattr(trainer, "datamodule", None), "hparams", {}))
-            self._provenance = Provenance.of(trainer.global_step, latest, data, self._origin)
+            self._provenance = Provenance.after_fit(self.trainer, self._origin)
         if stage == "fit" and start_method(self.trainer):
             # The user's process gets only a state dict back from this one, and has no network yet to load it into.
             self.register_state_dict_post_hook(_attach_assets)  # type: ignore[no-untyped-call]
@@ -193,7 +196,8 @@ class PersistentModule(BaseModule, Generic[_Architecture]):
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         weights = dict(state_dict)
         if _ASSETS_KEY in weights:
-            self._start, self.calibration = None, weights.pop(_CALIBRATION_KEY)
+            self.calibration, provenance = weights.pop(_RESULTS_KEY)
+            self._start, self._provenance = None, Provenance(**provenance)
             if (assets := weights.pop(_ASSETS_KEY)) != self.assets:
                 self._build_network(assets, fresh=False)
         return super().load_state_dict(weights if _ASSETS_KEY in state_dict else state_dict, strict, assign)
@@ -244,7 +248,8 @@ class PersistentModule(BaseModule, Generic[_Architecture]):
             check_fit(self, checkpoint["state_dict"], origin, stored_class(checkpoint[RECORD]))
         super().on_load_checkpoint(checkpoint)
         self._origin = {name: checkpoint[RECORD][name] for name in ORIGINS if checkpoint[RECORD].get(name)}
-        self._provenance = Provenance.read(checkpoint)
+        if self.attached_trainer is None or self.trainer.state.fn != "fit":  # Training is about to outdate it.
+            self._provenance = Provenance.read(checkpoint)
 
     def restore_network(self, record: Mapping[str, Any], origin: object) -> None:
         """Build the network that a checkpoint's record describes, ready for its weights."""
@@ -299,7 +304,7 @@ class PersistentModule(BaseModule, Generic[_Architecture]):
         if strict:
             check_fit(model, checkpoint["state_dict"], origin, stored_class(checkpoint[RECORD]))
         model.load_state_dict(checkpoint["state_dict"], strict=strict)
-        model._loaded_from = full_name(origin)
+        model._loaded_from = "a stream" if is_stream(checkpoint_path) else full_name(origin)
         return model.to(mapped_device(map_location, next(iter(devices), "cpu")))
 
     @classmethod

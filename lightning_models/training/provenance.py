@@ -7,7 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
-from lightning_models.callbacks.scores import stored_scores
+from lightning_models.callbacks.scores import ScoreHistory, stored_scores
+from lightning_models.framework import StochasticWeightAveraging, Trainer
+from lightning_models.loops import callbacks_of
+from lightning_models.settings import storable
 from lightning_models.storage.checkpoint import RECORD
 
 ORIGINS = ("fine_tuned_from", "imported_from")
@@ -36,6 +39,13 @@ class Provenance:
             without_paths({name: x for name, x in data.items() if x is not None and name not in _MACHINE_SETTINGS}),
             {name: _last_name(origin[name]) for name in ORIGINS if origin.get(name)},
         )
+
+    @classmethod
+    def after_fit(cls, trainer: Trainer, origin: Mapping[str, Any]) -> "Provenance":
+        histories = callbacks_of(trainer, ScoreHistory)
+        is_scored = histories and not callbacks_of(trainer, StochasticWeightAveraging)  # Its average comes at the end.
+        data = storable(getattr(getattr(trainer, "datamodule", None), "hparams", {}))
+        return cls.of(trainer.global_step, histories[0].latest if is_scored else {}, data, origin)
 
     @classmethod
     def read(cls, checkpoint: Mapping[str, Any]) -> "Provenance":

@@ -36,7 +36,7 @@ def _front_matter(kind: Any, record: Mapping[str, Any]) -> str:
         "pipeline_tag": kind.hub_task,
         "tags": ["pytorch-lightning", kind.name],
     }
-    header["language"] = record["assets"].get("languages")
+    header["language"] = [x for x in record["assets"].get("languages") or () if re.fullmatch("[a-z]{2,3}", x)]
     return yaml.safe_dump({name: value for name, value in header.items() if value}, sort_keys=False)
 
 

@@ -96,6 +96,16 @@ class Transformer(PersistentModule[Architecture]):
     """
 
     name = "transformer"
+    usage_settings = (
+        "beam",
+        "lenpen",
+        "unkpen",
+        "unnormalized",
+        "max_len_a",
+        "max_len_b",
+        "bleu_lowercase",
+        "bleu_tokenizer",
+    )
     hub_task = "translation"
     export_formats = ("ctranslate2", "safetensors")
     adjustable = ("dropout", "attention_dropout", "activation_dropout")

@@ -65,6 +65,7 @@ class WaveGlow(Vocoder[Architecture]):
     """
 
     name = "waveglow"
+    usage_settings = ("training_sigma", "sigma", "denoise")
     hub_task = "text-to-speech"
     export_formats = ("onnx", "safetensors")
     adamw_parts = ("mix", "start", "end")

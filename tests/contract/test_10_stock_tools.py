@@ -116,6 +116,16 @@ def test_scale_batch_size_finds_what_fits_and_trains_with_it(kit, data, tmp_path
     assert first < model.size <= 2 * first and trainer.global_step == 2
 
 
+def test_scale_batch_size_stops_at_the_size_of_the_data(kit, data, tmp_path):
+    if kit.name == "transformer":
+        pytest.skip("a budget of tokens may exceed the data")
+    model, datamodule = _build(kit, data)
+    trainer = _trainer(model, tmp_path, max_steps=1, limit_val_batches=0)
+    found = Tuner(trainer).scale_batch_size(model, datamodule=datamodule, steps_per_trial=1)
+    trainer.fit(model, datamodule)
+    assert len(trainer.train_dataloader) == 1 and found <= trainer.train_dataloader.batches.items
+
+
 @pytest.mark.parametrize("has_folder", [True, False])
 def test_stochastic_weight_averaging_sets_its_rate_and_leaves_the_mean(kit, data, tmp_path, has_folder):
     model, datamodule = _build(kit, data, **_FIXED)
@@ -208,6 +218,12 @@ def test_hyperparameters_and_the_best_score_reach_tensorboards_hparams(kit, data
     assert settings["optimizer/lr"].number_value == 0.001 and settings["data_dir"].string_value == str(data)
     shown = metadata.parse_experiment_plugin_data(contents[metadata.EXPERIMENT_TAG]).metric_infos
     assert {info.name.tag for info in shown} == {"hp_metric", f"best/{model.monitor}"}
+    if not has_folder:
+        trainer.save_checkpoint("model.ckpt")
+        assert (
+            type(model).load_from_checkpoint("model.ckpt", hparams_file="tensorboard/hparams.yaml").hparams
+            == model.hparams
+        )
     scores = [event.value for event in events.Scalars(model.monitor)]
     assert events.Scalars("hp_metric")[-1].value == (max if model.monitor_mode == "max" else min)(scores)
 
@@ -238,6 +254,8 @@ def test_the_finetune_recipe_needs_a_model_and_trains_it_gently(kit, best, data,
     run(*command, "--model.init_from", best).succeeded()
     assert load_recipe(f"{kit.name}/finetune")["model"]["optimizer"]["lr"] <= 2e-4
     assert "start_scores" in json.loads((tmp_path / "run/summary.json").read_text())
+    before, after = torch.load(best)["hyper_parameters"], load("run")["hyper_parameters"]
+    assert all(after[name] == before[name] for name in catalog.model_class(kit.name).usage_settings)
 
 
 def test_info_and_compare_say_what_a_run_is(kit, fit, trained, best, tmp_path):

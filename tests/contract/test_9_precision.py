@@ -83,6 +83,12 @@ def test_a_model_in_16_bits_gives_nearly_the_same_outputs(kit, best, dtype):
     assert len(kit.infer(model, [1, 2])) == 2
 
 
+def test_a_model_can_be_made_under_the_trainers_init_module(kit):
+    with Trainer(precision="bf16-true", accelerator="cpu").init_module():
+        model = kit.build(None, **kit.sizes())[0]
+    assert kit.raw_outputs(model).isfinite().all()
+
+
 def test_one_fp16_step_that_overflows_is_skipped(kit, data, tmp_path):
     class Overflow(Callback):
         """In the second step, the activations are infinite."""

@@ -7,6 +7,7 @@ import os
 import threading
 import uuid
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import fsspec
 import pytest
@@ -162,9 +163,18 @@ def test_a_checkpoint_loads_from_a_web_server(tmp_path):
     assert "secret" not in repr(saved)
 
 
+def test_a_checkpoint_makes_us_open_no_other_place(url):
+    checkpoint = PostNet(channels=8, bank_size=2).to_checkpoint()
+    checkpoint["hyper_parameters"]["init_from"] = f"{url}/missing.ckpt"
+    torch.save(checkpoint, "edited.ckpt")
+    assert PostNet.load_from_checkpoint("edited.ckpt").hparams.init_from is None
+
+
 def test_urls_that_cannot_serve_are_refused_by_name(data):
     fit = ["fit", *KIT.flags(data)]
     run(*fit, "--trainer.default_root_dir=nowhere://bucket/run").refused("nowhere://bucket/run")
+    with pytest.raises(InputError, match="as a string"):
+        trainer_arguments(KIT.build(data)[0], Path("s3://bucket/run"))
     run(*fit, "--data.data_dir=memory://bucket/data").refused("memory://bucket/data")
 
 
