@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks.measure import in_new_process, seconds
 from lightning_models.cli.quiet import without_chatter
 from lightning_models.datamodules import RawNet2DataModule
-from lightning_models.rawnet2.evaluation import evaluate
+from lightning_models.rawnet2.evaluation import score_trials, trial_metrics
 from lightning_models.rawnet2.scoring import Scorer, Scoring
 from lightning_models.rawnet2.trials import read_trials
 
@@ -48,7 +48,10 @@ def _score(folder: Path) -> tuple[float, float]:
     embeddings = random.standard_normal((EMBEDDINGS, 1024), dtype=np.float32)
 
     def score() -> None:
-        evaluate(read_trials(path, str, "", labelled=True)[0], embeddings, Scorer(Scoring(), {}), 0.01, 3)
+        trials, metrics = read_trials(path, str, "", labelled=True)[0], trial_metrics(0.01)
+        score_trials(metrics, trials, embeddings, Scorer(Scoring(), {}), 3)
+        for metric in metrics.values():
+            metric.compute()
 
     time = min(seconds(score) for _ in range(2))
     tracemalloc.start()

@@ -2,8 +2,8 @@
 model:
   class_path: lightning_models.BigGAN
   init_args:
-    optimizer: {name: adam, lr: 0.00005}
-    d_lr: 0.0002
+    optimizer: {name: adam, lr: 0.0002}
+    d_lr: 0.0004
     schedule: {name: fixed, warmup_steps: 50}
     diff_augment: [color, translation, cutout]
     label_prior: data

@@ -26,7 +26,7 @@ def _read(place: str) -> tuple[dict[str, Any], dict[str, Any]]:
         if is_stored(tested := locate(place) / "test.json"):
             scores |= json.loads(tested.read_bytes())
     settings = {"class": stored_class(record) or record.get("model"), **{name: record.get(name) for name in ORIGINS}}
-    settings |= {"model": checkpoint.get("hyper_parameters", {})}
+    settings |= {"model": checkpoint.get("hyper_parameters", {}) | record.get("architecture", {})}
     settings |= {"data": checkpoint.get("datamodule_hyper_parameters", {})}
     settings = flatten(settings | record.get(RUN_SETTINGS, {})) | flatten({"trainer": record.get("trainer", {})})
     return {name: x for name, x in scores.items() if not isinstance(x, str)}, settings
