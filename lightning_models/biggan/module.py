@@ -45,7 +45,8 @@ from lightning_models.training.checks import check_batch
 from lightning_models.training.fine_tuning import RowNames
 from lightning_models.training.importing import continuation
 from lightning_models.training.module import Mode
-from lightning_models.training.persistent import Assets, PersistentModule
+from lightning_models.training.network_module import Assets
+from lightning_models.training.persistent import PersistentModule
 from lightning_models.training.stock_tools import refuse_one_optimizer_tools
 
 _OPTIMIZER = OptimizerSettings(name="adam", lr=1e-4, betas=(0.0, 0.999), eps=1e-6)

@@ -22,7 +22,7 @@ from lightning_models.storage.remote import Location
 from lightning_models.training.checks import check_batch
 from lightning_models.training.importing import continuation
 from lightning_models.training.module import Mode
-from lightning_models.training.persistent import Assets
+from lightning_models.training.network_module import Assets
 from lightning_models.vocoding.batch import Clip, Segments
 from lightning_models.vocoding.module import Vocoder, vocoder_evaluation
 

@@ -35,7 +35,8 @@ from lightning_models.training.checks import check_batch
 from lightning_models.training.fine_tuning import RowNames
 from lightning_models.training.importing import continuation
 from lightning_models.training.module import Mode
-from lightning_models.training.persistent import Assets, PersistentModule
+from lightning_models.training.network_module import Assets
+from lightning_models.training.persistent import PersistentModule
 
 _OPTIMIZER = OptimizerSettings(name="adam", lr=1e-3, weight_decay=1e-4, no_decay=["*norm"], amsgrad=True)
 _SCHEDULE = ScheduleSettings(name="inverse_time")

@@ -1,29 +1,22 @@
-"""What the shipped models add to `BaseModule`: a network that travels whole in one file."""
+"""A model that travels whole in one file: saving and loading without a Trainer, import and export."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_models import framework
-from lightning_models.distributed import all_ranks_together
 from lightning_models.errors import InputError, LightningModelsError
-from lightning_models.loops import start_method
-from lightning_models.optim import OptimizerSettings, ScheduleSettings
-from lightning_models.optim.parameters import select_parameters
-from lightning_models.randomness import derive_seed, seeded_cpu
-from lightning_models.reporting import first_few, say
-from lightning_models.settings import accepted_by, check_names, flatten, plain, with_changes
+from lightning_models.randomness import seeded_cpu
+from lightning_models.reporting import first_few
+from lightning_models.settings import accepted_by, check_names
 from lightning_models.storage.checkpoint import (
     RECORD,
     Source,
-    check_record,
     class_path,
     is_stream,
     mapped_device,
@@ -35,89 +28,23 @@ from lightning_models.storage.checkpoint import (
 )
 from lightning_models.storage.remote import AnyLocation, Location, full_name, is_stored, locate
 from lightning_models.storage.safe_tensors import write_safetensors
-from lightning_models.training.checks import FINE_TUNE_HINT
-from lightning_models.training.fine_tuning import RowNames, StartingWeights
-from lightning_models.training.half_precision import drawing_in_float32, sparing, use_half_weights
-from lightning_models.training.module import BaseModule, Mode
+from lightning_models.training.network_module import Assets, NetworkModule
 from lightning_models.training.provenance import ORIGINS, Provenance, predict_command
 from lightning_models.training.sharing import find_shared, write_shared
 from lightning_models.training.weights import all_finite, check_fit, sized_for
 
 _Architecture = TypeVar("_Architecture", bound=Any)
-Assets = dict[str, Any]
-"""What a model takes from its data, as plain values: a vocabulary, say, or class names."""
 _OTHER_FORMATS = (".bin", ".ckpt", ".onnx", ".pt", ".pth")
-_ASSETS_KEY, _RESULTS_KEY = "_assets", "_results"
 
 
-def _attach_assets(module: "PersistentModule[Any]", state: dict[str, Any], *_: object) -> None:
-    state[_ASSETS_KEY], state[_RESULTS_KEY] = module.assets, (module.calibration, asdict(module._provenance))
+class PersistentModule(NetworkModule[_Architecture]):
+    """The base class of the shipped models."""
 
-
-class PersistentModule(BaseModule, Generic[_Architecture]):
-    """A network made from an architecture, which is a dataclass of constructor arguments, and from assets.
-
-    The assets come from a checkpoint or the constructor if they can, and otherwise from the datamodule.
-    """
-
-    name: ClassVar[str]
-    """The model's folder, and its name in checkpoints."""
     export_formats: ClassVar[tuple[str, ...]] = ("safetensors",)
-    adjustable: ClassVar[tuple[str, ...]] = ()
-    """The architecture's fields that may change without making trained weights meaningless."""
-    usage_settings: ClassVar[tuple[str, ...]] = ()
-    """The settings that say how trained weights are used and scored, which the `finetune` recipe takes over."""
-    in_memory: ClassVar[tuple[str, ...]] = ()
-    """The constructor's arguments that only Python can give."""
-    needs_input: ClassVar[bool] = True
-    """Whether `predict` has nothing to do without `--input`."""
     hub_task: ClassVar[str | None] = None
     """The Hugging Face Hub's name for what the model does."""
-    has_fixed_shapes: ClassVar[bool] = True
-    """Whether all training batches have one shape, for which the compiler may specialise."""
-
-    def __init__(
-        self,
-        architecture: _Architecture,
-        *,
-        optimizer: OptimizerSettings,
-        schedule: ScheduleSettings,
-        monitor: str,
-        monitor_mode: Mode | None,
-        init_from: AnyLocation | None,
-        freeze: Sequence[str],
-        keep_assets: bool = False,
-    ) -> None:
-        super().__init__(optimizer, schedule, monitor, monitor_mode)
-        self.architecture = architecture
-        self.assets: Assets | None = None
-        self.calibration: dict[str, Any] = {}
-        """What validation has measured for inference to use, such as a threshold: tensors and plain values."""
-        self._frozen_parts = [freeze] if isinstance(freeze, str) else list(freeze)
-        self._network_names: set[str] = set()
-        self._start = None if init_from is None else StartingWeights(str(locate(init_from)), self.name)
-        self._origin = {} if init_from is None else {"fine_tuned_from": full_name(init_from)}
-        self._loaded_from: str | None = None
-        self._provenance = Provenance.of(0, {}, {}, self._origin)
-        if self._start is not None:
-            taken = self._differences(self._start.record["architecture"])
-            listed = ", ".join(f"{name}={there}" for name, there, _ in self._each_difference(taken))
-            say(f"Starting from the weights of {init_from}." + (f" They set {listed}." if taken else ""))
-            self.architecture = with_changes(architecture, taken)
-            self.pin_hparams(**taken)
-            if keep_assets:
-                self._build_network(self._start.record["assets"])
-
-    def _create_network(self, assets: Assets, fresh: bool) -> None:
-        """Without `fresh`, the weights are about to be replaced, and need not be drawn."""
-        raise NotImplementedError
-
-    def _assets_from_data(self, datamodule: Any) -> Assets | None:
-        """None if the datamodule cannot give them."""
-        return None
-
-    def _row_names(self, assets: Assets) -> RowNames:
-        return {}
+    needs_input: ClassVar[bool] = True
+    """Whether `predict` has nothing to do without `--input`."""
 
     @classmethod
     def describe_assets(cls, assets: Assets) -> dict[str, str]:
@@ -127,138 +54,6 @@ class PersistentModule(BaseModule, Generic[_Architecture]):
 
     def _anonymise(self, checkpoint: dict[str, Any]) -> None:
         """Take out of an export for sharing what names the people in the training data."""
-
-    def _build_network(self, assets: Assets, *, fresh: bool = True) -> None:
-        """Make the network for `assets`, with the weights of `init_from` if that was given."""
-        is_first, others = self.assets is None, self.state_dict().keys() - self._network_names
-        # Lightning would have the weights drawn on the training device, and each kind of device draws other numbers.
-        with (
-            torch.device("cpu"),
-            seeded_cpu(derive_seed(self.seed, "weights")),
-            torch.inference_mode(False),
-            drawing_in_float32(),
-        ):
-            self._create_network(assets, fresh)
-        self.assets, self._network_names = assets, self.state_dict().keys() - others
-        self._freeze(None)  # A pattern may be for a part that a subclass has yet to add.
-        if self._start is not None and is_first and fresh:
-            old_rows = self._row_names(self._start.record["assets"])
-            self._start.load_network(self, self._network_names, old_rows, self._row_names(assets))
-
-    def _float32_parts(self) -> list[nn.Module | Tensor]:
-        """What stays in float32 when the model is converted to 16 bits."""
-        return []
-
-    def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        convert = fn if self.assets is None else sparing(self._float32_parts(), fn)
-        return super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
-
-    def _freeze(self, option: str | None) -> None:
-        for parameter in select_parameters(self, self._frozen_parts, option):
-            parameter.requires_grad_(False)
-
-    def configure_model(self) -> None:
-        if self.attached_trainer is None:
-            return
-        with all_ranks_together():
-            datamodule = getattr(self.trainer, "datamodule", None)
-            if self.assets is None and (assets := self._assets_from_data(datamodule)) is not None:
-                self._build_network(assets)
-        if self.assets is not None:  # Otherwise a checkpoint may yet bring them.
-            self._freeze("freeze" if self.trainer.state.fn == "fit" else None)
-            if self._start is not None:
-                self._start.load_others(self, self._network_names)
-                self._start = None
-
-    def optimizer_for(self, prefix: str, lr: float | None = None) -> dict[str, Any]:
-        self.require_network()
-        return super().optimizer_for(prefix, lr)
-
-    @property
-    def is_fine_tuned(self) -> bool:
-        """Whether the run starts, or started, from trained weights."""
-        return bool(self._origin)
-
-    def setup(self, stage: str) -> None:
-        use_half_weights(self.trainer)
-        super().setup(stage)
-        if stage == "fit":
-            self._origin = self._origin if self._loaded_from is None else {"fine_tuned_from": self._loaded_from}
-            self._loaded_from, self._provenance = None, Provenance.of(0, {}, {}, self._origin)
-
-    def teardown(self, stage: str) -> None:
-        if stage == "fit":
-            self._provenance = Provenance.after_fit(self.trainer, self._origin)
-        if stage == "fit" and start_method(self.trainer):
-            # The user's process gets only a state dict back from this one, and has no network yet to load it into.
-            self.register_state_dict_post_hook(_attach_assets)  # type: ignore[no-untyped-call]
-
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
-        weights = dict(state_dict)
-        if _ASSETS_KEY in weights:
-            self.calibration, provenance = weights.pop(_RESULTS_KEY)
-            self._start, self._provenance = None, Provenance(**provenance)
-            if (assets := weights.pop(_ASSETS_KEY)) != self.assets:
-                self._build_network(assets, fresh=False)
-        return super().load_state_dict(weights if _ASSETS_KEY in state_dict else state_dict, strict, assign)
-
-    def require_network(self) -> None:
-        if self.assets is None:
-            kind = type(self).__name__
-            raise InputError(
-                f"This {kind} has no network yet, because its sizes come from the data. Fit it with its datamodule, "
-                f"give the constructor its vocabulary, speakers or classes, or use {kind}.load_from_checkpoint(path)."
-            )
-
-    @contextmanager
-    def inference(self) -> Iterator[None]:
-        """Run in eval mode without gradients, and then put every submodule's mode back."""
-        self.require_network()
-        modes = {module: module.training for module in self.modules()}
-        self.eval()
-        try:
-            with torch.no_grad():
-                yield
-        finally:
-            for module, training in modes.items():
-                module.training = training
-
-    def _differences(self, stored: Mapping[str, Any]) -> dict[str, Any]:
-        """The stored architecture's settings that the weights depend on and that differ from ours."""
-        ours = plain(self.architecture)
-        return {name: value for name, value in stored.items() if name not in self.adjustable and ours[name] != value}
-
-    def _each_difference(self, differences: Mapping[str, Any]) -> list[tuple[str, Any, Any]]:
-        ours = flatten(plain(self.architecture))
-        return [(name, value, ours[name]) for name, value in flatten(differences).items() if value != ours[name]]
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_save_checkpoint(checkpoint)
-        checkpoint["hyper_parameters"]["init_from"] = None  # A checkpoint must never need another file.
-        checkpoint[RECORD].update(
-            model=self.name, architecture=plain(self.architecture), assets=self.assets, calibration=self.calibration
-        )
-        checkpoint[RECORD].update(self._origin)
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        origin = (self.attached_trainer and self.trainer.ckpt_path) or "The checkpoint"
-        check_record(checkpoint, origin, self.name)
-        self.restore_network(checkpoint[RECORD], origin)
-        if self.attached_trainer is not None and self.strict_loading:
-            check_fit(self, checkpoint["state_dict"], origin, stored_class(checkpoint[RECORD]))
-        super().on_load_checkpoint(checkpoint)
-        self._origin = {name: checkpoint[RECORD][name] for name in ORIGINS if checkpoint[RECORD].get(name)}
-        if self.attached_trainer is None or self.trainer.state.fn != "fit":  # Training is about to outdate it.
-            self._provenance = Provenance.read(checkpoint)
-
-    def restore_network(self, record: Mapping[str, Any], origin: object) -> None:
-        """Build the network that a checkpoint's record describes, ready for its weights."""
-        if unlike := self._each_difference(self._differences(record["architecture"])):
-            listed = ", ".join(f"model.{name} is {there} there, not {here}" for name, there, here in unlike)
-            raise InputError(f"{origin} has another architecture: {listed}. Leave that as it was. {FINE_TUNE_HINT}")
-        self.seed, self.calibration, self._start = record["seed"], record.get("calibration", {}), None
-        if self.assets != record["assets"]:
-            self._build_network(record["assets"], fresh=False)
 
     def to_checkpoint(self) -> dict[str, Any]:
         """A checkpoint of the model as it stands, made without a Trainer."""

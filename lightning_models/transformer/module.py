@@ -31,7 +31,8 @@ from lightning_models.training.fine_tuning import RowNames
 from lightning_models.training.importing import continuation
 from lightning_models.training.memory_check import fits_in_memory
 from lightning_models.training.module import Mode
-from lightning_models.training.persistent import Assets, PersistentModule
+from lightning_models.training.network_module import Assets
+from lightning_models.training.persistent import PersistentModule
 from lightning_models.transformer import fairseq
 from lightning_models.transformer.architecture import Architecture, FinalNorm, Norm, Positions, Preset, Tying
 from lightning_models.transformer.batch import Lines, Pairs, ParallelData, collate

@@ -27,7 +27,8 @@ def printed_config(capsys, *args):
     return yaml.safe_load(capsys.readouterr().out)
 
 
-@pytest.mark.parametrize("name", catalog.recipe_names())
+# A finetune recipe needs a checkpoint to start from; the contract suite runs those.
+@pytest.mark.parametrize("name", [name for name in catalog.recipe_names() if not name.endswith("/finetune")])
 def test_every_recipe_parses_builds_and_takes_a_step(name, tmp_path):
     kit = kit_for(name.split("/")[0])
     kit.write_data(tmp_path / "data", items=24)

@@ -23,6 +23,7 @@ from tensorboard.plugins.hparams import metadata
 from lightning_models import InputError, catalog, load_recipe
 from lightning_models.callbacks import trainer_arguments
 from tests.commands import assert_same_weights, load, run
+from tests.faults import FAULT_FLAGS, fault
 
 _QUIET = {"accelerator": "cpu", "enable_progress_bar": False, "limit_val_batches": 1}
 _FIXED = {
@@ -308,3 +309,14 @@ def test_a_folder_for_sharing_has_a_card_and_no_paths_or_speakers(kit, trained, 
     for private in (str(data.parent), str(trained), *(f'"{name}' for name in original.assets.get("speakers", ()))):
         assert private.encode() not in contents and private.replace('"', '\\"').encode() not in contents
     assert f"{score:.4f}" in run("info", "shared").succeeded().out
+
+
+def test_a_fine_tune_on_two_ranks_resumes_exactly_and_keeps_its_starting_score(kit, fit, best, tmp_path):
+    flags = [*FAULT_FLAGS, "--model.init_from", best]
+    fit(tmp_path / "whole", *flags, steps=3, ranks=2).succeeded()
+    assert fit(tmp_path / "parts", *flags, steps=3, ranks=2, **fault("SIGKILL", 1)).codes != [0, 0]
+    fit(tmp_path / "parts", *flags, steps=3, ranks=2).succeeded()
+    for name in ("last", "best"):
+        assert_same_weights(load(tmp_path / "parts", name), load(tmp_path / "whole", name))
+    parts, whole = (json.loads((tmp_path / name / "summary.json").read_text()) for name in ("parts", "whole"))
+    assert parts["start_scores"] == whole["start_scores"]
