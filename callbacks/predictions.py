@@ -37,8 +37,8 @@ class PredictionWriter(Callback):
         results = from_all_ranks(outputs)
         if self._write is not None:
             # The last round may hold repeats that only even out the ranks.
-            remaining = len(trainer.predict_dataloaders.batches) - batch_idx * trainer.world_size  # type: ignore[union-attr]
-            for result in results[:remaining]:
+            batches = getattr(trainer.predict_dataloaders, "batches", None)
+            for result in results[: None if batches is None else len(batches) - batch_idx * trainer.world_size]:
                 self._write(result)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

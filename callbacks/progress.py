@@ -28,7 +28,8 @@ class StepProgressBar(TQDMProgressBar):
         return self._bar("Testing", sum(self.trainer.num_test_batches))
 
     def init_predict_tqdm(self) -> Any:
-        return self._bar("Predicting", sum(self.trainer.num_predict_batches))
+        total = sum(self.trainer.num_predict_batches)  # A stream has no end, and may be someone who is typing.
+        return self._bar("Predicting", total) if total < math.inf else progress_bar("", None, "", disable=True)
 
     def get_metrics(self, trainer: Trainer, pl_module: LightningModule) -> dict[str, Any]:
         return {"epoch": trainer.current_epoch, **trainer.progress_bar_metrics}

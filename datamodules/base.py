@@ -6,6 +6,8 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
+from upath import UPath
+
 from lightning_models.datamodules.loader import Batches, ResumableLoader
 from lightning_models.distributed import all_ranks_together, from_all_ranks
 from lightning_models.errors import InputError
@@ -21,6 +23,8 @@ AnyPath = str | os.PathLike[str]
 
 
 def absolute(path: AnyPath) -> Path:
+    if not isinstance(path, str | os.PathLike | UPath):
+        raise InputError(f"Expected one path, but found {path!r:.200}. Only the Transformer's train_path takes a list.")
     require_local(path, "Data")
     return Path(path).expanduser().absolute()
 
@@ -30,6 +34,8 @@ class BaseDataModule(LightningDataModule):
 
     split_paths: ClassVar[tuple[str, ...]] = ("train_path", "val_path", "test_path")
     """The settings that place one split. Like `data_dir`, they are stored as absolute paths."""
+    path_lists: ClassVar[tuple[str, ...]] = ()
+    """Those of them that may be lists."""
     data_dir_settings: ClassVar[tuple[str, ...]] = ("download",)
     """The other settings that describe one `data_dir`, and that a checkpoint does not pass on to another."""
     build_settings: ClassVar[tuple[str, ...]] = ()
@@ -45,8 +51,10 @@ class BaseDataModule(LightningDataModule):
         self.save_hyperparameters(ignore=self.in_memory, logger=False)
         self.hparams.update(plain(self.hparams))
         for name in ("data_dir", *self.split_paths):
-            if self.hparams.get(name) is not None:
-                self.hparams[name] = str(absolute(self.hparams[name]))
+            if isinstance(given := self.hparams.get(name), list) and name in self.path_lists:
+                self.hparams[name] = [str(absolute(path)) for path in given]
+            elif given is not None:
+                self.hparams[name] = str(absolute(given))
         self.hparams["cache_dir"] = None  # It belongs to the machine, not to the run.
         self.data_dir = None if data_dir is None else absolute(data_dir)
         self.cache_dir = default_cache_dir() if cache_dir is None else absolute(cache_dir)

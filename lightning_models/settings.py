@@ -49,6 +49,11 @@ def with_changes(default: _Settings, changes: _Settings | Mapping[str, Any]) -> 
     return type(default)(**values)
 
 
+def fields_among(kind: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `values` that are fields of the dataclass `kind`."""
+    return {field.name: values[field.name] for field in dataclasses.fields(kind) if field.name in values}
+
+
 def plain(value: Any) -> Any:
     """`value` as built-in numbers, strings, lists and dicts."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):

@@ -1,5 +1,6 @@
 """Parallel text for the Transformer."""
 
 from lightning_models.datamodules.transformer.datamodule import TransformerDataModule
+from lightning_models.datamodules.transformer.mixing import TrainingCorpus
 
-__all__ = ["TransformerDataModule"]
+__all__ = ["TrainingCorpus", "TransformerDataModule"]

@@ -1,21 +1,20 @@
 """Batches of sentences, by token count."""
 
+import bisect
 import itertools
-import json
-import tempfile
-from collections.abc import Iterable, Sequence
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lightning_models.datamodules.transformer.corpora import Pair
 from lightning_models.transformer.batch import Lines, Pairs
+from lightning_models.transformer.directions import Direction
 from lightning_models.transformer.vocabulary import UNK
 
 _Numbers = NDArray[np.integer[Any]]
 _EVALUATION_CHARACTERS, _EVALUATION_LINES = 16_000, 128
-_PREDICTION_LINES = 1000
 
 
 class Sentences(Protocol):
@@ -25,6 +24,22 @@ class Sentences(Protocol):
     def lengths(self) -> NDArray[np.int32]: ...
 
     def __getitem__(self, number: int, /) -> _Numbers: ...
+
+
+_Part = TypeVar("_Part", bound=Sentences)
+
+
+class Joined(Generic[_Part]):
+    """Several shards or corpora, end to end."""
+
+    def __init__(self, parts: Sequence[_Part]) -> None:
+        self.parts = parts
+        self.firsts = [0, *itertools.accumulate(len(part.lengths) for part in parts)]
+        self.lengths = parts[0].lengths if len(parts) == 1 else np.concatenate([part.lengths for part in parts])
+
+    def __getitem__(self, number: int) -> _Numbers:
+        part = bisect.bisect_right(self.firsts, number) - 1
+        return self.parts[part][number - self.firsts[part]]
 
 
 def batch_starts(descending_lengths: _Numbers, budget: int, most: int | None, multiple: int = 1) -> list[int]:
@@ -65,9 +80,18 @@ class TokenBatches:
         self.too_long = int(((longer > limit) & is_wanted).sum())
         self.kept = np.flatnonzero((longer <= limit) & is_wanted).astype(np.min_scalar_type(len(longer)))
         self._keys = -longer[self.kept].astype(np.min_scalar_type(-limit - 1))  # NumPy sorts 16 bits in linear time.
-        lengths = -np.sort(self._keys, kind="stable")
-        self._starts = batch_starts(lengths, max_tokens, max_pairs, multiple)
+        self._budget = max_tokens, max_pairs, multiple
+        self._cut(self._keys)
+
+    def _cut(self, keys: _Numbers) -> None:
+        """Fix the batches for an epoch of pairs that are no longer than these `keys` say."""
+        lengths = -np.sort(keys, kind="stable")
+        self._starts = batch_starts(lengths, *self._budget)
         self._shapes = list(zip(np.diff([*self._starts, len(lengths)]), lengths[self._starts].tolist(), strict=False))
+
+    def _draw(self, random: np.random.Generator) -> _Numbers:
+        """An epoch's pairs, shuffled, as places in `kept`."""
+        return random.permutation(len(self.kept))
 
     def __len__(self) -> int:
         return len(self._starts)
@@ -79,7 +103,7 @@ class TokenBatches:
         return [Pairs.of(*([[UNK] * min(length, most)] * rows for most in sides)) for rows, length in sorted(shapes)]
 
     def plan(self, random: np.random.Generator) -> list[_Numbers]:
-        shuffled = random.permutation(len(self.kept))
+        shuffled = self._draw(random)
         batches = np.split(self.kept[shuffled[self._keys[shuffled].argsort(kind="stable")]], self._starts[1:])
         return [batches[index] for index in random.permutation(len(batches))]
 
@@ -100,6 +124,7 @@ class EvaluationBatches:
         ids: Sequence[tuple[list[int], list[int]]] = (),
     ) -> None:
         self.pairs, self.more_references, self.ids = pairs, more_references, ids
+        self.direction = Direction()
         lengths = np.array([max(len(source), len(target), 1) for source, target in pairs])
         order = (-lengths).argsort(kind="stable")
         starts = batch_starts(lengths[order], _EVALUATION_CHARACTERS, _EVALUATION_LINES)
@@ -116,28 +141,4 @@ class EvaluationBatches:
         sources, references = ([self.pairs[number][side] for number in entry] for side in range(2))
         source_ids, target_ids = ([self.ids[number][side] for number in entry if self.ids] for side in range(2))
         more = [[lines[number] for lines in self.more_references] for number in entry]
-        return Lines(entry, sources, references, more, source_ids, target_ids)
-
-
-class PredictionBatches:
-    """Runs of lines, as text or ids. They are spooled to disk, so that all are checked first and memory stays flat."""
-
-    def __init__(self, lines: Iterable[str | list[int]]) -> None:
-        self._spool = tempfile.TemporaryFile()  # noqa: SIM115
-        self._offsets = []
-        lines = iter(lines)
-        while chunk := list(itertools.islice(lines, _PREDICTION_LINES)):
-            self._offsets.append(self._spool.tell())
-            self._spool.write(json.dumps(chunk).encode() + b"\n")
-
-    def __len__(self) -> int:
-        return len(self._offsets)
-
-    def plan(self, random: np.random.Generator) -> range:
-        return range(len(self))
-
-    def load(self, entry: int, random: np.random.Generator) -> Lines:
-        self._spool.seek(self._offsets[entry])
-        sources = json.loads(self._spool.readline())
-        numbers = [entry * _PREDICTION_LINES + offset for offset in range(len(sources))]
-        return Lines(numbers, sources) if isinstance(sources[0], str) else Lines(numbers, [], source_ids=sources)
+        return Lines(entry, sources, references, more, source_ids, target_ids, self.direction)

@@ -1,7 +1,5 @@
 """A split of a fairseq data folder: both languages' ids, perhaps in several shards."""
 
-import bisect
-import itertools
 import zlib
 from collections.abc import Sequence
 from functools import cached_property
@@ -9,24 +7,12 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from lightning_models.datamodules.transformer.batching import Joined
 from lightning_models.datamodules.transformer.corpora import Place
 from lightning_models.datamodules.transformer.indexed import IndexedFile, Numbers
 from lightning_models.datamodules.transformer.preparation import held_out_bound
 from lightning_models.errors import InputError
 from lightning_models.storage.cache import digest
-
-
-class Shards:
-    """One language's files, end to end."""
-
-    def __init__(self, files: Sequence[IndexedFile]) -> None:
-        self.files = files
-        self._firsts = [0, *itertools.accumulate(len(file.lengths) for file in files)]
-        self.lengths = files[0].lengths if len(files) == 1 else np.concatenate([file.lengths for file in files])
-
-    def __getitem__(self, number: int) -> Numbers:
-        shard = bisect.bisect_right(self._firsts, number) - 1
-        return self.files[shard][number - self._firsts[shard]]
 
 
 class BinaryCorpus:
@@ -37,13 +23,13 @@ class BinaryCorpus:
                     f"{source.index} has {len(source.lengths):,} sentences but {target.index.name} has "
                     f"{len(target.lengths):,}. Run the preprocessing again on two files of equal length."
                 )
-        self.sources, self.targets = (Shards(files) for files in zip(*shards, strict=True))
+        self.sources, self.targets = (Joined(files) for files in zip(*shards, strict=True))
         self.place, (source, target) = place, shards[0]
         self.name = f"{source.path} and {target.path.name}" + f", with {len(shards)} shards in all" * (len(shards) > 1)
 
     @property
     def digest(self) -> str:
-        return digest([file.survey for file in (*self.sources.files, *self.targets.files)])
+        return digest([file.survey for file in (*self.sources.parts, *self.targets.parts)])
 
     @property
     def is_empty(self) -> NDArray[np.bool_]:

@@ -12,11 +12,11 @@ from typing import NamedTuple
 from lightning_models.errors import InputError
 from lightning_models.storage.cache import digest, file_digest
 from lightning_models.storage.text import MAX_LINE_LENGTH, read_lines
+from lightning_models.transformer.terms import column_order
 from lightning_models.transformer.tokenizers import CONTINUES, WORD_START
 
 Pair = tuple[str, str]
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
-_COLUMN_NAMES = [("source", "target"), ("src", "tgt"), ("src", "trg")]
 _HEAD_LINES, _LEAST_MARKED = 200, 0.1
 
 
@@ -83,26 +83,19 @@ class TwoFiles(Corpus):
 class TabSeparated(Corpus):
     """A source, a tab and a target on each line. A first line that names the two columns is understood."""
 
+    is_reversed = False
+    """Whether the source is the second column, if there is no header."""
+
     def __init__(self, path: Path, languages: tuple[str, str]) -> None:
         self.path, self.languages = path, languages
         self.name, self.place = str(path), Place(path.parent, path.name.rpartition(".")[0] or path.name)
 
     @cached_property
     def digest(self) -> str:
-        return digest(file_digest(self.path), self.languages)
+        return digest(file_digest(self.path), self.languages, *["reversed"] * self.is_reversed)
 
     def _rows(self) -> Iterator[Pair]:
-        for number, line in enumerate(read_lines(self.path), 1):
-            cells = line.split("\t")
-            if not line.strip():
-                yield "", ""
-            elif len(cells) < 2 or any(cell.strip() for cell in cells[2:]):
-                raise InputError(
-                    f"{self.path}, line {number}: expected a source, one tab and a target, but found {len(cells) - 1} "
-                    "tabs. Keep just those two columns, with no tabs or line breaks inside a sentence."
-                )
-            else:
-                yield cells[0], cells[1]
+        return table_rows(read_lines(self.path), self.path)
 
     @cached_property
     def _quotes_cells(self) -> bool:
@@ -119,16 +112,33 @@ class TabSeparated(Corpus):
         rows = self._rows()
         if self._quotes_cells:
             rows = ((_unquoted(source), _unquoted(target)) for source, target in rows)
-        headers = [*_COLUMN_NAMES, (self.languages[0].lower(), self.languages[1].lower())]
-        for row in rows:  # Up to the first line with two cells, since a title may come before the header.
-            names = (row[0].strip().lower(), row[1].strip().lower())
-            if names[::-1] in headers:
-                rows = ((source, target) for target, source in rows)
-            elif names not in headers:
-                yield row
-            if all(names):
-                break
-        yield from rows
+        yield from in_order(rows, self.languages, self.is_reversed)
+
+
+def table_rows(lines: Iterable[str], name: object) -> Iterator[Pair]:
+    for number, line in enumerate(lines, 1):
+        cells = line.split("\t")
+        if not line.strip():
+            yield "", ""
+        elif len(cells) < 2 or any(cell.strip() for cell in cells[2:]):
+            raise InputError(
+                f"{name}, line {number}: expected a source, one tab and a target, but found {len(cells) - 1} "
+                "tabs. Keep just those two columns, with no tabs or line breaks inside a sentence."
+            )
+        else:
+            yield cells[0], cells[1]
+
+
+def in_order(rows: Iterator[Pair], languages: tuple[str, str], is_reversed: bool = False) -> Iterator[Pair]:
+    """Source first, and without the header."""
+    for row in rows:  # Up to the first line with two cells, since a title may come before the header.
+        if order := column_order(row, languages):
+            is_reversed = order < 0
+        else:
+            yield (row[1], row[0]) if is_reversed else row
+        if row[0].strip() and row[1].strip():
+            break
+    yield from ((source, target) for target, source in rows) if is_reversed else rows
 
 
 def _unquoted(cell: str) -> str:

@@ -3,27 +3,44 @@
 import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from lightning_models.datamodules.base import AnyPath, BaseDataModule, absolute
 from lightning_models.datamodules.loader import ResumableLoader
-from lightning_models.datamodules.transformer import builtin, layout
-from lightning_models.datamodules.transformer.batching import PredictionBatches, TokenBatches
-from lightning_models.datamodules.transformer.corpora import Corpus, InMemory, looks_split
+from lightning_models.datamodules.transformer import builtin, layout, mixing
+from lightning_models.datamodules.transformer.batching import TokenBatches
+from lightning_models.datamodules.transformer.corpora import (
+    Corpus,
+    InMemory,
+    TabSeparated,
+    in_order,
+    table_rows,
+)
 from lightning_models.datamodules.transformer.evaluation import EvaluationSet
 from lightning_models.datamodules.transformer.layout import AnyCorpus
-from lightning_models.datamodules.transformer.training import TrainingSet, training_set
+from lightning_models.datamodules.transformer.mixing import MixedBatches, TrainingCorpus
+from lightning_models.datamodules.transformer.prediction import (
+    Item,
+    OutputFormat,
+    PredictionBatches,
+    StreamLoader,
+    warning_if_split,
+    writing,
+)
+from lightning_models.datamodules.transformer.training import TrainingSet, training_sets
 from lightning_models.errors import InputError
 from lightning_models.loops import scaled_setting
-from lightning_models.reporting import say, warn
-from lightning_models.settings import check_range
-from lightning_models.storage.atomic import atomic_write
+from lightning_models.reporting import say
+from lightning_models.settings import check_range, plain
+from lightning_models.storage.cache import digest
 from lightning_models.storage.listing import SPLIT_KINDS
-from lightning_models.storage.text import decode_lines, read_lines
+from lightning_models.storage.text import read_lines
 from lightning_models.transformer import Transformer, Vocabulary
 from lightning_models.transformer.batch import Lines, Pairs
+from lightning_models.transformer.directions import NO_TAG, Direction, Directions, tag_symbol
 
 _Split = Literal["train", "val", "test"]
 _FILE_NAMES = {"train": ["train"], "val": ["valid", "val", "validation", "dev"], "test": ["test"]}
@@ -37,15 +54,20 @@ class TransformerDataModule(BaseDataModule):
             gzipped or not, or as binary files. Or one tab-separated file.
         source_lang: The ending of the source files. Null means the model's language, the binary files', or `en`.
         target_lang: The ending of the target files. Null means the model's language, the binary files', or `de`.
-        train_path: The training set: a tab-separated file, or the common start of two files' paths.
+        train_path: The training set: a tab-separated file, or the common start of two files' paths. Or a list of those.
         val_path: The validation set, likewise. With none here or in `data_dir`, part of the training set is held out.
         test_path: The test set, likewise.
+        corpora: Several training sets, each with its `path`, and perhaps a `weight`, a `tag` and languages of its own.
+        temperature: Without weights, a corpus's share is its size to the power of 1 / temperature.
+        tag: The tag to validate, test and translate with. Null means the first corpus's, and `none` no tag.
         train_subset: The name of the training set in `data_dir`, if it is not `train`.
         val_subsets: The names of validation sets in `data_dir`. Each is reported, and the first steers training.
         test_subset: The name of the test set in `data_dir`, if it is not `test`.
         report_test: Score the test set at each validation too, as `val/test/bleu`. It steers nothing.
         pre_split: Whether the sets' text is split into subwords already. Null tells by the subwords' marks.
         pre_split_input: Whether the input of `predict` is.
+        task: What `predict` does: `translate` lines, or `score` the pairs of a corpus.
+        output_format: How `predict` writes. Null means text, but JSON lines for lists or scores in a `.jsonl` file.
         train_pairs: The training set as (source, target) strings, from Python.
         val_pairs: The validation set, likewise.
         test_pairs: The test set, likewise.
@@ -60,7 +82,17 @@ class TransformerDataModule(BaseDataModule):
         num_workers: Loader processes for each device.
     """
 
-    data_dir_settings = ("download", "train_subset", "val_subsets", "test_subset", "pre_split", "report_test")
+    data_dir_settings = (
+        "download",
+        "train_subset",
+        "val_subsets",
+        "test_subset",
+        "pre_split",
+        "report_test",
+        "corpora",
+        "temperature",
+    )
+    path_lists = ("train_path",)
     build_settings = ("vocab_size",)
     in_memory = ("train_pairs", "val_pairs", "test_pairs")
 
@@ -70,15 +102,20 @@ class TransformerDataModule(BaseDataModule):
         *,
         source_lang: str | None = None,
         target_lang: str | None = None,
-        train_path: str | Path | None = None,
+        train_path: list[str] | str | Path | None = None,
         val_path: str | Path | None = None,
         test_path: str | Path | None = None,
+        corpora: Sequence[TrainingCorpus] = (),
+        temperature: float = 1.0,
+        tag: str | None = None,
         train_subset: str | None = None,
         val_subsets: Sequence[str] = (),
         test_subset: str | None = None,
         report_test: bool = False,
         pre_split: bool | None = None,
         pre_split_input: bool = False,
+        task: Literal["translate", "score"] = "translate",
+        output_format: OutputFormat | None = None,
         train_pairs: Sequence[tuple[str, str]] | None = None,
         val_pairs: Sequence[tuple[str, str]] | None = None,
         test_pairs: Sequence[tuple[str, str]] | None = None,
@@ -93,7 +130,14 @@ class TransformerDataModule(BaseDataModule):
         num_workers: int = 0,
     ) -> None:
         super().__init__(data_dir=data_dir, cache_dir=cache_dir, batch_size=batch_size, num_workers=num_workers)
-        self.source_lang, self.target_lang = source_lang, target_lang
+        self.source_lang, self.target_lang, self.tag = source_lang, target_lang, tag
+        self.task, self.output_format, self.temperature = task, output_format, temperature
+        if task not in ("translate", "score") or output_format not in (None, "text", "jsonl"):
+            raise InputError("task is translate or score, and output_format is text or jsonl. Check both.")
+        if corpora and any(other is not None for other in (train_path, train_pairs, train_subset)):
+            raise InputError("corpora names the training sets. Leave out train_path, train_pairs and train_subset.")
+        self._corpora = mixing.checked(train_path if isinstance(train_path, list | tuple) else corpora, temperature)
+        self.hparams["corpora"] = plain(self._corpora) if corpora else []
         self.report_test, self.pre_split, self.pre_split_input = report_test, pre_split, pre_split_input
         self.dataset, self.download = dataset, download
         self.vocab_size, self.max_tokens, self.max_length = vocab_size, max_tokens, max_length
@@ -102,7 +146,11 @@ class TransformerDataModule(BaseDataModule):
         check_range(self, "batch_multiple", low=1)
         if download and dataset != "multi30k":
             raise InputError("download needs a public data set to fetch. Set --data.dataset multi30k.")
-        paths = {"train": train_path, "val": val_path, "test": test_path}
+        paths = {
+            "train": None if isinstance(train_path, list | tuple) else train_path,
+            "val": val_path,
+            "test": test_path,
+        }
         lists = {"train": train_pairs, "val": val_pairs, "test": test_pairs}
         self._paths = {split: absolute(path) for split, path in paths.items() if path is not None}
         self._lists = {split: InMemory(pairs, f"{split}_pairs") for split, pairs in lists.items() if pairs is not None}
@@ -118,7 +166,7 @@ class TransformerDataModule(BaseDataModule):
                     f"{split}_subset{'s' * (split == 'val')} names what is in data_dir, so give data_dir, and neither "
                     f"{split}_path nor {split}_pairs."
                 )
-        self._training: TrainingSet | None = None
+        self._training: list[TrainingSet] = []
         self._sets: dict[str, dict[str, EvaluationSet]] = {}
 
     @property
@@ -131,8 +179,29 @@ class TransformerDataModule(BaseDataModule):
         usual = self._model and self._model.languages
         if not usual and self.data_dir is not None and (usual := layout.languages_in(self.data_dir)):
             usual = usual[::-1] if self.source_lang == usual[1] or self.target_lang == usual[0] else usual
+        first = self._corpora[0] if self._corpora else TrainingCorpus("")
         source, target = usual or ("en", "de")
-        return self.source_lang or source, self.target_lang or target
+        return self.source_lang or first.source_lang or source, self.target_lang or first.target_lang or target
+
+    def _languages_of(self, corpus: TrainingCorpus) -> layout.Languages:
+        return corpus.source_lang or self.languages[0], corpus.target_lang or self.languages[1]
+
+    def _direction_of(self, corpus: TrainingCorpus) -> Direction:
+        return Direction(*self._languages_of(corpus), corpus.tag)
+
+    @property
+    def directions(self) -> list[Direction]:
+        listed = [*map(self._direction_of, self._corpora)] or [Direction(*self.languages, self._own_tag)]
+        listed.sort(key=lambda one: (one[:2] != self.languages, self.tag is not None and one.tag != self._own_tag))
+        return list(dict.fromkeys(listed))
+
+    @property
+    def _own_tag(self) -> str | None:
+        return None if self.tag == NO_TAG else self.tag
+
+    @property
+    def asked_direction(self) -> Direction:
+        return Direction(self.source_lang, self.target_lang, self.tag)
 
     def _locate(self, split: _Split) -> AnyCorpus | None:
         is_training = split == "train"
@@ -172,7 +241,8 @@ class TransformerDataModule(BaseDataModule):
         if self.data_dir.is_file():
             return InputError(f"{self.data_dir} is taken as training data. Give the {kind} set as --data.{split}_path.")
         if not self.data_dir.exists():
-            return InputError(f"The data folder {self.data_dir} does not exist. Check --data.data_dir.")
+            several = " For several corpora, give --data.train_path a list." * self.data_dir.as_posix().endswith("]")
+            return InputError(f"The data folder {self.data_dir} does not exist. Check --data.data_dir.{several}")
         return InputError(
             f"There is no {kind} split: expected {name}.{source} and {name}.{target}, {name}.tsv, or "
             f"{name}.{source}-{target}.*.idx. Add it, give --data.{split}_subset{'s' * (split == 'val')} or "
@@ -180,21 +250,45 @@ class TransformerDataModule(BaseDataModule):
             f"{layout.describe_folder(self.data_dir)}"
         )
 
-    def _validation_corpora(self) -> dict[str, AnyCorpus]:
+    def _evaluation_set(self, corpus: AnyCorpus, direction: Direction | None = None) -> EvaluationSet:
+        direction = direction or Direction(*self.languages, self.tag)
+        one = EvaluationSet(self._recognised(corpus), (str(direction.source_lang), str(direction.target_lang)))
+        one.direction = direction
+        return one
+
+    def _validation_sets(self) -> dict[str, EvaluationSet]:
         if self.data_dir is not None and "val" in self._subsets:
             found = {name: layout.open_path(self.data_dir / name, self.languages) for name in self._subsets["val"]}
-            return {name: self._recognised(corpus) for name, corpus in found.items()}
-        corpus = self._find("val")
-        return {} if corpus is None else {"valid": corpus}
+        else:
+            found = {} if (corpus := self._locate("val")) is None else {"valid": corpus}
+        sets = {name: self._evaluation_set(corpus) for name, corpus in found.items()}
+        for one in self._corpora:
+            if one.val_path is not None:
+                direction = self._direction_of(one)
+                name = mixing.name_of(one, direction, direction[:2] == self.languages, taken=[*sets, "test"])
+                corpus = self._open(Path(one.val_path), one, "val")
+                sets[name] = self._evaluation_set(corpus, direction._replace(tag=one.tag or NO_TAG))
+        return sets
 
-    def _training_set(self) -> TrainingSet | None:
-        if self._training is None and (corpus := self._find("train")) is not None:
-            folder, hold_out = self.cache_dir / "transformer", not self._validation_corpora()
-            self._training = training_set(corpus, self.languages, folder, hold_out)
+    def _open(self, path: Path, entry: TrainingCorpus, split: _Split) -> AnyCorpus:
+        languages = self._languages_of(entry)
+        found = layout.find_split(path, _FILE_NAMES[split], languages, split == "train") if path.is_dir() else None
+        corpus = found or layout.open_path(path, languages, split == "train")
+        if isinstance(corpus, TabSeparated):  # A table without a header has its columns in the usual order.
+            corpus.is_reversed = languages == self.languages[::-1]
+        return self._recognised(corpus)
+
+    def _training_sets(self) -> list[TrainingSet]:
+        if not self._training:
+            found = [(self._open(Path(x.path), x, "train"), self._languages_of(x)) for x in self._corpora]
+            if not found and (corpus := self._find("train")) is not None:
+                found = [(corpus, self.languages)]
+            has_validation = "val" in self._subsets or any(one.val_path for one in self._corpora) or self._locate("val")
+            self._training = training_sets(found, self.cache_dir / "transformer", hold_out=not has_validation)
         return self._training
 
     def prepare(self, stage: str) -> None:
-        self._training, self._sets = None, {}
+        self._training, self._sets = [], {}
         if self.trainer is not None and scaled_setting(self.trainer) == "batch_size" and self.batch_size is None:
             raise InputError(
                 'These batches are measured in tokens. Call scale_batch_size(..., batch_arg_name="max_tokens", '
@@ -208,61 +302,73 @@ class TransformerDataModule(BaseDataModule):
             self.data_dir = self.data_dir or self.cache_dir / "multi30k"
             builtin.download_multi30k(self.data_dir)
         if stage == "fit":
-            if (training := self._training_set()) is None:
+            if not (digests := [training.check() for training in self._training_sets()]):
                 raise self._missing("train")
-            self.fingerprint = training.check()
+            self.fingerprint = digests[0] if len(digests) == 1 else digest(digests)
         if stage in ("fit", "validate"):
             self._sets["val"] = self._validation_or_held_out()
         if stage in ("fit", "test"):
             if (corpus := self._find("test")) is not None:
-                self._sets["test"] = {"test": EvaluationSet(corpus, self.languages)}
+                self._sets["test"] = {"test": self._evaluation_set(corpus)}
             elif stage == "test" or self.report_test:
                 raise self._missing("test")
         if stage == "fit" and self.report_test:
             self._sets["val"] |= self._sets["test"]
 
     def _validation_or_held_out(self) -> dict[str, EvaluationSet]:
-        if corpora := self._validation_corpora():
-            return {name: EvaluationSet(corpus, self.languages) for name, corpus in corpora.items()}
-        if (training := self._training_set()) is None:
+        if sets := self._validation_sets():
+            return sets
+        if not (training := self._training_sets()):
             raise self._missing("val")
-        return {"valid": training.held_out()}
+        held_out = training[0].held_out()
+        held_out.direction = held_out.direction._replace(
+            tag=self._corpora[0].tag or NO_TAG if self._corpora else self.tag
+        )
+        return {"valid": held_out}
 
     def learn_vocabulary(self) -> Vocabulary | None:
-        training = self._training_set()
-        return None if training is None else training.vocabulary(self.vocab_size)
+        tags = {tag_symbol(one.tag): None for one in self.directions if one.tag}
+        sets = self._training_sets()
+        return sets[0].vocabulary(self.vocab_size - len(tags), sets[1:]).with_tags(tags) if sets else None
 
     def _vocabulary(self) -> Vocabulary:
-        """The model's, wherever that came from."""
+        """The model's, wherever that came from, without its usual language tokens."""
         vocabulary = self._model.vocabulary if self._model else self.learn_vocabulary()
         if vocabulary is None:
             raise self._missing("train")
-        return vocabulary
+        return vocabulary.starting()
 
     def training_batches(self) -> TokenBatches:
-        model, training, vocabulary = self._model, self._training_set(), self._vocabulary()
-        if training is None:
+        model, sets, vocabulary = self._model, self._training_sets(), self._vocabulary()
+        if not sets:
             raise self._missing("train")
-        for one in itertools.chain.from_iterable(sets.values() for sets in self._sets.values()):
+        for one in itertools.chain.from_iterable(named.values() for named in self._sets.values()):
             one.check(vocabulary)
-        sources, targets, is_left_out = training.encode(vocabulary)
-        limits = [self.max_tokens, self.max_length, model.architecture.max_positions if model else None]
-        limit = min(filter(None, limits))
-        batches = TokenBatches(
-            sources,
-            targets,
-            max_tokens=self.max_tokens,
-            max_pairs=self.batch_size,
-            max_length=limit,
-            multiple=self.batch_multiple,
-            is_left_out=is_left_out,
+        directions = [*map(self._direction_of, self._corpora)] or self.directions
+        views = [*map(Directions(vocabulary, self.directions).vocabulary_for, directions)]
+        mixing.check_distinct(directions, views)
+        encoded = [training.encode(view) for training, view in zip(sets, views, strict=True)]
+        limit = min(
+            filter(None, [self.max_tokens, self.max_length, model.architecture.max_positions if model else None])
         )
+        limits: dict[str, Any] = {"max_tokens": self.max_tokens, "max_pairs": self.batch_size, "max_length": limit}
+        limits["multiple"] = self.batch_multiple
+        if len(sets) == 1:
+            batches = TokenBatches(*encoded[0][:2], is_left_out=encoded[0][2], **limits)
+            sizes = counts = [len(batches.kept)]
+        else:
+            batches = mixed = MixedBatches(encoded, mixing.weights(self._corpora), self.temperature, **limits)
+            sizes, counts = mixed.sizes, mixed.counts
         cure = "Split the text into sentences, or raise --data.max_tokens, --data.max_length or --model.max_positions."
-        if not len(batches):
-            raise InputError(f"Every pair in {training.name} is longer than {limit:,} tokens. {cure}")
+        if not all(sizes):
+            raise InputError(f"Every pair in {sets[sizes.index(0)].name} is longer than {limit:,} tokens. {cure}")
         if batches.too_long:
             say(f"Skipping {batches.too_long:,} training pairs that are longer than {limit:,} tokens. {cure}")
-        say(f"Training on {len(batches.kept):,} pairs from {training.name}, in {len(batches):,} batches.")
+        origin = sets[0].name if len(sets) == 1 else f"{len(sets)} corpora"
+        say(f"Training on {len(batches.kept):,} pairs from {origin}, in {len(batches):,} batches.")
+        for training, direction, size, count in zip(sets, directions, sizes, counts, strict=True) if sets[1:] else ():
+            share, times = count / sum(counts), count / size
+            say(f"  {share:.1%} from {training.name}, {direction}: {size:,} pairs, {times:.3g} times an epoch.")
         return batches
 
     def largest_batches(self) -> list[Pairs]:
@@ -275,41 +381,45 @@ class TransformerDataModule(BaseDataModule):
     def test_dataloader(self) -> ResumableLoader[Lines]:
         return self.loader(self._sets["test"]["test"].batches(self._vocabulary))
 
-    def predict_dataloader(self) -> ResumableLoader[Lines]:
-        """The lines of `predict_input` or, if that is not set, the test set's sources."""
-        lines: Iterable[str | list[int]]
-        if self.predict_input is not None:
-            path = Path(self.predict_input)
-            text = decode_lines(sys.stdin.buffer, "Standard input") if self.predict_input == "-" else read_lines(path)
-            lines = self._sources(text)
-        elif (corpus := self._find("test")) is not None:
-            test = EvaluationSet(corpus, self.languages).batches(self._vocabulary)
-            lines = [source for source, _ in test.ids] or [source for source, _ in test.pairs]
-        else:
-            raise InputError("There is nothing to translate. Set the datamodule's predict_input to a text file.")
-        loader = self.loader(PredictionBatches(lines))
+    def predict_dataloader(self) -> ResumableLoader[Lines] | StreamLoader:
+        """The lines or pairs of `predict_input` or, if that is not set, of the test set."""
+        wanted = "score" if self.task == "score" else "nbest" if self.output_format == "jsonl" else "text"
+        like, path = Lines([], [], direction=self.asked_direction, wanted=wanted), Path(self.predict_input or "")  # type: ignore[arg-type]
+        if self.predict_input == "-":
+            return StreamLoader(lambda: nullcontext(sys.stdin.buffer), "Standard input", self._parse, like)
+        if (path.is_fifo() or path.is_char_device()) and path.suffix != ".gz":
+            if self.trainer is not None and self.trainer.world_size > 1:
+                raise InputError(f"The pipe {path} cannot feed several devices. Give a file, or --trainer.devices 1.")
+            return StreamLoader(partial(path.open, "rb"), str(path), self._parse, like)
+        loader = self.loader(PredictionBatches(self._stored_items(), like))
         loader.num_workers = 0  # Workers would share the spool's file position.
         return loader
 
-    def _sources(self, lines: Iterator[str]) -> Iterable[str | list[int]]:
-        if self.pre_split_input:
-            vocabulary = self._vocabulary()
-            return (vocabulary.encode([line], "source", pre_split=True)[0] for line in lines)
-        if looks_split(head := list(itertools.islice(lines, 100))):
-            warn(
-                "The input is taken as raw text, but looks split into subwords. If so, set --data.pre_split_input true."
+    def _stored_items(self) -> Iterable[Item]:
+        if self.predict_input is None:
+            if (corpus := self._find("test")) is None:
+                raise InputError("There is nothing to translate. Set the datamodule's predict_input to a text file.")
+            test = self._evaluation_set(corpus).batches(self._vocabulary)
+            return test.pairs if self.task == "score" else [pair[0] for pair in test.ids or test.pairs]
+        if self.task == "translate":
+            return self._parse(read_lines(Path(self.predict_input)))
+        corpus = self._recognised(layout.open_path(Path(self.predict_input), self.languages))
+        if not isinstance(corpus, Corpus) or corpus.pre_split:
+            raise InputError(
+                f"Pairs are scored as raw text, and {corpus.name} is split into subwords. Give the raw one."
             )
-        return itertools.chain(head, lines)
+        return corpus
 
-    @contextmanager
-    def prediction_writer(self, output: AnyPath) -> Iterator[Callable[[list[str]], object]]:
-        with nullcontext(sys.stdout.buffer) if output == "-" else atomic_write(Path(output)) as stream:
+    def _parse(self, lines: Iterator[str]) -> Iterator[Item]:
+        if self.task == "score":
+            return in_order(table_rows(lines, "The input"), self.languages)
+        if not self.pre_split_input:
+            return warning_if_split(lines)
+        vocabulary = self._vocabulary()
+        return (vocabulary.encode([line], "source", pre_split=True)[0] for line in lines)
 
-            def write(lines: list[str]) -> None:
-                stream.writelines(f"{line}\n".encode() for line in lines)
-                stream.flush()
-
-            yield write
+    def prediction_writer(self, output: AnyPath) -> AbstractContextManager[Callable[[list[Any]], object]]:
+        return writing(output, self.output_format)
 
     @property
     def batch_budget(self) -> tuple[int, str]:

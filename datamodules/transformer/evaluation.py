@@ -11,6 +11,7 @@ from lightning_models.datamodules.transformer.layout import Languages
 from lightning_models.errors import InputError
 from lightning_models.reporting import say, warn
 from lightning_models.storage.text import read_lines
+from lightning_models.transformer.directions import Direction
 from lightning_models.transformer.vocabulary import EOS, SIDES, UNK, Vocabulary
 
 _UNKNOWN_IN_REFERENCE = "UNKNOWNWORD"  # A translation's `<unk>` must not count as a match.
@@ -22,6 +23,7 @@ class EvaluationSet:
 
     def __init__(self, corpus: Corpus | BinaryCorpus, languages: Languages, held_out: Sequence[int] = ()) -> None:
         self._corpus, self._languages = corpus, languages
+        self.direction = Direction(*languages)
         self._text = list(corpus) if isinstance(corpus, Corpus) else []
         self._ids: list[tuple[list[int], list[int]]] = []
         if isinstance(corpus, BinaryCorpus):
@@ -60,6 +62,7 @@ class EvaluationSet:
         """Made once: a set serves one stage, and by its first batch the model has its vocabulary."""
         if self._batches is None:
             self._batches = self._make_batches(None if self._is_raw else get_vocabulary())
+            self._batches.direction = self.direction
         return self._batches
 
     def _make_batches(self, vocabulary: Vocabulary | None) -> EvaluationBatches:

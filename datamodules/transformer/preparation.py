@@ -4,7 +4,7 @@ import itertools
 import json
 import zlib
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -20,7 +20,7 @@ from lightning_models.storage.cache import cached_folder, digest
 from lightning_models.transformer.subwords import learn_subwords
 from lightning_models.transformer.vocabulary import SIDES, UNK, Vocabulary, normalize
 
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 1000
 _SAMPLE_CHARACTERS = 20_000_000  # Bounds the time and memory of learning a vocabulary.
 _ENCODING_CHUNK = 5000
@@ -71,13 +71,21 @@ class Sentences:
 
 
 class TrainingText:
-    """A training corpus without its empty pairs and, if `hold_out` is set, without its validation pairs."""
+    """A training corpus without its empty pairs and, if `hold_out` is set, without its validation pairs.
 
-    def __init__(self, corpus: Corpus, cache_dir: Path, hold_out: bool) -> None:
+    Nor has it pairs with one of the `excluded` sentences on either side: those are another corpus's validation pairs.
+    """
+
+    def __init__(self, corpus: Corpus, cache_dir: Path, hold_out: bool, excluded: Iterable[str] = ()) -> None:
         self.corpus, self._cache_dir, self._hold_out = corpus, cache_dir, hold_out
+        self._excluded = {normalize(sentence, "source") for sentence in excluded}
+
+    @property
+    def key(self) -> str:
+        return digest(_CACHE_VERSION, self.corpus.digest, self._hold_out, sorted(self._excluded))
 
     def _folder(self, step: str, *inputs: object) -> Path:
-        return self._cache_dir / f"{step}-{digest(_CACHE_VERSION, self.corpus.digest, self._hold_out, *inputs)}"
+        return self._cache_dir / f"{step}-{digest(self.key, *inputs)}"
 
     def _read(self, description: str, total: int | None = None) -> Iterator[Pair]:
         yield from progress_bar(description, total, "pairs", iterable=iter(self.corpus))
@@ -111,21 +119,24 @@ class TrainingText:
     def _pairs(self, description: str) -> Iterator[Pair]:
         below = self.survey.held_out_below
         for pair in self._read(description, self.survey.usable + self.survey.empty):
-            if not _is_empty(pair) and not (below and _source_hash(pair[0]) < below):
+            is_excluded = self._excluded and any(normalize(side, "source") in self._excluded for side in pair)
+            if not (_is_empty(pair) or is_excluded or (below and _source_hash(pair[0]) < below)):
                 yield pair
 
-    def learn_vocabulary(self, size: int) -> Vocabulary:
-        """One vocabulary for both languages, from an even sample of the pairs."""
+    def learn_vocabulary(self, size: int, others: Sequence["TrainingText"] = ()) -> Vocabulary:
+        """One vocabulary for all languages, from an even sample of these pairs and of the `others`."""
 
         def build(folder: Path) -> None:
-            stride = self.survey.characters // _SAMPLE_CHARACTERS + 1
-            sample = itertools.islice(self._pairs("Sampling for the vocabulary"), 0, None, stride)
-            sentences = [normalize(text, side) for pair in sample for text, side in zip(pair, SIDES, strict=True)]
+            sentences = []
+            for text in (self, *others):
+                stride = text.survey.characters * (len(others) + 1) // _SAMPLE_CHARACTERS + 1
+                for pair in itertools.islice(text._pairs("Sampling for the vocabulary"), 0, None, stride):
+                    sentences += [normalize(x, side, cleans_text=True) for x, side in zip(pair, SIDES, strict=True)]
             say(f"Learning up to {size:,} subwords from {len(sentences):,} sentences.")
             (folder / "sentencepiece.model").write_bytes(learn_subwords(sentences, size))
 
-        folder = cached_folder(self._folder("vocabulary", size), build)
-        return Vocabulary.from_sentencepiece((folder / "sentencepiece.model").read_bytes())
+        folder = cached_folder(self._folder("vocabulary", size, *(text.key for text in others)), build)
+        return Vocabulary.from_sentencepiece((folder / "sentencepiece.model").read_bytes(), cleans_text=True)
 
     def encode(self, vocabulary: Vocabulary) -> tuple[Sentences, Sentences, int]:
         """The sources, the targets, and how many of their tokens are unknown to `vocabulary`."""
@@ -142,8 +153,10 @@ class TrainingText:
                     for ending, values in (("ids", ids), ("lengths", np.array([*map(len, sentences)], dtype=np.int32))):
                         with (folder / f"{side}.{ending}").open("ab") as stream:
                             stream.write(values.tobytes())
+            if not (folder / "source.ids").exists():
+                raise InputError(f"Every pair in {self.corpus.name} is held out for validation. Give a validation set.")
             (folder / "unknown").write_text(str(unknown))
 
-        folder = cached_folder(self._folder("ids", vocabulary.digest, self.corpus.pre_split), build)
+        folder = cached_folder(self._folder("ids", vocabulary.digest, vocabulary.starts, self.corpus.pre_split), build)
         unknown = int((folder / "unknown").read_text())
         return Sentences(folder, "source", dtype), Sentences(folder, "target", dtype), unknown

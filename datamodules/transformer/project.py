@@ -9,7 +9,7 @@ from lightning_models.datamodules.transformer.layout import Languages, has_dicti
 from lightning_models.errors import InputError
 from lightning_models.storage.listing import subfolders
 from lightning_models.transformer.fairseq_vocabulary import find_dictionary, read_dictionary, with_tokenizer
-from lightning_models.transformer.vocabulary import SIDES, Vocabulary
+from lightning_models.transformer.vocabulary import SIDES, SPECIAL_SYMBOLS, Vocabulary
 
 
 def _root(folder: Path) -> Path:
@@ -33,6 +33,8 @@ def check_ids(corpus: BinaryCorpus, vocabulary: Vocabulary, languages: Languages
     """Refuse ids that mean something else to this vocabulary, or nothing."""
     for side, language, shards in zip(SIDES, languages, (corpus.sources, corpus.targets), strict=True):
         path, known = find_dictionary([_root(corpus.place.folder)], language), vocabulary.symbols(side)
+        tags = {*vocabulary.control_symbols} - {*SPECIAL_SYMBOLS}  # They come after the dictionary's symbols.
+        known = [symbol for symbol in known if symbol not in tags]
         if path is not None and (symbols := read_dictionary(path)) != known:
             pairs = enumerate(zip(symbols, known, strict=False))
             first = next((index for index, (one, other) in pairs if one != other), min(len(symbols), len(known)))
@@ -41,7 +43,7 @@ def check_ids(corpus: BinaryCorpus, vocabulary: Vocabulary, languages: Languages
                 "the model's dictionaries, import the model again with this folder as its data_dir or, when "
                 "fine-tuning, set --model.new_vocabulary true."
             )
-        for file in shards.files:
+        for file in shards.parts:
             file.check_ids(len(known))
 
 

@@ -18,7 +18,7 @@ from lightning_models.callbacks.samples import SampleWriter
 from lightning_models.cli.sources import Sources
 from lightning_models.cli.stored import RUN_OPTIONS
 from lightning_models.errors import InputError
-from lightning_models.framework import Callback, Checkpoint, LightningModule
+from lightning_models.framework import Callback, Checkpoint, LightningModule, Trainer
 from lightning_models.settings import as_list
 from lightning_models.storage.remote import require_local
 
@@ -28,9 +28,11 @@ _PROFILE_WARMUP = 3
 class _ExitOnSigterm(Callback):
     """Outside training, Lightning notes SIGTERM and carries on to the end."""
 
-    def _arm(self, *_: object) -> None:
+    def _arm(self, trainer: Trainer, *_: object) -> None:
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        if trainer.received_sigterm:
+            sys.exit(128 + signal.SIGTERM)
 
     on_validation_start = on_test_start = on_predict_start = _arm  # type: ignore[assignment]
 

@@ -14,6 +14,7 @@ from lightning_models.errors import InputError
 from lightning_models.metrics.base import Ids, ItemMetric
 from lightning_models.reporting import warn
 from lightning_models.settings import suggest
+from lightning_models.text import without_invisibles
 
 # Languages that are written without spaces, or that sacreBLEU treats specially, by ISO 639-1 and 639-3 code.
 _TOKENIZERS = {
@@ -57,7 +58,8 @@ class _CorpusScore(ItemMetric):
         """Raw translations, and for each its reference or several. Further references that are blank are left out."""
         if isinstance(preds, str) or isinstance(target, str):
             raise InputError(f"{type(self).__name__}.update takes lists of sentences. Put a single one in a list.")
-        listed = ([lines] if isinstance(lines, str) else lines for lines in target)
+        preds = [without_invisibles(line) for line in preds]
+        listed = (map(without_invisibles, [lines] if isinstance(lines, str) else lines) for lines in target)
         references = ([first, *(line if line.strip() else None for line in more)] for first, *more in listed)
         self._add(ids, np.fromiter(preds, object), np.fromiter(references, object))
 

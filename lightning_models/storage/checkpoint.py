@@ -24,15 +24,15 @@ from lightning_models.framework import (
     load_hparams_from_yaml,
 )
 from lightning_models.storage.atomic import atomic_write
+from lightning_models.storage.migrations import FORMAT_VERSION, migrate
 from lightning_models.storage.remote import AnyLocation, local_copy, locate, reaching
 from lightning_models.storage.safe_tensors import read_safetensors
 
-FORMAT_VERSION = 1
 RECORD = "lightning_models"  # The key of all that we add to Lightning's checkpoint.
 RUN_SETTINGS = "settings"  # And the key in that, under which `fit` stores the rest of its config.
 TRAINING_WEIGHTS = "training_state_dict"  # The weights being trained, when `state_dict` holds their average.
 SHARED_WEIGHTS = "model.safetensors"  # The model in a folder that is exported for sharing.
-_OTHER_FILES = ("init_from", "ensemble")
+_OTHER_FILES = ("init_from", "ensemble", "glossary")
 Source = AnyLocation | IO[bytes]
 _HARMLESS_TYPES: list[Any] = [argparse.Namespace, PosixPath, WindowsPath]  # Other people's hyperparameters hold them.
 
@@ -173,6 +173,7 @@ def read_checkpoint(source: Source, model: str | None = None, devices: list[str]
     """Read one of our checkpoints onto the CPU."""
     checkpoint = read_tensors(source, devices)
     check_record(checkpoint, name_of(source), model)
+    migrate(checkpoint, checkpoint[RECORD])
     for name in _OTHER_FILES if "model" in checkpoint[RECORD] else ():
         if checkpoint["hyper_parameters"].get(name):  # We never store one. It would have us fetch a URL of its choice.
             del checkpoint["hyper_parameters"][name]

@@ -5,7 +5,7 @@ import gzip
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import Protocol
 
 from lightning_models.errors import InputError
 
@@ -25,7 +25,11 @@ def read_lines(path: Path) -> Iterator[str]:
         raise InputError(f"{path} is not a whole gzip file ({error}). Copy or compress it again.") from None
 
 
-def decode_lines(stream: IO[bytes] | gzip.GzipFile, name: str) -> Iterator[str]:
+class _Readable(Protocol):
+    def readline(self, limit: int, /) -> bytes: ...
+
+
+def decode_lines(stream: _Readable, name: str) -> Iterator[str]:
     """Lines without their endings or a byte-order mark. Only a line feed ends a line."""
     number = 0
     while raw := stream.readline(_MAX_LINE_BYTES):

@@ -21,6 +21,7 @@ from lightning_models.storage.checkpoint import (
     check_record,
     stored_class,
 )
+from lightning_models.storage.migrations import migrate
 from lightning_models.storage.remote import AnyLocation, full_name, locate
 from lightning_models.training.checks import FINE_TUNE_HINT
 from lightning_models.training.fine_tuning import RowNames, StartingWeights
@@ -214,6 +215,7 @@ class NetworkModule(BaseModule, Generic[_Architecture]):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         origin = (self.attached_trainer and self.trainer.ckpt_path) or "The checkpoint"
         check_record(checkpoint, origin, self.name)
+        migrate(checkpoint, checkpoint[RECORD])
         self.restore_network(checkpoint[RECORD], origin)
         if self.attached_trainer is not None and self.strict_loading:
             check_fit(self, checkpoint["state_dict"], origin, stored_class(checkpoint[RECORD]))

@@ -8,10 +8,10 @@ from typing import Any
 import yaml
 
 from lightning_models.errors import InputError
-from lightning_models.extras import require
 from lightning_models.settings import flatten
 from lightning_models.storage.atomic import atomic_folder, write_text
 from lightning_models.storage.checkpoint import RECORD, SHARED_WEIGHTS, stored_class
+from lightning_models.storage.hub import ModelFiles, is_repository_name
 from lightning_models.storage.remote import AnyLocation, Location, is_url, locate
 from lightning_models.storage.safe_tensors import write_safetensors
 from lightning_models.training.provenance import Provenance, predict_command, without_paths
@@ -70,12 +70,6 @@ def find_shared(source: AnyLocation, **hub_options: Any) -> AnyLocation:
     """A folder or URL as it is, or else the weights of that repository, downloaded into the Hub's cache."""
     if not isinstance(source, str) or is_url(source) or locate(source).exists():
         return source
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source):
+    if not is_repository_name(source):
         raise InputError(f"There is no folder {source}. Check the path, or give a repository as USER/NAME.")
-    hub = require("huggingface_hub", "hub", f"There is no folder {source}, and loading a repository")
-    try:
-        return str(hub.hf_hub_download(source, SHARED_WEIGHTS, **hub_options))
-    except (OSError, ValueError, hub.errors.EntryNotFoundError) as error:
-        raise InputError(
-            f"{source} is neither a folder here nor a repository with a {SHARED_WEIGHTS} that can be reached: {error}"
-        ) from error
+    return str(ModelFiles(source, **hub_options).get(SHARED_WEIGHTS))

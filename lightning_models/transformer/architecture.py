@@ -1,6 +1,6 @@
 """The sizes and variants of the network, and the originals' named presets."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from lightning_models.errors import InputError
@@ -9,7 +9,7 @@ from lightning_models.settings import check_choices, check_range
 Norm = Literal["post", "pre"]
 FinalNorm = Literal["both", "encoder", "decoder", "none"]
 Tying = Literal["none", "decoder", "all"]
-Positions = Literal["sinusoidal", "learned"]
+Positions = Literal["sinusoidal", "learned", "marian"]
 Preset = Literal[
     "transformer",
     "transformer_wmt_en_de",
@@ -19,6 +19,33 @@ Preset = Literal[
     "transformer_wmt_en_de_big",
     "transformer_wmt_en_de_big_t2t",
 ]
+
+
+@dataclass(frozen=True)
+class Variant:
+    """Where published models depart from the paper. Importing one sets these.
+
+    Args:
+        activation: The function inside the feed-forward blocks.
+        scale_embedding: Multiply token vectors by the root of their width.
+        output_bias: Add a bias to the logits.
+        start_token: Whose vector the decoder starts from. Marian's is `pad`.
+        decoder_dim: The decoder's width, if it is not `dim`.
+        decoder_ffn_dim: The decoder's inner width, if it is not `ffn_dim`.
+        decoder_heads: The decoder's attention heads, if they are not `heads`.
+    """
+
+    activation: Literal["relu", "gelu", "gelu_tanh", "swish"] = "relu"
+    scale_embedding: bool = True
+    output_bias: bool = False
+    start_token: Literal["eos", "bos", "pad"] = "eos"
+    decoder_dim: int | None = None
+    decoder_ffn_dim: int | None = None
+    decoder_heads: int | None = None
+
+    def __post_init__(self) -> None:
+        check_choices(self)
+        check_range(self, "decoder_dim", "decoder_ffn_dim", "decoder_heads", low=1)
 
 
 @dataclass(frozen=True)
@@ -39,6 +66,7 @@ class Architecture:
     positions: Positions = "sinusoidal"
     max_positions: int = 1024
     attention_bias: bool = True
+    variant: Variant = field(default_factory=Variant)
 
     def __post_init__(self) -> None:
         check_choices(self)
@@ -49,6 +77,17 @@ class Architecture:
             raise InputError("final_norm is for norm 'pre', since after 'post' no stack has one. Leave it out.")
         if self.dim % self.heads:
             raise InputError(f"dim ({self.dim}) must be a multiple of heads ({self.heads}). Change one of them.")
+        dim, heads = self.variant.decoder_dim or self.dim, self.variant.decoder_heads or self.heads
+        if dim % heads:
+            raise InputError(f"The decoder's width ({dim}) must be a multiple of its heads ({heads}). Change one.")
+        if dim != self.dim and self.tie_embeddings == "all":
+            raise InputError("tie_embeddings 'all' needs one width, but variant.decoder_dim differs. Use 'decoder'.")
+
+    def of_decoder(self) -> "Architecture":
+        """With the decoder's sizes in place of the encoder's."""
+        own = self.variant
+        sizes: dict[str, Any] = {"dim": own.decoder_dim, "ffn_dim": own.decoder_ffn_dim, "heads": own.decoder_heads}
+        return replace(self, **{name: size for name, size in sizes.items() if size is not None})
 
     @classmethod
     def from_preset(cls, preset: Preset, **changes: Any) -> "Architecture":

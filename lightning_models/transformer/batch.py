@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from itertools import chain
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -11,6 +12,8 @@ from torch import Tensor
 
 from lightning_models import kernels
 from lightning_models.errors import InputError
+from lightning_models.text import as_it_looks
+from lightning_models.transformer.directions import Direction
 from lightning_models.transformer.tokenizers import Side
 from lightning_models.transformer.vocabulary import EOS, PAD, Vocabulary
 
@@ -81,11 +84,25 @@ class Lines:
     """For each line."""
     source_ids: list[list[int]] = field(default_factory=list)
     target_ids: list[list[int]] = field(default_factory=list)
+    direction: Direction = field(default_factory=Direction)
+    wanted: Literal["text", "nbest", "score"] = "text"
+    """What `predict_step` gives for each line: a translation, a list of them with scores, or the pair's score."""
 
     @property
     def all_references(self) -> list[list[str]]:
         more = self.more_references or [[]] * len(self.references)
         return [[first, *others] for first, others in zip(self.references, more, strict=True)]
+
+    def ids_in(self, vocabulary: Vocabulary) -> tuple[list[list[int]], list[list[int]]]:
+        """The sources and the references, each with its language token or tag."""
+        sources = self.source_ids or vocabulary.encode(
+            [vocabulary.in_known_characters(as_it_looks(line)) for line in self.sources], "source"
+        )
+        targets = self.target_ids or vocabulary.encode(self.references, "target")
+        return (
+            [[*chain(*vocabulary.split_start(ids, "source"))] for ids in sources],
+            [[*chain(*vocabulary.split_start(ids, "target"))] for ids in targets],
+        )
 
     @classmethod
     def of(cls, pairs: Pairs, numbers: list[int], vocabulary: Vocabulary) -> "Lines":
@@ -108,3 +125,16 @@ class ParallelData(Protocol):
 
     def largest_batches(self) -> list[Pairs]:
         """Batches that need as much memory as any in training."""
+
+
+@runtime_checkable
+class DirectedData(Protocol):
+    """What a datamodule with tags or several directions tells the model besides."""
+
+    @property
+    def directions(self) -> list[Direction]:
+        """Those of training, the usual one first."""
+
+    @property
+    def asked_direction(self) -> Direction:
+        """That of prediction, as far as the user has given it."""

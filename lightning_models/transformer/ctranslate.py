@@ -10,7 +10,11 @@ from torch import Tensor, nn
 from lightning_models.extras import require
 from lightning_models.transformer.decoding import Search
 from lightning_models.transformer.network import Decoder, Encoder, TransformerNetwork
-from lightning_models.transformer.vocabulary import EOS, PAD, SPECIAL_SYMBOLS, Vocabulary
+from lightning_models.transformer.vocabulary import BOS, EOS, PAD, SPECIAL_SYMBOLS, Vocabulary
+
+_ACTIVATIONS = {"relu": "RELU", "gelu": "GELU", "gelu_tanh": "GELUTanh", "swish": "SWISH"}
+_STARTS = {"eos": EOS, "bos": BOS, "pad": PAD}
+_NEVER = -1e4
 
 
 def _array(tensor: Tensor) -> Any:
@@ -28,9 +32,12 @@ def _fill_norm(spec: Any, norm: nn.LayerNorm) -> None:
     spec.gamma, spec.beta = _array(norm.weight), _array(norm.bias)
 
 
-def _stack(kind: Any, stack: Encoder | Decoder, network: TransformerNetwork) -> Any:
-    sizes, has_norm = network.architecture, isinstance(stack.norm, nn.LayerNorm)
-    spec = kind(len(stack.layers), sizes.heads, pre_norm=sizes.norm == "pre", no_final_norm=not has_norm)
+def _stack(specs: Any, stack: Encoder | Decoder) -> Any:
+    sizes, has_norm = stack.architecture, isinstance(stack.norm, nn.LayerNorm)
+    activation = getattr(specs.Activation, _ACTIVATIONS[sizes.variant.activation])
+    kind = specs.TransformerEncoderSpec if isinstance(stack, Encoder) else specs.TransformerDecoderSpec
+    spec = kind(len(stack.layers), sizes.heads, sizes.norm == "pre", no_final_norm=not has_norm, activation=activation)
+    spec.scale_embeddings = sizes.variant.scale_embedding
     embeddings = spec.embeddings[0] if isinstance(stack, Encoder) else spec.embeddings
     embeddings.weight = _array(stack.embedding.tokens.weight)
     spec.position_encodings.encodings = _array(stack.embedding.positions[PAD + 1 :])
@@ -51,22 +58,36 @@ def _stack(kind: Any, stack: Encoder | Decoder, network: TransformerNetwork) -> 
     return spec
 
 
+def _tokenizer_files(vocabulary: Vocabulary) -> dict[str, bytes | str]:
+    files = {
+        "source.spm" if vocabulary.target_sentencepiece else "sentencepiece.model": vocabulary.sentencepiece,
+        "target.spm": vocabulary.target_sentencepiece,
+        "tokenizer.json": vocabulary.tokenizer_json,
+        "bpe.codes": vocabulary.bpe_codes and vocabulary.bpe_codes + "\n",
+    }
+    return {name: contents for name, contents in files.items() if contents}
+
+
 def write_ctranslate2(network: TransformerNetwork, vocabulary: Vocabulary, search: Search, folder: Path) -> None:
     """Fill `folder` with the model, its tokenizer's files, and `settings.json` with how to use both."""
     specs = require("ctranslate2.specs", "ctranslate2")
-    decoder = _stack(specs.TransformerDecoderSpec, network.decoder, network)
+    decoder, variant = _stack(specs, network.decoder), network.architecture.variant
     _fill_linears([decoder.projection], network.output)
-    spec = specs.TransformerSpec(_stack(specs.TransformerEncoderSpec, network.encoder, network), decoder)
+    if variant.output_bias:  # Marian's `<pad>` starts every translation, and is not to come again.
+        decoder.projection.bias = decoder.projection.bias.copy()
+        decoder.projection.bias[PAD] = _NEVER
+    spec = specs.TransformerSpec(_stack(specs, network.encoder), decoder)
     spec.register_source_vocabulary(vocabulary.source_symbols)
     spec.register_target_vocabulary(vocabulary.target_symbols)
-    spec.config.add_source_eos, spec.config.decoder_start_token = True, SPECIAL_SYMBOLS[EOS]
+    spec.config.add_source_eos, spec.config.decoder_start_token = True, SPECIAL_SYMBOLS[_STARTS[variant.start_token]]
     spec.validate()
     spec.optimize()
     spec.save(str(folder))
-    if vocabulary.sentencepiece is not None:
-        (folder / "sentencepiece.model").write_bytes(vocabulary.sentencepiece)
-    if vocabulary.bpe_codes is not None:
-        (folder / "bpe.codes").write_text(vocabulary.bpe_codes + "\n", encoding="utf-8")
+    for name, contents in _tokenizer_files(vocabulary).items():
+        (folder / name).write_bytes(contents.encode() if isinstance(contents, str) else contents)
     options = {"beam_size": search.beam, "length_penalty": 0 if search.unnormalized else search.lenpen}
-    settings = {"translate_batch": options, "moses": vocabulary.moses and asdict(vocabulary.moses)}
+    options |= {"no_repeat_ngram_size": search.no_repeat_ngram_size} if search.no_repeat_ngram_size else {}
+    settings: dict[str, Any] = {"translate_batch": options, "moses": vocabulary.moses and asdict(vocabulary.moses)}
+    for side, ids in vocabulary.starts.items():
+        settings |= {f"{side}_prefix": [vocabulary.symbols(side)[index] for index in ids]} if ids else {}
     (folder / "settings.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")

@@ -2,17 +2,37 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from lightning_models.errors import InputError
-from lightning_models.settings import check_range
+from lightning_models.settings import check_choices, check_range
 from lightning_models.transformer.network import TransformerNetwork
 from lightning_models.transformer.vocabulary import BOS, EOS, PAD, UNK
 
 DAMAGED = "The model gives no finite probabilities, so its weights are damaged. Use another checkpoint."
+
+
+@dataclass(frozen=True)
+class BeamRules:
+    """Where programs differ in their beam search. Importing a model of Transformers sets its own rules.
+
+    Args:
+        stop: `fairseq` and `early` stop once `beam` hypotheses have ended; `early` keeps the best of that last step's.
+            `heuristic` goes on while a live hypothesis, scored as it stands, beats the worst of them.
+        at_limit: At the length limit `</s>` is `scored` like any token, or `forced` at no cost, or the text is `cut`.
+        renormalize: Share the probability of banned tokens among the others.
+    """
+
+    stop: Literal["fairseq", "early", "heuristic"] = "fairseq"
+    at_limit: Literal["scored", "forced", "cut"] = "scored"
+    renormalize: bool = False
+
+    def __post_init__(self) -> None:
+        check_choices(self)
 
 
 @dataclass(frozen=True)
@@ -32,17 +52,23 @@ class Search:
     sampling_topk: int | None = None
     sampling_temperature: float = 1.0
     sampling_seed: int = 0
+    sampling_topp: float = 1.0
+    no_repeat_ngram_size: int = 0
+    beam_rules: BeamRules = field(default_factory=BeamRules)
 
     def __post_init__(self) -> None:
         check_range(self, "beam", "nbest", low=1, below=1025)
-        check_range(self, "min_len", "max_len_a", "max_len_b", "sampling_seed", low=0)
+        check_range(self, "min_len", "max_len_a", "max_len_b", "sampling_seed", "no_repeat_ngram_size", low=0)
         check_range(self, "lenpen", low=-10, below=10)
         check_range(self, "sampling_topk", low=1)
         check_range(self, "sampling_temperature", low=1e-6)
         if self.nbest > self.beam:
             raise InputError(f"nbest ({self.nbest}) cannot exceed beam ({self.beam}). Widen the beam.")
-        if not self.sampling and (self.sampling_topk or self.sampling_temperature != 1 or self.sampling_seed):
-            raise InputError("sampling_topk, sampling_temperature and sampling_seed need sampling. Set it to true.")
+        if isinstance(self.sampling_topp, str) or not 0 < self.sampling_topp <= 1:
+            raise InputError(f"sampling_topp must be above 0 and at most 1, but it is {self.sampling_topp!r}.")
+        for name in ("sampling_topk", "sampling_topp", "sampling_temperature", "sampling_seed"):
+            if not self.sampling and getattr(self, name) != getattr(Search, name):
+                raise InputError(f"{name} needs sampling. Set it to true.")
         if self.sampling and self.no_early_stop:
             raise InputError("no_early_stop is for beam search, and sampling replaces that. Turn one of them off.")
 
@@ -64,6 +90,13 @@ def best_first(found: list[Hypothesis], count: int) -> list[Hypothesis]:
     return sorted(found, key=lambda hypothesis: -hypothesis.score)[:count]
 
 
+def _ban_repeats(log_probs: Tensor, tokens: Tensor, size: int) -> None:
+    """In [rows, ids], rule out what would repeat `size` of a row's `tokens` [rows, length]."""
+    earlier = tokens.unfold(1, size, 1)  # [rows, places, size]
+    matches = (earlier[:, :, :-1] == tokens[:, None, tokens.shape[1] - size + 1 :]).all(2)
+    log_probs.scatter_(1, earlier[:, :, -1].masked_fill(~matches, PAD), -math.inf)
+
+
 class Decoding:
     """A batch of sources [sentences, length] being decoded by one network, or by the mean of several."""
 
@@ -73,30 +106,38 @@ class Decoding:
         source: Tensor,
         search: Search,
         prefixes: Sequence[Sequence[int]] | None = None,
+        *,
+        given: int = 0,
+        room: Sequence[int] | None = None,
     ) -> None:
-        self.networks, self.source, self.search = networks, source, search
+        """The first `given` tokens of each prefix cost nothing. `room` lengthens each sentence's limit."""
+        self.networks, self.source, self.search, self.given = networks, source, search, given
         self.prefixes = prefixes or [()] * len(source)
         longest = min(network.architecture.max_positions for network in networks) - 1
+        sizes = zip((source != PAD).sum(1).tolist(), self.prefixes, room or [0] * len(source), strict=True)
         self.limits = [
-            min(max(int(search.max_len_a * length + search.max_len_b), len(prefix)), longest)
-            for length, prefix in zip((source != PAD).sum(1).tolist(), self.prefixes, strict=True)
+            min(max(int(search.max_len_a * length + search.max_len_b), len(prefix)) + more, longest)
+            for length, prefix, more in sizes
         ]
         """The step at which each sentence must end."""
         self.live = list(range(len(source)))
         """The sentences that are still in the batch."""
         self._states = [network.start(source) for network in networks]
 
-    def log_probabilities(self, latest: Tensor, step: int) -> Tensor:
-        """From each hypothesis's `latest` token [rows, 1] to [live sentences, hypotheses, ids]."""
-        pairs = zip(self.networks, self._states, strict=True)
-        logits = (network.output(network.decoder(latest, state)).float() for network, state in pairs)
+    def log_probabilities(self, tokens: Tensor) -> Tensor:
+        """From the hypotheses so far, `</s>` first [rows, step + 1], to [live sentences, hypotheses, ids]."""
+        pairs, step = zip(self.networks, self._states, strict=True), tokens.shape[1] - 1
+        logits = (network.output(network.decoder(tokens[:, -1:], state)).float() for network, state in pairs)
         log_probs, *others = (torch.log_softmax(values, 2, out=values) for values in logits)
         if others:
             log_probs = torch.stack([log_probs, *others]).logsumexp(0) - math.log(len(self.networks))
-        return self._constrained(log_probs.view(len(self.live), -1, log_probs.shape[2]), step)
+        log_probs = self._with_bans(log_probs.view(len(self.live), -1, log_probs.shape[2]), tokens, step)
+        if self.search.beam_rules.renormalize:
+            log_probs -= log_probs.logsumexp(2, keepdim=True).nan_to_num_(neginf=0)
+        return log_probs
 
-    def _constrained(self, log_probs: Tensor, step: int) -> Tensor:
-        """Apply bans and penalties in place. A prefix or the limit overrides `min_len`; nothing is renormalised."""
+    def _with_bans(self, log_probs: Tensor, tokens: Tensor, step: int) -> Tensor:
+        """Apply bans and penalties in place. A prefix or the limit overrides them."""
         search, forced = self.search, {}
         for row, sentence in enumerate(self.live):
             if step == self.limits[sentence] or step < len(self.prefixes[sentence]):
@@ -105,10 +146,17 @@ class Decoding:
             log_probs[:, :, UNK] -= search.unkpen
         rows, words = list(forced), list(forced.values())
         kept = log_probs[rows, :, words] if forced else None
-        log_probs[:, :, BOS if search.sampling else PAD : PAD + 1] = -math.inf
+        log_probs[:, :, PAD] = -math.inf
+        if search.sampling and self.networks[0].architecture.variant.start_token != "pad":  # Marian has no `<s>`.
+            log_probs[:, :, BOS] = -math.inf
+        if 0 < search.no_repeat_ngram_size <= step:
+            _ban_repeats(log_probs.flatten(0, 1), tokens[:, 1:], search.no_repeat_ngram_size)
         if step < search.min_len:
             log_probs[:, :, EOS] = -math.inf
         if kept is not None:
+            ends_free = search.beam_rules.at_limit != "scored"
+            if free := [n for n, word in enumerate(words) if step < self.given or (ends_free and word == EOS)]:
+                kept[free] *= 0  # Damaged weights still show as NaN.
             log_probs[rows] = -math.inf
             log_probs[rows, :, words] = kept
         return log_probs

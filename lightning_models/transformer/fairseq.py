@@ -25,13 +25,20 @@ from lightning_models.transformer.vocabulary import SIDES, SPECIAL_SYMBOLS, Voca
 
 _SECTIONS = ("distributed_training", "dataset", "task", "criterion", "optimization", "optimizer", "lr_scheduler")
 _SWITCHES = (
-    *("no_scale_embedding", "no_token_positional_embeddings", "layernorm_embedding", "cross_self_attention"),
+    *("no_token_positional_embeddings", "layernorm_embedding", "cross_self_attention"),
     *("no_cross_attention", "adaptive_input", "adaptive_softmax_cutoff", "base_layers", "char_inputs"),
     *("scale_attn", "scale_heads", "scale_fc", "scale_resids", "prepend_bos", "append_source_id"),
 )
 """Options that we compute only when they are off."""
-_ALIKE = ("embed_dim", "ffn_embed_dim", "attention_heads", "normalize_before", "learned_pos")
+_ALIKE = ("normalize_before", "learned_pos")
 """And those that must be the same in the encoder and the decoder."""
+_ACTIVATIONS = {
+    "relu": "relu",
+    "gelu": "gelu",
+    "gelu_accurate": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "swish": "swish",
+}
 _STORED_SETTINGS = {
     "max_positions": "max_target_positions",
     "dropout": "dropout",
@@ -79,7 +86,13 @@ def read(path: Path, given: Mapping[str, Any]) -> Original:
     determined = layout.architecture_settings(weights, norms_first)
     optimizer_states = run.optimizer_states(stored, determined["tie_embeddings"])
     if "encoder_attention_heads" in options:
-        determined["heads"] = options["encoder_attention_heads"]
+        determined["heads"] = heads = options["encoder_attention_heads"]
+        if options.get("decoder_attention_heads", heads) != heads:
+            determined["variant.decoder_heads"] = options["decoder_attention_heads"]
+    if "activation_fn" in options:
+        determined["variant.activation"] = _ACTIVATIONS[options["activation_fn"]]
+    if options.get("no_scale_embedding"):
+        determined["variant.scale_embedding"] = False
     if given.get("tie_embeddings") == "none":  # Equal tables may go their own ways.
         del determined["tie_embeddings"]
     recorded = {ours: options[theirs] for ours, theirs in _STORED_SETTINGS.items() if theirs in options}
@@ -122,7 +135,9 @@ def _options(contents: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _refuse_other_architectures(path: Path, options: Mapping[str, Any]) -> None:
-    computed = {"activation_fn": "relu"} | {name: False for name in _SWITCHES if options.get(name)}
+    if (activation := options.get("activation_fn", "relu")) not in _ACTIVATIONS:
+        raise InputError(f"{path} was trained with activation_fn={activation}. We compute {', '.join(_ACTIVATIONS)}.")
+    computed: dict[str, Any] = {name: False for name in _SWITCHES if options.get(name)}
     computed |= {f"decoder_{name}": options[f"encoder_{name}"] for name in _ALIKE if f"encoder_{name}" in options}
     if "decoder_embed_dim" in options:
         computed |= dict.fromkeys(("decoder_input_dim", "decoder_output_dim"), options["decoder_embed_dim"])

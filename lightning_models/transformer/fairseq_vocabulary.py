@@ -5,14 +5,12 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from sentencepiece import SentencePieceProcessor
-
 from lightning_models.errors import InputError
 from lightning_models.reporting import say, warn
 from lightning_models.settings import with_changes
 from lightning_models.storage.cache import file_digest
 from lightning_models.storage.text import read_lines
-from lightning_models.transformer.tokenizers import CONTINUES, Moses, bpe_symbols, read_bpe_codes
+from lightning_models.transformer.tokenizers import CONTINUES, Moses, bpe_symbols, read_bpe_codes, read_sentencepiece
 from lightning_models.transformer.vocabulary import SPECIAL_SYMBOLS, Vocabulary, marks_word_starts
 
 _SENTENCEPIECE_NAMES = ("sentencepiece.model", "sentencepiece.bpe.model", "spm.model")
@@ -101,13 +99,8 @@ def _check_shared(path: Path, symbols: Sequence[str], known: set[str]) -> None:
 
 
 def _read_sentencepiece(path: Path, symbols: Sequence[str]) -> bytes:
-    model = path.read_bytes()
-    try:
-        processor = SentencePieceProcessor(model_proto=model)
-        pieces = {processor.id_to_piece(index) for index in range(len(processor))}
-    except (RuntimeError, ValueError):
-        raise InputError(f"{path} is not a sentencepiece model. Give the one that split the training text.") from None
-    _check_shared(path, symbols, pieces)
+    model, pieces = read_sentencepiece(path)
+    _check_shared(path, symbols, {*pieces})
     return model
 
 

@@ -10,12 +10,13 @@ from torch import Tensor
 from lightning_models.training.importing import count_numbered, renamed
 
 SOURCE_TABLE, TARGET_TABLE = "network.encoder.embedding.tokens.weight", "network.decoder.embedding.tokens.weight"
-OUTPUT_TABLE = "network.output.weight"
+OUTPUT_TABLE, OUTPUT_BIAS = "network.output.weight", "network.output.bias"
 FIRST_FEED_FORWARD = "network.encoder.layers.0.feed_forward.expand.weight"
-_MARKERS = (".version", "._float_tensor", ".positions_buffer")
+_MARKERS = (".version", "._float_tensor", ".positions_buffer", ".embed_positions.weights")
 _RENAMES = {
     # NVIDIA's and fairseq's older names, to fairseq's present ones.
     r"\.ln\.": ".",
+    r"\.([qkv]_proj)_weight$": r".\1.weight",
     r"\.(layer_norms\.0|maybe_ln1)\.": ".self_attn_layer_norm.",
     r"^(decoder\..*)\.layer_norms\.1\.": r"\1.encoder_attn_layer_norm.",
     r"\.(layer_norms\.[12]|maybe_ln2)\.": ".final_layer_norm.",
@@ -42,7 +43,7 @@ _STACKED = [
 
 
 def without_markers(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Drop the buffers that only record a version or a device."""
+    """Drop the buffers that only record a version or a device, or that hold sinusoids."""
     return {name: value for name, value in weights.items() if not name.endswith(_MARKERS)}
 
 
@@ -84,9 +85,13 @@ def architecture_settings(weights: Mapping[str, Tensor], norms_first: bool | Non
     """The settings that converted weights determine. Old pre-norm files have no final norms to show it by."""
     source, target, output = weights[SOURCE_TABLE], weights[TARGET_TABLE], weights[OUTPUT_TABLE]
     normed = [stack for stack in ("encoder", "decoder") if f"network.{stack}.norm.weight" in weights]
+    dim, ffn_dim = source.shape[1], len(weights[FIRST_FEED_FORWARD])
+    decoder_ffn_dim = len(weights[FIRST_FEED_FORWARD.replace("encoder", "decoder")])
     settings = {
-        "dim": source.shape[1],
-        "ffn_dim": len(weights[FIRST_FEED_FORWARD]),
+        "dim": dim,
+        "ffn_dim": ffn_dim,
+        "variant.decoder_dim": None if target.shape[1] == dim else target.shape[1],
+        "variant.decoder_ffn_dim": None if decoder_ffn_dim == ffn_dim else decoder_ffn_dim,
         "encoder_layers": count_numbered(weights, r"network\.encoder\.layers\.(\d+)"),
         "decoder_layers": count_numbered(weights, r"network\.decoder\.layers\.(\d+)"),
         "norm": "pre" if normed or norms_first else "post",

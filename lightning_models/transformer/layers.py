@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,12 @@ from lightning_models.transformer.architecture import Architecture
 from lightning_models.transformer.vocabulary import PAD
 
 _FIRST_POSITION = PAD + 1  # The originals count positions from the row after the padding's.
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": torch.relu_,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "swish": F.silu,
+}
 
 
 def token_embedding(size: int, dim: int) -> nn.Embedding:
@@ -32,6 +39,19 @@ def _sinusoids(rows: int, dim: int) -> Tensor:
     return table
 
 
+def _marian_sinusoids(rows: int, dim: int) -> Tensor:
+    """Marian counts from 0, and spaces its frequencies as the paper does."""
+    frequencies = 10000.0 ** -(torch.arange(0, dim, 2, dtype=torch.float64) / dim)
+    angles = torch.arange(rows - _FIRST_POSITION)[:, None] * frequencies
+    table = torch.cat([angles.sin(), angles.cos()[:, : dim // 2]], dim=1)
+    return F.pad(table.float(), (0, 0, _FIRST_POSITION, 0))
+
+
+def position_table(kind: str, max_positions: int, dim: int) -> Tensor:
+    """[max_positions + 2, dim], where the first token has row 2."""
+    return (_marian_sinusoids if kind == "marian" else _sinusoids)(max_positions + _FIRST_POSITION, dim)
+
+
 class InputEmbedding(nn.Module):
     """Scaled token vectors plus position vectors."""
 
@@ -42,19 +62,25 @@ class InputEmbedding(nn.Module):
         self.tokens = tokens
         self.dropout = architecture.dropout
         self.max_positions = architecture.max_positions
-        rows = architecture.max_positions + _FIRST_POSITION
+        self.scale = architecture.dim**0.5 if architecture.variant.scale_embedding else 1.0
         if architecture.positions == "learned":
-            self.positions = token_embedding(rows, architecture.dim).weight
+            self.positions = token_embedding(self.max_positions + _FIRST_POSITION, architecture.dim).weight
         else:
-            self.register_buffer("positions", _sinusoids(rows, architecture.dim), persistent=False)
+            table = position_table(architecture.positions, self.max_positions, architecture.dim)
+            self.register_buffer("positions", table, persistent=False)
 
-    def forward(self, ids: Tensor, start: int = 0) -> Tensor:
-        """[batch, length], padded on either side, to [batch, length, dim]. `start` tokens came before."""
+    def forward(self, ids: Tensor, start: int = 0, first: int | None = None) -> Tensor:
+        """[batch, length], padded on either side, to [batch, length, dim].
+
+        `start` tokens came before. The id `first` takes the first column's place, and is no padding.
+        """
         if start + ids.shape[1] > self.max_positions:
             raise ValueError(f"{start + ids.shape[1]} tokens exceed max_positions ({self.max_positions}).")
         real = ids != PAD
+        if first is not None:
+            ids, real = F.pad(ids[:, 1:], (1, 0), value=first), F.pad(real[:, 1:], (1, 0), value=True)
         places = (real.cumsum(1) + start) * real + PAD
-        vectors = F.embedding(places, self.positions, PAD).add(self.tokens(ids), alpha=self.positions.shape[1] ** 0.5)
+        vectors = F.embedding(places, self.positions, PAD).add(self.tokens(ids), alpha=self.scale)
         return kernels.dropout(vectors, self.dropout, self.training)
 
 
@@ -67,10 +93,10 @@ class _Attention(nn.Module):
         if architecture.attention_bias:
             nn.init.zeros_(self.out.bias)
 
-    def _projection(self, parts: int) -> kernels.Linear:
-        """`parts` square projections stacked by rows, each initialised as if it stood alone."""
+    def _projection(self, parts: int, inputs: int | None = None) -> kernels.Linear:
+        """`parts` projections stacked by rows, each initialised as if it stood alone."""
         dim = self.architecture.dim
-        projection = kernels.Linear(dim, parts * dim, bias=self.architecture.attention_bias)
+        projection = kernels.Linear(inputs or dim, parts * dim, bias=self.architecture.attention_bias)
         for part in projection.weight.detach().chunk(parts):
             nn.init.xavier_uniform_(part, gain=2**-0.5)
         return projection
@@ -117,10 +143,10 @@ class SelfAttention(_Attention):
 
 
 class CrossAttention(_Attention):
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: Architecture, memory_dim: int) -> None:
         super().__init__(architecture)
         self.query = self._projection(1)
-        self.key_value = self._projection(2)
+        self.key_value = self._projection(2, memory_dim)
 
     def read(self, memory: Tensor) -> LayerCache:
         return LayerCache(*self._heads(self.key_value(memory)))
@@ -136,10 +162,11 @@ class FeedForward(nn.Module):
         super().__init__()
         self.expand = kernels.Linear(architecture.dim, architecture.ffn_dim)
         self.contract = kernels.Linear(architecture.ffn_dim, architecture.dim)
-        self.dropout = architecture.activation_dropout
+        self.dropout, self.activation = architecture.activation_dropout, architecture.variant.activation
 
     def forward(self, states: Tensor) -> Tensor:
-        hidden = self.expand(states.flatten(0, 1)).relu_()  # Flat, since changing a view in place costs a copy.
+        # Flat, since changing a view in place costs a copy.
+        hidden = _ACTIVATIONS[self.activation](self.expand(states.flatten(0, 1)))
         return self.contract.forward(kernels.dropout(hidden, self.dropout, self.training)).view_as(states)
 
 
@@ -166,9 +193,9 @@ class EncoderLayer(_Layer):
 
 
 class DecoderLayer(_Layer):
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: Architecture, memory_dim: int) -> None:
         super().__init__(architecture)
-        self.cross_attention = CrossAttention(architecture)
+        self.cross_attention = CrossAttention(architecture, memory_dim)
         self.cross_attention_norm = nn.LayerNorm(architecture.dim)
 
     def forward(self, states: Tensor, source_mask: Tensor, cache: LayerCache) -> Tensor:

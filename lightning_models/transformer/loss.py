@@ -22,7 +22,13 @@ class _ProjectedCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, states: Tensor, weight: Tensor, target: Tensor, smoothing: float, differentiate: bool
+        ctx: Any,
+        states: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        target: Tensor,
+        smoothing: float,
+        differentiate: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
         dtype, ids = kernels.compute_dtype(states), len(weight)
         exact = torch.promote_types(dtype, torch.float32)
@@ -30,6 +36,7 @@ class _ProjectedCrossEntropy(torch.autograd.Function):
         log_sums, nll = (states.new_empty((len(states), 1), dtype=exact) for _ in range(2))
         states_grad = torch.empty_like(states) if differentiate else states
         weight_grad = torch.zeros_like(weight) if differentiate else weight
+        bias_grad = torch.zeros_like(bias) if differentiate and bias is not None else None
         with kernels.without_autocast(states):
             # Zeroed states keep padding out of the weight's gradient, with no host synchronisation.
             inputs, matrix = (states * real).to(dtype), weight.to(dtype)
@@ -38,12 +45,15 @@ class _ProjectedCrossEntropy(torch.autograd.Function):
                 rows = slice(start, start + size)
                 wanted = target[rows, None]
                 logits = kernels.linear(inputs[rows], matrix).to(exact)  # [chunk, ids]
+                logits = logits if bias is None else logits.add_(bias)
                 right, peaks = logits.gather(1, wanted), logits.amax(1, keepdim=True)
                 odds = logits.sub_(peaks).exp_()
                 sums = odds.sum(1, keepdim=True)
                 log_sums[rows], nll[rows] = sums.log() + peaks, sums.log() + (peaks - right)
                 if differentiate:  # The division by `sums` is left to the narrow side of each product.
                     odds = odds.scatter_(1, wanted, odds.gather(1, wanted) - (1 - smoothing) * sums)
+                    if bias_grad is not None:
+                        bias_grad += ((real[rows] / sums).T @ odds)[0]
                     if dtype == torch.float16:  # It cannot hold them undivided.
                         odds, sums = odds.div_(sums), torch.ones_like(sums)
                     odds = odds.to(dtype)
@@ -52,10 +62,13 @@ class _ProjectedCrossEntropy(torch.autograd.Function):
             # Smoothing meets the logits only through their mean, which is a product with the mean weight.
             centre = weight.to(exact).mean(0)
             uniform = log_sums - inputs.to(exact) @ centre[:, None]
+            uniform = uniform if bias is None else uniform - bias.to(exact).mean()
+            if bias_grad is not None:
+                bias_grad.sub_(real.sum(), alpha=smoothing / ids)
             if differentiate:
                 states_grad.sub_(centre, alpha=smoothing).mul_(real)
                 weight_grad.sub_(inputs.sum(0, dtype=exact), alpha=smoothing / ids)
-        ctx.save_for_backward(states_grad, weight_grad)
+        ctx.save_for_backward(states_grad, weight_grad, bias_grad)
         smoothed, nll = nll.lerp(uniform, smoothing) * real, nll * real
         ctx.mark_non_differentiable(smoothed, nll)
         return smoothed.sum(), smoothed, nll
@@ -63,17 +76,18 @@ class _ProjectedCrossEntropy(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        states_grad, weight_grad = ctx.saved_tensors
-        return states_grad * grad, weight_grad * grad, None, None, None
+        return *(None if part is None else part * grad for part in ctx.saved_tensors), None, None, None
 
 
-def projected_cross_entropy(states: Tensor, weight: Tensor, target: Tensor, smoothing: float) -> Losses:
+def projected_cross_entropy(
+    states: Tensor, weight: Tensor, target: Tensor, smoothing: float, bias: Tensor | None = None
+) -> Losses:
     """The losses of `states` [batch, length, dim], projected by `weight` [ids, dim], against `target` [batch, length].
 
     The total is `F.cross_entropy(logits, target, ignore_index=PAD, label_smoothing=smoothing, reduction="sum")`.
     """
-    differentiate = torch.is_grad_enabled() and (states.requires_grad or weight.requires_grad)
+    differentiate = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (states, weight, bias))
     total, smoothed, nll = _ProjectedCrossEntropy.apply(  # type: ignore[no-untyped-call]
-        states.flatten(0, -2), weight, target.flatten(), smoothing, differentiate
+        states.flatten(0, -2), weight, bias, target.flatten(), smoothing, differentiate
     )
     return Losses(total, smoothed.view_as(target), nll.view_as(target))

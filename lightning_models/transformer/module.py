@@ -2,8 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -13,41 +12,45 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from lightning_models import kernels
 from lightning_models.distributed import all_ranks_together, from_all_ranks
 from lightning_models.errors import InputError
 from lightning_models.evaluation import Evaluation, Samples
 from lightning_models.framework import Callback
+from lightning_models.loops import Position
 from lightning_models.metrics import BLEU, CHRF, WeightedMean
 from lightning_models.optim import OptimizerSettings, ScheduleSettings
-from lightning_models.reporting import say, warn, warn_on_this_rank
-from lightning_models.settings import check_range, with_changes
+from lightning_models.reporting import first_few, say, warn
+from lightning_models.settings import check_range, fields_among, with_changes
 from lightning_models.storage.atomic import atomic_folder
 from lightning_models.storage.checkpoint import RECORD, RUN_SETTINGS
 from lightning_models.storage.remote import Location
 from lightning_models.training.callbacks import AccumulationByEpoch
-from lightning_models.training.checks import check_batch
+from lightning_models.training.checks import FINE_TUNE_HINT, check_batch
 from lightning_models.training.fine_tuning import RowNames
 from lightning_models.training.importing import continuation
 from lightning_models.training.memory_check import fits_in_memory
 from lightning_models.training.module import Mode
 from lightning_models.training.network_module import Assets
-from lightning_models.training.persistent import PersistentModule
-from lightning_models.transformer import fairseq
-from lightning_models.transformer.architecture import Architecture, FinalNorm, Norm, Positions, Preset, Tying
-from lightning_models.transformer.batch import Lines, Pairs, ParallelData, collate
+from lightning_models.transformer import fairseq, huggingface
+from lightning_models.transformer.architecture import Architecture, FinalNorm, Norm, Positions, Preset, Tying, Variant
+from lightning_models.transformer.batch import DirectedData, Lines, Pairs, ParallelData, collate
 from lightning_models.transformer.ctranslate import write_ctranslate2
-from lightning_models.transformer.decoding import Hypothesis, Search
+from lightning_models.transformer.decoding import BeamRules, Search
+from lightning_models.transformer.directions import Direction, Directions, tag_symbol
+from lightning_models.transformer.documents import Documents, Line
+from lightning_models.transformer.inference import TranslatingModule
 from lightning_models.transformer.loss import Losses, projected_cross_entropy
 from lightning_models.transformer.network import TransformerNetwork
-from lightning_models.transformer.translator import Speed, Translator, checked_text, report_limits
-from lightning_models.transformer.vocabulary import PAD, SIDES, Vocabulary
+from lightning_models.transformer.translator import Speed, Translation, report_limits
+from lightning_models.transformer.vocabulary import PAD, Vocabulary
 
 _OPTIMIZER = OptimizerSettings(name="adamw", lr=5e-4, betas=(0.9, 0.98))
 _SCHEDULE = ScheduleSettings(name="inverse_sqrt", warmup_steps=4000)
+_VARIANT, _BEAM_RULES, _DOCUMENTS = Variant(), BeamRules(), Documents()
+_WHOLE_LINES = Documents(split_sentences=False, protect_spans=False)
 
 
-class Transformer(PersistentModule[Architecture]):
+class Transformer(TranslatingModule):
     """Translation with the Transformer of Vaswani et al. (2017).
 
     Args:
@@ -59,13 +62,14 @@ class Transformer(PersistentModule[Architecture]):
         decoder_layers: The decoder's depth.
         dropout: Dropout on the embeddings and on each block's output.
         attention_dropout: Dropout on the attention weights.
-        activation_dropout: Dropout after the ReLU.
+        activation_dropout: Dropout after the activation.
         norm: Whether layer norm comes after each residual sum or before each block.
         final_norm: Under `pre`, the stacks that end in a layer norm. fairseq's oldest models have none.
         tie_embeddings: `decoder` shares the decoder's input and output matrices; `all` adds the encoder's.
         positions: The kind of position vectors.
         max_positions: The most tokens in a sentence, on either side.
         attention_bias: Whether the attention's projections have biases.
+        variant: Where the network departs from the paper.
         vocabulary: From Python, the subwords of both languages. Null takes them from the data.
         label_smoothing: The probability that is spread evenly over all ids.
         optimizer: The optimiser.
@@ -74,6 +78,7 @@ class Transformer(PersistentModule[Architecture]):
         monitor: The validation score that picks `best.ckpt` and stops training: val/bleu, val/chrf or val/loss.
         monitor_mode: Whether less or more of it is better. It is needed only for a score of your own.
         beam: How many hypotheses the search keeps.
+        nbest: How many translations of each line `predict` writes, with their scores if more than one.
         lenpen: Scores are divided by the length to this power, so more gives longer translations.
         unkpen: What is subtracted from the log-probability of `<unk>`.
         unnormalized: Do not divide scores by the length.
@@ -81,10 +86,15 @@ class Transformer(PersistentModule[Architecture]):
         max_len_a: A translation has at most `max_len_a` times the source's tokens plus `max_len_b`.
         max_len_b: See `max_len_a`.
         no_early_stop: Search on after `beam` hypotheses have ended, until none can be bettered.
+        no_repeat_ngram_size: No run of so many tokens comes twice in a sentence. 0 allows any.
+        beam_rules: Which program's beam search to follow.
         sampling: Draw `beam` translations at random, instead of searching. The best is given.
         sampling_topk: Draw each token from so many likeliest. Null means all.
+        sampling_topp: Draw each token from the likeliest that together have this probability.
         sampling_temperature: Log-probabilities are divided by this before each draw.
         sampling_seed: Decides the draws, together with each source.
+        documents: How text is cut into sentences, and what in it is kept unchanged.
+        glossary: A file of two columns: source terms, and what must stand for them in a translation.
         ensemble: Checkpoints with the same dictionaries, whose probabilities are averaged with this model's.
         int8: Translate in 8-bit integers, on an x86 processor. That is faster for wide networks, and slightly worse.
         prefix_size: When scoring, so many tokens at the start of each reference are forced.
@@ -98,14 +108,8 @@ class Transformer(PersistentModule[Architecture]):
 
     name = "transformer"
     usage_settings = (
-        "beam",
-        "lenpen",
-        "unkpen",
-        "unnormalized",
-        "max_len_a",
-        "max_len_b",
-        "bleu_lowercase",
-        "bleu_tokenizer",
+        *("beam", "lenpen", "unkpen", "unnormalized", "min_len", "max_len_a", "max_len_b", "no_repeat_ngram_size"),
+        *("beam_rules", "documents", "bleu_lowercase", "bleu_tokenizer"),
     )
     hub_task = "translation"
     export_formats = ("ctranslate2", "safetensors")
@@ -115,13 +119,12 @@ class Transformer(PersistentModule[Architecture]):
     adamw_parts = ("embedding", "output")
     has_fixed_shapes = False
     loss_unit = math.log(2)  # Bits per token, as the originals report it.
-    network: TransformerNetwork
-    vocabulary: Vocabulary
 
     def __init__(
         self,
         preset: Preset = "transformer",
         *,
+        # The network
         dim: int | None = None,
         ffn_dim: int | None = None,
         heads: int | None = None,
@@ -136,14 +139,21 @@ class Transformer(PersistentModule[Architecture]):
         positions: Positions | None = None,
         max_positions: int | None = None,
         attention_bias: bool | None = None,
+        variant: Variant = _VARIANT,
         vocabulary: Vocabulary | None = None,
+        # Training
         label_smoothing: float = 0.1,
         optimizer: OptimizerSettings = _OPTIMIZER,
         schedule: ScheduleSettings = _SCHEDULE,
         update_freq: Sequence[int] = (),
         monitor: str = "val/bleu",
         monitor_mode: Mode | None = None,
+        init_from: str | Path | None = None,
+        new_vocabulary: bool = False,
+        freeze: Sequence[str] = (),
+        # The search
         beam: int = Search.beam,
+        nbest: int = Search.nbest,
         lenpen: float = Search.lenpen,
         unkpen: float = Search.unkpen,
         unnormalized: bool = Search.unnormalized,
@@ -151,39 +161,29 @@ class Transformer(PersistentModule[Architecture]):
         max_len_a: float = Search.max_len_a,
         max_len_b: int = Search.max_len_b,
         no_early_stop: bool = Search.no_early_stop,
+        no_repeat_ngram_size: int = Search.no_repeat_ngram_size,
+        beam_rules: BeamRules = _BEAM_RULES,
         sampling: bool = Search.sampling,
         sampling_topk: int | None = Search.sampling_topk,
+        sampling_topp: float = Search.sampling_topp,
         sampling_temperature: float = Search.sampling_temperature,
         sampling_seed: int = Search.sampling_seed,
         ensemble: Sequence[str | Path] = (),
         int8: bool = False,
+        # Text
+        documents: Documents = _DOCUMENTS,
+        glossary: str | Path | None = None,
+        # Scores
         prefix_size: int = 0,
         bleu_lowercase: bool = False,
         bleu_tokenizer: str | None = None,
         previews: int = 5,
-        init_from: str | Path | None = None,
-        new_vocabulary: bool = False,
-        freeze: Sequence[str] = (),
     ) -> None:
-        architecture = Architecture.from_preset(
-            preset,
-            dim=dim,
-            ffn_dim=ffn_dim,
-            heads=heads,
-            encoder_layers=encoder_layers,
-            decoder_layers=decoder_layers,
-            dropout=dropout,
-            attention_dropout=attention_dropout,
-            activation_dropout=activation_dropout,
-            norm=norm,
-            final_norm=final_norm,
-            tie_embeddings=tie_embeddings,
-            positions=positions,
-            max_positions=max_positions,
-            attention_bias=attention_bias,
-        )
+        variant, beam_rules = with_changes(_VARIANT, variant), with_changes(_BEAM_RULES, beam_rules)
+        documents = with_changes(_DOCUMENTS, documents)
+        arguments = dict(locals())
         super().__init__(
-            architecture,
+            Architecture.from_preset(preset, **fields_among(Architecture, arguments)),
             optimizer=with_changes(_OPTIMIZER, optimizer),
             schedule=with_changes(_SCHEDULE, schedule),
             monitor=monitor,
@@ -195,24 +195,12 @@ class Transformer(PersistentModule[Architecture]):
         self.label_smoothing = label_smoothing
         check_range(self, "label_smoothing", low=0, below=1)
         self._accumulation = [AccumulationByEpoch(update_freq)] if update_freq else []
-        self.search = Search(
-            beam=beam,
-            lenpen=lenpen,
-            unkpen=unkpen,
-            unnormalized=unnormalized,
-            min_len=min_len,
-            max_len_a=max_len_a,
-            max_len_b=max_len_b,
-            no_early_stop=no_early_stop,
-            sampling=sampling,
-            sampling_topk=sampling_topk,
-            sampling_temperature=sampling_temperature,
-            sampling_seed=sampling_seed,
-        )
+        self.search, self.documents = Search(**fields_among(Search, arguments)), documents
+        self._glossary, self._read_glossaries = glossary, {}
         self.int8, self.prefix_size, self.previews, self._speed = int8, prefix_size, previews, Speed()
         check_range(self, "prefix_size", "previews", low=0)
         self._ensemble = self._members(ensemble)  # In a plain list, so that they stay out of the state dict.
-        self.pin_hparams(ensemble=[], vocabulary=None)  # A checkpoint needs no other file, and has the vocabulary.
+        self.pin_hparams(ensemble=[], glossary=None, vocabulary=None)  # A checkpoint needs no other file.
         self.evaluation = Evaluation(
             bleu=BLEU(tokenizer=bleu_tokenizer, lowercase=bleu_lowercase),
             chrf=CHRF(bleu_lowercase),
@@ -224,6 +212,11 @@ class Transformer(PersistentModule[Architecture]):
 
     @classmethod
     def _import_original(cls, path: str | os.PathLike[str], **settings: Any) -> tuple[Self, dict[str, Any]]:
+        if (files := huggingface.locate(path, settings)) is not None:
+            published = huggingface.read(files, settings)
+            assets = {"vocabulary": published.vocabulary.to_plain(), "languages": published.languages}
+            model = cls.with_weights(published.settings, assets, published.weights, path)
+            return model, continuation(model.to_checkpoint(), Position(), {})
         original = fairseq.read(Path(path), settings)
         assets = {"vocabulary": original.vocabulary.to_plain(), "languages": original.languages}
         model = cls.with_weights(original.settings, assets, original.weights, path)
@@ -234,10 +227,27 @@ class Transformer(PersistentModule[Architecture]):
     def _assets_from_data(self, datamodule: Any) -> Assets | None:
         if not isinstance(datamodule, ParallelData) or (vocabulary := datamodule.learn_vocabulary()) is None:
             return None
-        return {"vocabulary": vocabulary.to_plain(), "languages": list(datamodule.languages)}
+        return _assets_for(vocabulary, datamodule)
+
+    def configure_model(self) -> None:
+        super().configure_model()
+        trainer = self.attached_trainer
+        if self.assets is None or trainer is None or trainer.state.fn != "fit":
+            return
+        if isinstance(datamodule := getattr(trainer, "datamodule", None), ParallelData):
+            # Fine-tuning may bring other languages, and new tags.
+            assets, weights = _assets_for(self.vocabulary, datamodule), self.network.state_dict()
+            if assets["vocabulary"]["source_symbols"] != self.vocabulary.source_symbols:
+                self._build_network(assets)
+                self.network.load_state_dict(_grown(weights, self.network.state_dict()))
+
+    def _read_assets(self, assets: Assets) -> None:
+        trained = _trained_directions(assets)
+        self._directions = Directions(Vocabulary.from_plain(assets["vocabulary"]), trained)
+        self.vocabulary = self._directions.vocabulary_for(trained[0] if trained else Direction())
 
     def _create_network(self, assets: Assets, fresh: bool) -> None:
-        self.vocabulary = Vocabulary.from_plain(assets["vocabulary"])
+        self._read_assets(assets)
         source, target = self.vocabulary.source_symbols, self.vocabulary.target_symbols
         if self.architecture.tie_embeddings == "all" and source != target:
             raise InputError(
@@ -252,22 +262,16 @@ class Transformer(PersistentModule[Architecture]):
             "network.encoder.embedding.tokens.weight": vocabulary.source_symbols,
             "network.decoder.embedding.tokens.weight": vocabulary.target_symbols,
             "network.output.weight": vocabulary.target_symbols,
-        }
+        } | ({"network.output.bias": vocabulary.target_symbols} if self.architecture.variant.output_bias else {})
 
     @classmethod
     def describe_assets(cls, assets: Assets) -> dict[str, str]:
         vocabulary = Vocabulary.from_plain(assets["vocabulary"])
         sizes = f"{len(vocabulary.source_symbols):,} source and {len(vocabulary.target_symbols):,} target tokens"
-        return {"languages": " to ".join(assets["languages"] or ["not recorded"]), "vocabulary": sizes}
-
-    @property
-    def languages(self) -> tuple[str, str] | None:
-        """The source and target language that the model was trained on, if they are known."""
-        return tuple(self.assets["languages"]) if self.assets and self.assets["languages"] else None
-
-    def _data_languages(self) -> tuple[str, str] | None:
-        datamodule = getattr(self.attached_trainer, "datamodule", None)
-        return datamodule.languages if isinstance(datamodule, ParallelData) else self.languages
+        languages = first_few(_trained_directions(assets)) or "not recorded"
+        if tokens := vocabulary.language_symbols.get("source"):
+            languages += f", with tokens for {first_few([*tokens], 5)}"
+        return {"languages": languages, "vocabulary": sizes}
 
     @property
     def collate_fn(self) -> Callable[[Sequence[Any]], Pairs]:
@@ -281,8 +285,12 @@ class Transformer(PersistentModule[Architecture]):
     def on_fit_start(self) -> None:
         if self._ensemble:
             raise InputError("An ensemble translates, and cannot be trained. Leave out --model.ensemble.")
-        if self.assets is not None and (languages := self._data_languages()):  # Fine-tuning may change them.
-            self.assets = self.assets | {"languages": list(languages)}
+        if self.assets is not None and isinstance(data := getattr(self.trainer, "datamodule", None), ParallelData):
+            assets = _assets_for(self.vocabulary, data)
+            if new := assets["vocabulary"]["source_symbols"][len(self.vocabulary.source_symbols) :]:
+                raise InputError(f"The run that is being continued has no tag {new[0]}. {FINE_TUNE_HINT}")
+            self.assets = assets
+            self._read_assets(assets)
 
     def on_train_start(self) -> None:
         datamodule = getattr(self.trainer, "datamodule", None)
@@ -313,7 +321,8 @@ class Transformer(PersistentModule[Architecture]):
 
     def _losses(self, pairs: Pairs) -> Losses:
         states = self.network.features(pairs.source, pairs.previous)
-        return projected_cross_entropy(states, self.network.output.weight, pairs.target, self.label_smoothing)
+        output = self.network.output
+        return projected_cross_entropy(states, output.weight, pairs.target, self.label_smoothing, output.bias)
 
     def training_step(self, batch: Pairs, batch_idx: int) -> Tensor:
         check_batch(batch, Pairs)
@@ -323,8 +332,8 @@ class Transformer(PersistentModule[Architecture]):
         """Updates BLEU, chrF and the losses, and returns the translations."""
         self.require_network()
         results, lines = self.evaluation[dataloader_idx], self._as_lines(batch, dataloader_idx)
-        sources = lines.source_ids or self.vocabulary.encode(lines.sources, "source")
-        targets = lines.target_ids or self.vocabulary.encode(lines.references, "target")
+        direction = self._directions.choose(lines.direction, names_files=True)
+        sources, targets = lines.ids_in(self._directions.vocabulary_for(direction))
 
         limit = self.architecture.max_positions  # The loss of a longer line is that of its beginning.
         losses = self._losses(Pairs.of(*([ids[:limit] for ids in side] for side in (sources, targets))).to(self.device))
@@ -337,10 +346,17 @@ class Transformer(PersistentModule[Architecture]):
                 values.sum(1).cpu().double() / lengths[:, 1] / self.loss_unit, tokens, lines.numbers
             )
 
-        with self._translator({}, self._speed) as translator:
-            translations = translator.translate(sources, [ids[: min(self.prefix_size, limit)] for ids in targets])
-        texts, languages = [translation.text for translation in translations], self._data_languages()
-        results.metrics.bleu.language = languages[1] if languages else None
+        with self._translator(direction, {"nbest": 1}, self._speed) as translator:
+            starts = (translator.vocabulary.split_start(ids, "target") for ids in targets)
+            prefixes = [ids[: min(self.prefix_size, limit - len(start))] for start, ids in starts]
+            if self._glossary is None:
+                lists = translator.translate(sources, prefixes)
+            else:
+                text = map(Line, lines.sources, prefixes, self._glossaries(None, direction, len(sources)))
+                lists = self._translate_text(translator, direction, list(text), _WHOLE_LINES)
+        translations = [found[0] for found in lists]
+        texts = [translation.text for translation in translations]
+        results.metrics.bleu.language = lines.direction.target_lang or self._target_language() or direction.target_lang
         for name in ("bleu", "chrf"):
             results.metrics[name].update(texts, lines.all_references, lines.numbers)
         results.log(self)
@@ -368,12 +384,38 @@ class Transformer(PersistentModule[Architecture]):
 
     on_test_epoch_end = on_validation_epoch_end
 
-    def predict_step(self, batch: Lines | Pairs, batch_idx: int, dataloader_idx: int = 0) -> list[str]:
-        with self._translator({}, self._speed) as translator:
-            lines = self._as_lines(batch, dataloader_idx)
-            translations = translator.translate(lines.source_ids or self.vocabulary.encode(lines.sources, "source"))
-        report_limits(translations, lines.numbers, warn_on_this_rank)
-        return [translation.text for translation in translations]
+    def _target_language(self) -> str | None:
+        datamodule = getattr(self.attached_trainer, "datamodule", None)
+        return datamodule.languages[1] if isinstance(datamodule, ParallelData) else None
+
+    def on_predict_start(self) -> None:
+        """Wrong languages or a bad glossary fail now, and not when the first line has been typed."""
+        if isinstance(datamodule := getattr(self.trainer, "datamodule", None), DirectedData):
+            direction = self._directions.choose(datamodule.asked_direction)
+            self._directions.vocabulary_for(direction)
+            self._glossaries(None, direction, 0)
+
+    def predict_step(
+        self, batch: Lines | Pairs, batch_idx: int, dataloader_idx: int = 0
+    ) -> list[str] | list[list[Translation]] | list[float]:
+        """For each line its translation or, with `nbest` above 1, a list of them with scores."""
+        self.require_network()
+        lines = self._as_lines(batch, dataloader_idx)
+        if not lines.numbers:
+            return []
+        direction = self._directions.choose(lines.direction)
+        with self._translator(direction, {}, self._speed) as translator:
+            if lines.wanted == "score":
+                return self._score_text(translator, lines.sources, lines.references, lines.numbers)
+            if lines.source_ids and self._glossary is None:
+                lists = translator.translate(lines.source_ids)
+            else:
+                sources = lines.sources or [self.vocabulary.decode(ids, "source") for ids in lines.source_ids]
+                glossaries = self._glossaries(None, direction, len(sources))
+                text = [Line(source, [], glossary) for source, glossary in zip(sources, glossaries, strict=True)]
+                lists = self._translate_text(translator, direction, text, self.documents)
+        self._report(lines.sources, lists, lines.numbers)
+        return lists if lines.wanted == "nbest" or self.search.nbest > 1 else [found[0].text for found in lists]
 
     def _as_lines(self, batch: Lines | Pairs, dataloader_idx: int) -> Lines:
         if isinstance(batch, Lines):
@@ -389,52 +431,20 @@ class Transformer(PersistentModule[Architecture]):
 
     on_validation_end = on_test_end = on_predict_end = _report_speed
 
-    @contextmanager
-    def _translator(self, settings: dict[str, Any], speed: Speed) -> Iterator[Translator]:
-        changes = dict(settings)
-        others = self._members(changes.pop("ensemble")) if "ensemble" in changes else self._ensemble
-        with ExitStack() as modes:
-            for model in (self, *others):
-                modes.enter_context(model.inference())
-            for number, model in enumerate(others):
-                if any(model.vocabulary.symbols(side) != self.vocabulary.symbols(side) for side in SIDES):
-                    raise InputError(f"ensemble[{number}] has other dictionaries than this model. Leave it out.")
-            networks = [self.network, *(model.to(self.device).network for model in others)]
-            if changes.pop("int8", self.int8):
-                networks = [kernels.in_int8(network) for network in networks]
-            trainer = self.attached_trainer
-            is_in_training = trainer is not None and trainer.state.fn == "fit" and not trainer.state.stopped
-            yield Translator(networks, self.vocabulary, with_changes(self.search, changes), speed, is_in_training)
 
-    @staticmethod
-    def _members(ensemble: Any) -> list["Transformer"]:
-        listed = [ensemble] if isinstance(ensemble, str | os.PathLike | Transformer) else ensemble
-        return [one if isinstance(one, Transformer) else Transformer.load_from_checkpoint(one) for one in listed]
+def _trained_directions(assets: Assets) -> list[Direction]:
+    return [Direction(*one) for one in assets.get("directions") or filter(None, [assets["languages"]])]
 
-    def translate(
-        self, sentences: Iterable[str], *, prefixes: Iterable[str] | None = None, pre_split: bool = False, **search: Any
-    ) -> list[str]:
-        """One translation for each sentence, in order, each beginning with the words of its prefix.
 
-        `search` overrides `beam` and the other search settings. `pre_split` text is subwords with spaces between them.
-        """
-        if search.get("nbest", 1) != 1:
-            raise InputError("`translate` gives one translation a sentence. For n-best lists, use `generate`.")
-        with self._translator(search, Speed()) as translator:
-            encode, starts = partial(self.vocabulary.encode, pre_split=pre_split), None
-            if prefixes is not None:
-                starts = [ids[:-1] for ids in encode(checked_text(prefixes, "prefixes"), "target")]
-            translations = translator.translate(encode(checked_text(sentences, "sentences"), "source"), starts)
-        report_limits(translations, range(len(translations)), warn_on_this_rank)
-        return [translation.text for translation in translations]
+def _assets_for(vocabulary: Vocabulary, data: ParallelData) -> Assets:
+    directions = data.directions if isinstance(data, DirectedData) else []
+    tags = [tag_symbol(one.tag) for one in directions if one.tag]
+    assets: Assets = {"vocabulary": vocabulary.with_tags(tags).to_plain(), "languages": list(data.languages)}
+    return assets | {"directions": [*map(list, directions)]} if tags or len(directions) > 1 else assets
 
-    def generate(
-        self, source_ids: Iterable[Any], *, prefixes: Iterable[Any] | None = None, **search: Any
-    ) -> list[list[Hypothesis]]:
-        """The `nbest` best hypotheses for each list of ids, which must end in `</s>`, each beginning with its prefix.
 
-        `search` overrides the model's settings from `beam` to `int8`, and may give `nbest`. Here `ensemble` takes
-        models as well as paths.
-        """
-        with self._translator(search, Speed()) as translator:
-            return translator.generate(source_ids, prefixes)
+def _grown(weights: dict[str, Tensor], larger: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A new token starts as the mean of the others, which disturbs a trained model least."""
+    means = {name: x.mean(0, keepdim=True) for name, x in weights.items() if len(x) < len(larger[name])}
+    more = {name: mean.repeat_interleave(len(larger[name]) - len(weights[name]), 0) for name, mean in means.items()}
+    return weights | {name: torch.cat([weights[name], rows]) for name, rows in more.items()}

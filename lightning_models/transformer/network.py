@@ -9,7 +9,9 @@ from lightning_models import kernels
 from lightning_models.errors import InputError
 from lightning_models.transformer.architecture import Architecture
 from lightning_models.transformer.layers import DecoderLayer, EncoderLayer, InputEmbedding, LayerCache, token_embedding
-from lightning_models.transformer.vocabulary import PAD
+from lightning_models.transformer.vocabulary import BOS, PAD
+
+_OTHER_STARTS = {"bos": BOS, "pad": PAD}
 
 
 @dataclass
@@ -40,6 +42,7 @@ class _Stack(nn.Module):
 
     def __init__(self, tokens: nn.Embedding, layers: list[nn.Module], architecture: Architecture) -> None:
         super().__init__()
+        self.architecture = architecture
         self.embedding = InputEmbedding(tokens, architecture)
         self.layers = nn.ModuleList(layers)
         has_norm = architecture.norm == "pre" and architecture.final_norm in ("both", self.side)
@@ -62,7 +65,8 @@ class Decoder(_Stack):
 
     def forward(self, previous: Tensor, state: DecoderState) -> Tensor:
         """[rows, length] ids to [rows, length, dim]. After the first call on a `state`, the length is 1."""
-        states = self.embedding(previous, state.length)
+        first = None if state.length else _OTHER_STARTS.get(self.architecture.variant.start_token)
+        states = self.embedding(previous, state.length, first)
         for layer, cache in zip(self.layers, state.layers, strict=True):
             states = layer(states, state.source_mask, cache)
         state.length += previous.shape[1]
@@ -70,26 +74,28 @@ class Decoder(_Stack):
 
 
 class TransformerNetwork(nn.Module):
-    """The Transformer of Vaswani et al. (2017), as fairseq computes it."""
+    """The Transformer of Vaswani et al. (2017), as fairseq and Marian compute it."""
 
     def __init__(self, architecture: Architecture, source_size: int, target_size: int) -> None:
         super().__init__()
         self.architecture = architecture
-        dim, tying = architecture.dim, architecture.tie_embeddings
+        dim, tying, decoding = architecture.dim, architecture.tie_embeddings, architecture.of_decoder()
         if tying == "all" and source_size != target_size:
             raise InputError(
                 f"tie_embeddings 'all' needs one vocabulary, but the source has {source_size} ids "
                 f"and the target {target_size}. Use 'decoder' or 'none'."
             )
         source_tokens = token_embedding(source_size, dim)
-        target_tokens = source_tokens if tying == "all" else token_embedding(target_size, dim)
+        target_tokens = source_tokens if tying == "all" else token_embedding(target_size, decoding.dim)
         encoder_layers: list[nn.Module] = [EncoderLayer(architecture) for _ in range(architecture.encoder_layers)]
-        decoder_layers: list[nn.Module] = [DecoderLayer(architecture) for _ in range(architecture.decoder_layers)]
+        decoder_layers: list[nn.Module] = [DecoderLayer(decoding, dim) for _ in range(architecture.decoder_layers)]
         self.encoder = Encoder(source_tokens, encoder_layers, architecture)
-        self.decoder = Decoder(target_tokens, decoder_layers, architecture)
-        self.output = kernels.Linear(dim, target_size, bias=False)
+        self.decoder = Decoder(target_tokens, decoder_layers, decoding)
+        self.output = kernels.Linear(decoding.dim, target_size, bias=architecture.variant.output_bias)
+        if architecture.variant.output_bias:
+            nn.init.zeros_(self.output.bias)
         if tying == "none":
-            nn.init.normal_(self.output.weight, std=dim**-0.5)
+            nn.init.normal_(self.output.weight, std=decoding.dim**-0.5)
         else:
             self.output.weight = cast(nn.Parameter, target_tokens.weight)
 

@@ -15,9 +15,11 @@ from lightning_models.transformer.vocabulary import EOS, PAD
 def _draw(log_probs: Tensor, uniform: Tensor, search: Search) -> Tensor:
     """From [sentences, samples, ids] and [sentences, samples, 1] in [0, 1) to ids [sentences, samples, 1]."""
     choices = None
-    if search.sampling_topk is not None:
-        log_probs, choices = log_probs.topk(min(search.sampling_topk, log_probs.shape[2]))
+    if search.sampling_topk is not None or search.sampling_topp < 1:
+        log_probs, choices = log_probs.topk(min(search.sampling_topk or log_probs.shape[2], log_probs.shape[2]))
     weights = (log_probs / search.sampling_temperature).softmax(2)
+    if search.sampling_topp < 1:  # The nucleus ends with the token that takes it to that share.
+        weights = weights * (weights.cumsum(2) - weights < search.sampling_topp)
     ends = weights.cumsum(2)
     # The first id whose share ends past the draw. Should rounding leave none, the likeliest stands in.
     is_past = (ends > uniform * ends[:, :, -1:]) & (weights > 0)
@@ -33,9 +35,9 @@ def sample(decoding: Decoding) -> list[list[Hypothesis]]:
         for ids in source.tolist()
     ]
     paths: list[list[list[tuple[int, float]]]] = [[[] for _ in range(count)] for _ in generators]
-    latest = source.new_full((len(source) * count, 1), EOS)
-    for step in range(max(decoding.limits) + 1):
-        live, log_probs = decoding.live, decoding.log_probabilities(latest, step)
+    history = source.new_full((len(source) * count, 1), EOS)
+    for _ in range(max(decoding.limits) + 1):
+        live, log_probs = decoding.live, decoding.log_probabilities(history)
         uniform = np.stack([generators[sentence].random((count, 1), np.float32) for sentence in live])
         words = _draw(log_probs, torch.from_numpy(uniform).to(source.device), search)
         drawn = words.squeeze(2).tolist(), log_probs.gather(2, words).squeeze(2).tolist()
@@ -51,8 +53,8 @@ def sample(decoding: Decoding) -> list[list[Hypothesis]]:
         if len(going) < len(live):
             rows = [row * count + offset for row in going for offset in range(count)]
             decoding.select(torch.tensor(rows, device=source.device), going)
-            words = words[going]
-        latest = words.view(-1, 1)
+            words, history = words[going], history[rows]
+        history = torch.cat([history, words.view(-1, 1)], dim=1)
     return [
         best_first([_hypothesis(path, limit, search) for path in samples], search.nbest)
         for samples, limit in zip(paths, decoding.limits, strict=True)

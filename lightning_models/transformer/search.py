@@ -33,29 +33,37 @@ def best_continuations(log_probs: Tensor, sums: Tensor, count: int) -> tuple[Ten
 def beam_search(decoding: Decoding) -> list[list[Hypothesis]]:
     """The best hypotheses for each sentence, best first."""
     search, limits, device = decoding.search, decoding.limits, decoding.source.device
-    beam = search.beam
+    beam, keeps_best = search.beam, search.no_early_stop or search.beam_rules.stop != "fairseq"
+    cuts = search.beam_rules.at_limit == "cut"  # Then the last token need not be `</s>`, and none follows it.
+    limits = [max(limit - cuts, len(prefix)) for limit, prefix in zip(limits, decoding.prefixes, strict=True)]
+    limits = list(map(min, limits, decoding.limits))
     finished: list[list[Hypothesis]] = [[] for _ in limits]
     # One row per hypothesis: a sentence has one at first, and up to `beam` after that.
     tokens = decoding.source.new_full((len(limits), 1), EOS)
     sums = torch.zeros(len(limits), 1, device=device)  # Log-probability after each token.
 
     for step in range(max(limits) + 1):
-        live, log_probs = decoding.live, decoding.log_probabilities(tokens[:, -1:], step)
+        live, log_probs = decoding.live, decoding.log_probabilities(tokens)
         _, width, ids = log_probs.shape
         best, choices = best_continuations(log_probs, sums[:, -1].view(-1, width, 1), 2 * beam)
         parents = choices // ids + torch.arange(len(live), device=device)[:, None] * width
         words = choices % ids
 
         ends = words == EOS
+        if cuts:
+            ends[[row for row, sentence in enumerate(live) if step == limits[sentence]]] = True
         rows, ranks = (ends & (best > -math.inf))[:, :beam].nonzero(as_tuple=True)
         if len(rows):
             origins = parents[rows, ranks]
             paths = torch.cat([sums[origins], best[rows, ranks, None]], dim=1)
-            endings = tokens[origins, 1:].tolist(), paths[:, -1].tolist(), paths.diff().tolist()
-            for row, start, total, parts in zip(rows.tolist(), *endings, strict=True):
-                if len(found := finished[live[row]]) < beam or search.no_early_stop:
-                    score = search.score(total, step + 1)
-                    found.append(Hypothesis([*start, EOS], score, parts, truncated=step == limits[live[row]]))
+            ids_so_far = torch.cat([tokens[origins, 1:], words[rows, ranks, None]], dim=1)
+            endings = ids_so_far.tolist(), paths[:, -1].tolist(), paths.diff().tolist()
+            for row, path, total, parts in zip(rows.tolist(), *endings, strict=True):
+                if len(found := finished[live[row]]) < beam or keeps_best:
+                    truncated = path[-1] != EOS or step == decoding.limits[live[row]]
+                    if path[-1] != EOS:
+                        path, parts = [*path, EOS], [*parts, 0.0]
+                    found.append(Hypothesis(path, search.score(total, step + 1), parts, truncated))
                     found[:] = best_first(found, beam)
 
         best, picks = best.masked_fill(ends, -math.inf).topk(min(beam, best.shape[1]))
@@ -63,7 +71,7 @@ def beam_search(decoding: Decoding) -> list[list[Hypothesis]]:
         going = [
             row
             for row, (sentence, leader) in enumerate(zip(live, best[:, 0].tolist(), strict=True))
-            if step < limits[sentence] and _may_improve(finished[sentence], leader, limits[sentence], search)
+            if step < limits[sentence] and _may_improve(finished[sentence], leader, step, limits[sentence], search)
         ]
         if not going:
             break
@@ -80,7 +88,11 @@ def beam_search(decoding: Decoding) -> list[list[Hypothesis]]:
     return [found[: search.nbest] for found in finished]
 
 
-def _may_improve(finished: list[Hypothesis], leading_sum: float, limit: int, search: Search) -> bool:
+def _may_improve(finished: list[Hypothesis], leading_sum: float, step: int, limit: int, search: Search) -> bool:
     if len(finished) < search.beam:
         return leading_sum > -math.inf
-    return search.no_early_stop and finished[-1].score < search.score(leading_sum, limit)
+    stop = search.beam_rules.stop
+    if search.no_early_stop:
+        length = limit if stop == "fairseq" else limit + 1 if search.lenpen > 0 else step + 1
+        return finished[-1].score < search.score(leading_sum, length)
+    return stop == "heuristic" and finished[-1].score < search.score(leading_sum, step + 1)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from sentencepiece import SentencePieceTrainer
 
 from lightning_models.errors import InputError
-from lightning_models.transformer.vocabulary import BOS, EOS, PAD, SPECIAL_SYMBOLS, UNK, Vocabulary
+from lightning_models.transformer.vocabulary import BOS, EOS, PAD, SPECIAL_SYMBOLS, UNK, Vocabulary, normalize
 
 _BYTE_PIECES = 256
 _BYTE_FALLBACK_FROM = 512  # In a smaller vocabulary, the bytes would crowd out the subwords.
@@ -20,7 +20,8 @@ def learn_vocabulary(sentences: Iterable[str], size: int = 32_000) -> Vocabulary
     text = [] if isinstance(sentences, str) else list(sentences)
     if not all(isinstance(sentence, str) for sentence in text) or not any(map(str.strip, text)):
         raise InputError("learn_vocabulary takes a list of sentences as strings: the sources and the targets.")
-    return Vocabulary.from_sentencepiece(learn_subwords(text, size))
+    composed = [normalize(sentence, "target", cleans_text=True) for sentence in text]
+    return Vocabulary.from_sentencepiece(learn_subwords(composed, size), cleans_text=True)
 
 
 def learn_subwords(sentences: list[str], size: int) -> bytes:

@@ -1,4 +1,4 @@
-"""The two steps between raw text and an older model's symbols: Moses's tokenizer, and BPE codes."""
+"""The steps from raw text to symbols, other than sentencepiece: Moses, BPE codes, and a `tokenizer.json`."""
 
 import io
 import re
@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
+
+from sentencepiece import SentencePieceProcessor
 
 from lightning_models.errors import InputError
 from lightning_models.extras import require
@@ -30,6 +32,7 @@ class Moses:
     split_hyphens: bool
     escape: bool
     lowercase: bool
+    normalize_punctuation: bool = False
 
     @classmethod
     def behind(cls, symbols: Sequence[str], languages: Sequence[str]) -> "Moses":
@@ -48,13 +51,33 @@ class Moses:
         kind = require("sacremoses", "moses").MosesDetokenizer
         return {"source": kind(self.source_lang), "target": kind(self.target_lang)}
 
+    @cached_property
+    def _normalizers(self) -> dict[Side, Any]:
+        kind = require("sacremoses", "moses").MosesPunctNormalizer
+        options = {"pre_replace_unicode_punct": True, "post_remove_control_chars": True}
+        return {"source": kind(self.source_lang, **options), "target": kind(self.target_lang, **options)}
+
     def tokenize(self, sentence: str, side: Side) -> str:
+        if self.normalize_punctuation:  # FSMT's pipeline, which also lower-cases first.
+            sentence = self._normalizers[side].normalize(sentence.lower() if self.lowercase else sentence)
         words: str = self._tokenizers[side].tokenize(sentence, self.split_hyphens, return_str=True, escape=self.escape)
         return words.lower() if self.lowercase else words
 
     def detokenize(self, words: str, side: Side) -> str:
         sentence: str = self._detokenizers[side].detokenize(words.split(), unescape=self.escape)
         return sentence
+
+
+def read_sentencepiece(path: Path) -> tuple[bytes, list[str]]:
+    """The model, and its pieces."""
+    model = path.read_bytes()
+    try:
+        processor = SentencePieceProcessor(model_proto=model)
+        if pieces := [processor.id_to_piece(index) for index in range(len(processor))]:
+            return model, pieces
+    except (RuntimeError, ValueError):
+        pass
+    raise InputError(f"{path} is not a sentencepiece model. Give the one that split the training text.")
 
 
 def read_bpe_codes(path: Path) -> str:
@@ -75,11 +98,24 @@ def read_bpe_codes(path: Path) -> str:
     return "\n".join([version, *map(" ".join, merges)])
 
 
+def with_continuation_mark(piece: str) -> str:
+    """A piece whose word ends in `</w>`, as a dictionary's symbol."""
+    return piece.removesuffix(_WORD_END) if piece.endswith(_WORD_END) else piece + CONTINUES
+
+
 def bpe_symbols(codes: str) -> set[str]:
     """The dictionary symbols that the merges make."""
-    merged = (line.replace(" ", "") for line in codes.split("\n")[1:])
-    return {text.removesuffix(_WORD_END) if text.endswith(_WORD_END) else text + CONTINUES for text in merged}
+    return {with_continuation_mark(line.replace(" ", "")) for line in codes.split("\n")[1:]}
 
 
 def bpe_splitter(codes: str) -> Any:
     return require("subword_nmt.apply_bpe", "moses").BPE(io.StringIO(codes))
+
+
+def json_splitter(description: str) -> Any:
+    """From the text of a `tokenizer.json`."""
+    splitter = require("tokenizers", "hub", "A tokenizer.json").Tokenizer.from_str(description)
+    splitter.no_padding()
+    splitter.no_truncation()
+    splitter.encode_special_tokens = True  # A `</s>` in a user's text is text.
+    return splitter

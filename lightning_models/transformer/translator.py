@@ -1,17 +1,21 @@
 """From any number of sentences to their translations: checking, batching, and lines that are blank or too long."""
 
+import math
 import operator
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
+
+import torch
 
 from lightning_models import kernels
 from lightning_models.errors import InputError
 from lightning_models.reporting import first_few, progress_bar
 from lightning_models.storage.text import MAX_LINE_LENGTH
-from lightning_models.transformer.batch import pad
+from lightning_models.transformer.batch import Pairs, pad
+from lightning_models.transformer.constraints import Phrase, constrained_search, word_boundaries
 from lightning_models.transformer.decoding import Decoding, Hypothesis, Search
 from lightning_models.transformer.network import TransformerNetwork
 from lightning_models.transformer.sampling import sample
@@ -19,17 +23,41 @@ from lightning_models.transformer.search import beam_search
 from lightning_models.transformer.vocabulary import EOS, PAD, Vocabulary
 
 _TOKENS_PER_BATCH = 8192  # Source tokens times beam.
+_LOGITS_PER_BATCH = 1 << 24
+_CONSTRAINED_BEAM = 10  # The beam is shared among the degrees of progress, so a narrow one leaves each too little.
 _SENTENCE_ENDS = tuple(".!?。！？")
 _Ids = list[list[int]]
 
 
 @dataclass(frozen=True)
 class Translation:
+    """A text's translation, with the search's score for it. That of several sentences is their mean."""
+
     text: str
-    truncated: bool
+    score: float = 0.0
+    truncated: bool = False
     """The length limit ended it."""
-    split: bool
-    """The source was longer than the network takes, and was translated in parts."""
+    split: bool = False
+    """A sentence was longer than the network takes, and was translated in parts."""
+
+
+def best_combinations(
+    parts: Sequence[Sequence[Translation]], count: int, join: Callable[[list[str]], str]
+) -> list[Translation]:
+    """The best ways to take one from each n-best list."""
+    best: list[tuple[float, list[Translation]]] = [(0.0, [])]
+    for choices in parts:
+        longer = [(total + one.score, [*chosen, one]) for total, chosen in best for one in choices]
+        best = sorted(longer, key=lambda entry: -entry[0])[:count]
+    return [
+        Translation(
+            join([one.text for one in chosen]),
+            total / max(len(chosen), 1),
+            any(one.truncated for one in chosen),
+            any(one.split for one in chosen),
+        )
+        for total, chosen in best
+    ]
 
 
 @dataclass
@@ -93,14 +121,25 @@ class Translator:
     def _limit(self) -> int:
         return min(network.architecture.max_positions for network in self.networks)
 
+    @property
+    def _device(self) -> torch.device:
+        return next(self.networks[0].parameters()).device
+
+    @property
+    def _target_start(self) -> list[int]:
+        return self.vocabulary.starts.get("target", [])
+
+    def encode(self, sentences: Sequence[str]) -> _Ids:
+        return self.vocabulary.encode([*map(self.vocabulary.in_known_characters, sentences)], "source")
+
     def generate(self, source_ids: Iterable[Any], prefixes: Iterable[Any] | None) -> list[list[Hypothesis]]:
         sources = _checked_ids(source_ids, "source_ids", len(self.vocabulary.source_symbols), self._limit)
         for number, ids in enumerate(sources):
             if ids[-1:] != [EOS]:
                 raise InputError(f"source_ids[{number}] must end in </s>, which is id {EOS}.")
-        return self._search(sources, self._checked_prefixes(prefixes, len(sources)))
+        return self._search(sources, self.checked_prefixes(prefixes, len(sources)))
 
-    def _checked_prefixes(self, prefixes: Iterable[Any] | None, count: int) -> _Ids:
+    def checked_prefixes(self, prefixes: Iterable[Any] | None, count: int) -> _Ids:
         if prefixes is None:
             return [[]] * count
         checked = _checked_ids(prefixes, "prefixes", len(self.vocabulary.target_symbols), self._limit)
@@ -110,15 +149,28 @@ class Translator:
             )
         return checked
 
-    def _search(self, sources: _Ids, prefixes: _Ids) -> list[list[Hypothesis]]:
+    def _search(
+        self, sources: _Ids, prefixes: _Ids, phrases: Sequence[Sequence[Phrase]] | None = None
+    ) -> list[list[Hypothesis]]:
         """Search in batches of similar length, and answer in the order given."""
-        search, start = self.search, time.perf_counter()
-        batches, device = list(_batches(sources, search.beam)), next(self.networks[0].parameters()).device
+        search, given, start = self.search, self._target_start, time.perf_counter()
+        if phrases is not None:
+            search = replace(search, beam=max(search.beam, _CONSTRAINED_BEAM))
+            boundaries = word_boundaries(self.vocabulary)
+        batches, device = list(_batches([*map(len, sources)], _TOKENS_PER_BATCH // search.beam)), self._device
+        prefixes = (
+            [[*chain(*self.vocabulary.split_start(prefix, "target"))] for prefix in prefixes] if given else prefixes
+        )
 
         def search_batch(indices: list[int]) -> list[list[Hypothesis]]:
-            source = pad([sources[index] for index in indices]).to(device)
-            decoding = Decoding(self.networks, source, search, [prefixes[index] for index in indices])
-            hypotheses = sample(decoding) if search.sampling else beam_search(decoding)
+            source, forced = pad([sources[index] for index in indices]).to(device), [prefixes[n] for n in indices]
+            if phrases is None:
+                decoding = Decoding(self.networks, source, search, forced, given=len(given))
+                hypotheses = sample(decoding) if search.sampling else beam_search(decoding)
+            else:
+                room = [sum(map(len, phrases[index])) for index in indices]
+                decoding = Decoding(self.networks, source, search, forced, given=len(given), room=room)
+                hypotheses = constrained_search(decoding, [phrases[index] for index in indices], boundaries)
             bar.update(len(indices))
             return hypotheses
 
@@ -129,45 +181,73 @@ class Translator:
                 results = kernels.map_in_threads(search_batch, batches, device)
         found = dict(zip(chain(*batches), chain(*results), strict=True))
         self.speed.sentences += len(sources)
-        self.speed.tokens += sum(len(hypotheses[0].tokens) for hypotheses in found.values())
+        self.speed.tokens += sum(len(hypotheses[0].tokens) for hypotheses in found.values() if hypotheses)
         self.speed.seconds += time.perf_counter() - start
         return [found[index] for index in range(len(sources))]
 
-    def translate(self, sources: _Ids, prefixes: _Ids | None = None) -> list[Translation]:
-        """Exactly one translation for each source, of any length; a blank one gives a blank one."""
-        lines = [list(_parts(ids, self._limit, self.vocabulary.source_symbols)) for ids in sources]
-        starts = zip(lines, self._checked_prefixes(prefixes, len(lines)), strict=True)
+    def _as_text(self, hypotheses: list[Hypothesis], split: bool = False) -> list[Translation]:
+        return [Translation(self.vocabulary.decode(one.tokens), one.score, one.truncated, split) for one in hypotheses]
+
+    def translate(self, sources: _Ids, prefixes: _Ids | None = None) -> list[list[Translation]]:
+        """An n-best list for each source, of any length; a blank one gives a blank one."""
+        lines = [list(_parts(ids, self._limit, self.vocabulary)) for ids in sources]
+        starts = zip(lines, self.checked_prefixes(prefixes, len(lines)), strict=True)
         forced = [[] if number else prefix for parts, prefix in starts for number in range(len(parts))]
         results = iter(self._search([part for parts in lines for part in parts], forced))
-        translations = []
-        for parts in lines:
-            best = [next(results)[0] for _ in parts]
-            text = self.vocabulary.decode([token for hypothesis in best for token in hypothesis.tokens])
-            translations.append(Translation(text, any(hypothesis.truncated for hypothesis in best), len(parts) > 1))
-        return translations
+        lists = [[self._as_text(next(results), len(parts) > 1) for _ in parts] for parts in lines]
+        return [best_combinations(parts, self.search.nbest, lambda texts: " ".join(texts).strip()) for parts in lists]
+
+    def translate_with(
+        self, sources: _Ids, prefixes: _Ids, phrases: Sequence[Sequence[Phrase]]
+    ) -> list[list[Translation]]:
+        """N-best lists that hold each source's phrases. A list is empty if the network has no room for them."""
+        fitting = [number for number, ids in enumerate(sources) if len(ids) <= self._limit]
+        lists = self._search(
+            [sources[n] for n in fitting], [prefixes[n] for n in fitting], [phrases[n] for n in fitting]
+        )
+        found = dict(zip(fitting, lists, strict=True))
+        return [self._as_text(found.get(number, [])) for number in range(len(sources))]
+
+    def token_scores(self, sources: _Ids, targets: _Ids) -> list[list[float]]:
+        """The log-probability of each target token after the language's. Long sides are cut to `max_positions`."""
+        sources, targets = ([ids[: self._limit] for ids in side] for side in (sources, targets))
+        lengths = [max(len(source), len(target)) for source, target in zip(sources, targets, strict=True)]
+        budget = min(_TOKENS_PER_BATCH, _LOGITS_PER_BATCH // len(self.vocabulary.target_symbols))
+        scores: dict[int, list[float]] = {}
+        with torch.inference_mode():
+            for indices in _batches(lengths, budget):
+                pairs = Pairs.of([sources[n] for n in indices], [targets[n] for n in indices]).to(self._device)
+                logits = (network(pairs.source, pairs.previous).float() for network in self.networks)
+                each = torch.stack([values.log_softmax(2).gather(2, pairs.target[:, :, None]) for values in logits])
+                rows = (each.logsumexp(0)[:, :, 0] - math.log(len(self.networks))).tolist()
+                scores |= {
+                    n: row[len(self._target_start) : len(targets[n])] for n, row in zip(indices, rows, strict=True)
+                }
+        return [scores[index] for index in range(len(sources))]
 
 
-def _batches(sources: _Ids, beam: int) -> Iterator[list[int]]:
-    """The sources' indices, longest first."""
-    order, start = sorted(range(len(sources)), key=lambda index: -len(sources[index])), 0
+def _batches(lengths: list[int], tokens: int) -> Iterator[list[int]]:
+    """The indices of `lengths`, longest first."""
+    order, start = sorted(range(len(lengths)), key=lambda index: -lengths[index]), 0
     while start < len(order):
-        size = max(_TOKENS_PER_BATCH // (beam * max(len(sources[order[start]]), 16)), 1)
+        size = max(tokens // max(lengths[order[start]], 16), 1)
         yield order[start : start + size]
         start += size
 
 
-def _parts(ids: list[int], limit: int, symbols: list[str]) -> Iterator[list[int]]:
+def _parts(ids: list[int], limit: int, vocabulary: Vocabulary) -> Iterator[list[int]]:
     """A source as it is or, if too long, cut after each sentence's end and wherever else it must be."""
-    if len(ids) <= limit:
-        yield from [ids] if len(ids) > 1 else []
+    start, body = vocabulary.split_start(ids[:-1], "source")
+    if len(start) + len(body) < limit:
+        yield from [[*start, *body, EOS]] if body else []
         return
     part: list[int] = []
-    for token in ids[:-1]:
+    for token in body:
         part.append(token)
-        if len(part) == limit - 1 or symbols[token].endswith(_SENTENCE_ENDS):
-            yield [*part, EOS]
+        if len(start) + len(part) >= limit - 1 or vocabulary.source_symbols[token].endswith(_SENTENCE_ENDS):
+            yield [*start, *part, EOS]
             part = []
-    yield from [[*part, EOS]] if part else []
+    yield from [[*start, *part, EOS]] if part else []
 
 
 def report_limits(translations: Sequence[Translation], numbers: Iterable[int], warn: Callable[[str], object]) -> None:

@@ -12,13 +12,22 @@ from lightning_models.settings import plain
 from tests.commands import parser_of
 
 PINNED = Path(__file__).with_name("surface.txt")
-_PACKAGES = ("datamodules", "datamodules.rawnet2", "callbacks", "metrics", "optim", "accelerators", "cli")
+_PACKAGES = (
+    "datamodules",
+    "datamodules.rawnet2",
+    "datamodules.transformer",
+    "callbacks",
+    "metrics",
+    "optim",
+    "accelerators",
+    "cli",
+)
 _OF_EVERY_MODEL = (
     "load_from_checkpoint from_original save_checkpoint export training_step validation_step forward collate_fn"
     " from_pretrained"
 )
 _MEMBERS = {
-    "Transformer": f"{_OF_EVERY_MODEL} translate generate languages",
+    "Transformer": f"{_OF_EVERY_MODEL} translate translate_nbest generate score_pairs languages",
     "WaveGlow": f"{_OF_EVERY_MODEL} mel vocode stream sample_rate features",
     "PostNet": f"{_OF_EVERY_MODEL} mel vocode sample_rate features",
     "RawNet2": f"{_OF_EVERY_MODEL} embed verify calibrate threshold sample_rate",

@@ -61,33 +61,11 @@ def test_from_pretrained_fetches_the_weights_alone_through_the_hubs_client(tmp_p
     import huggingface_hub.constants as hub
 
     (model := PostNet(channels=8, bank_size=2)).export("shared", "safetensors")
-    weights, asked = (tmp_path / "shared/model.safetensors").read_bytes(), set()
-
-    class Repository(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            asked.add(self.path)
-            is_known = self.path.startswith("/someone/postnet/resolve/")
-            self.send_response(200 if is_known else 404)
-            headers = {"X-Repo-Commit": "1" * 40, "ETag": '"weights"'} if is_known else {"X-Error-Code": "RepoNotFound"}
-            for name, value in (headers | {"Content-Length": len(weights) * is_known}).items():
-                self.send_header(name, value)
-            self.end_headers()
-            return is_known
-
-        def do_GET(self):
-            self.wfile.write(weights if self.do_HEAD() else b"")
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Repository) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setattr(hub, "ENDPOINT", endpoint)
-        monkeypatch.setattr(hub, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}")
-        monkeypatch.setattr(hub, "HF_HUB_DISABLE_TELEMETRY", True)
+    with serving_hub("someone/postnet", tmp_path / "shared", monkeypatch) as asked:
         options = {"cache_dir": tmp_path / "cache", "token": False}
         loaded = PostNet.from_pretrained("someone/postnet", revision="v1", power=1.5, **options)
         assert {path for path in asked if "someone" in path} == {"/someone/postnet/resolve/v1/model.safetensors"}
         with pytest.raises(InputError, match="someone/else"):
             PostNet.from_pretrained("someone/else", **options)
-        server.shutdown()
     assert loaded.power == 1.5 and loaded.network.input.weight.equal(model.network.input.weight)
     assert PostNet.from_pretrained("someone/postnet", revision="v1", local_files_only=True, **options).power != 1.5

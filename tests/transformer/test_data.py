@@ -7,9 +7,10 @@ import pytest
 from lightning_models import InputError
 from lightning_models.datamodules import TransformerDataModule
 from lightning_models.datamodules.transformer import preparation
-from lightning_models.datamodules.transformer.batching import EvaluationBatches, PredictionBatches, TokenBatches
+from lightning_models.datamodules.transformer.batching import EvaluationBatches, TokenBatches
 from lightning_models.datamodules.transformer.builtin import number_words, spell
 from lightning_models.datamodules.transformer.corpora import InMemory, TabSeparated, TwoFiles
+from lightning_models.datamodules.transformer.prediction import PredictionBatches
 from lightning_models.datamodules.transformer.preparation import TrainingText
 from lightning_models.transformer import Vocabulary
 from lightning_models.transformer.subwords import learn_subwords

@@ -110,10 +110,10 @@ def test_what_we_would_compute_wrongly_is_refused(copy):
     torch.save(checkpoint, copy / "extra.pt")
     with pytest.raises(InputError, match="layernorm_embedding"):
         Transformer.from_original(copy / "extra.pt")
-    checkpoint["cfg"]["model"].activation_fn = "gelu"
-    torch.save(checkpoint, copy / "gelu.pt")
-    with pytest.raises(InputError, match="activation_fn=gelu"):
-        Transformer.from_original(copy / "gelu.pt")
+    checkpoint["cfg"]["model"].activation_fn = "tanh"
+    torch.save(checkpoint, copy / "tanh.pt")
+    with pytest.raises(InputError, match="activation_fn=tanh"):
+        Transformer.from_original(copy / "tanh.pt")
 
 
 def test_an_imported_run_predicts_and_goes_on_with_its_rate_and_moments(copy, text, fairseq_model, tmp_path):

@@ -1,0 +1,146 @@
+"""The input and the output of `predict`."""
+
+import io
+import itertools
+import json
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from lightning_models.datamodules.base import AnyPath
+from lightning_models.datamodules.transformer.corpora import looks_split
+from lightning_models.errors import InputError
+from lightning_models.reporting import warn
+from lightning_models.storage.atomic import atomic_write
+from lightning_models.storage.text import decode_lines
+from lightning_models.transformer.batch import Lines
+
+Item = str | list[int] | tuple[str, str]
+"""A line as text or as ids, or a pair to score."""
+OutputFormat = Literal["text", "jsonl"]
+_LINES, _HEAD_LINES, _CHUNK_BYTES = 1000, 100, 1 << 18
+_NO_LINES = Lines([], [])
+
+
+def _as_lines(items: list[Any], first: int, like: Lines) -> Lines:
+    lines = replace(like, numbers=list(range(first, first + len(items))))
+    if like.wanted == "score":
+        return replace(lines, sources=[pair[0] for pair in items], references=[pair[1] for pair in items])
+    return replace(lines, sources=items) if isinstance(items[0], str) else replace(lines, source_ids=items)
+
+
+class PredictionBatches:
+    """Runs of a file's lines. They are spooled to disk, so that all are checked first and memory stays flat."""
+
+    def __init__(self, items: Iterable[Item], like: Lines = _NO_LINES) -> None:
+        """The batches have the direction of `like`, and want the same."""
+        self._spool, self._like = tempfile.TemporaryFile(), like  # noqa: SIM115
+        self._offsets = []
+        items = iter(items)
+        while chunk := list(itertools.islice(items, _LINES)):
+            self._offsets.append(self._spool.tell())
+            self._spool.write(json.dumps(chunk).encode() + b"\n")
+
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+    def plan(self, random: np.random.Generator) -> range:
+        return range(len(self))
+
+    def load(self, entry: int, random: np.random.Generator) -> Lines:
+        self._spool.seek(self._offsets[entry])
+        return _as_lines(json.loads(self._spool.readline()), entry * _LINES, self._like)
+
+
+class _Arrivals:
+    """A stream that can tell whether its next line has come yet."""
+
+    def __init__(self, stream: io.BufferedIOBase) -> None:
+        self._stream, self._buffer = stream, bytearray()
+
+    @property
+    def has_line(self) -> bool:
+        return b"\n" in self._buffer
+
+    def readline(self, limit: int) -> bytes:
+        while not self.has_line and len(self._buffer) < limit and (more := self._stream.read1(_CHUNK_BYTES)):
+            self._buffer += more
+        line = bytes(self._buffer[: self._buffer.find(b"\n", 0, limit) + 1 or limit])
+        del self._buffer[: len(line)]
+        return line
+
+
+class StreamLoader:
+    """Batches of the lines that have arrived so far, from a pipe or a terminal."""
+
+    def __init__(
+        self,
+        open_stream: Callable[[], AbstractContextManager[Any]],
+        name: str,
+        parse: Callable[[Iterator[str]], Iterable[Item]],
+        like: Lines,
+    ) -> None:
+        self._open, self._name, self._parse, self._like = open_stream, name, parse, like
+
+    def __iter__(self) -> Iterator[Lines]:
+        # Lightning fetches one batch ahead. An empty one before each wait lets it deal with all that have come.
+        yield self._like
+        for batch in self._batches():
+            yield from (batch, self._like)
+
+    def _batches(self) -> Iterator[Lines]:
+        items, done = list[Item](), 0
+        with self._open() as stream:
+            arrivals = _Arrivals(stream)
+            try:
+                for item in self._parse(decode_lines(arrivals, self._name)):
+                    items.append(item)
+                    if len(items) == _LINES or not arrivals.has_line:
+                        yield _as_lines(items, done, self._like)
+                        items, done = [], done + len(items)
+            except InputError:
+                if items:  # The lines before a bad one are answered, however they happened to arrive.
+                    yield _as_lines(items, done, self._like)
+                raise
+
+
+def warning_if_split(lines: Iterator[str]) -> Iterator[str]:
+    """The lines, passed on as they come."""
+    head = []
+    for line in itertools.islice(lines, _HEAD_LINES):
+        head.append(line)
+        yield line
+    if looks_split(head):
+        warn("The input is taken as raw text, but looks split into subwords. If so, set --data.pre_split_input true.")
+    yield from lines
+
+
+@contextmanager
+def writing(output: AnyPath, form: OutputFormat | None) -> Iterator[Callable[[list[Any]], None]]:
+    chosen: OutputFormat = form or ("jsonl" if Path(output).suffix.lower() == ".jsonl" else "text")
+    numbers = itertools.count()
+    with nullcontext(sys.stdout.buffer) if output == "-" else atomic_write(Path(output)) as stream:
+
+        def write(results: list[Any]) -> None:
+            stream.writelines(_formatted(result, next(numbers), chosen).encode() for result in results)
+            stream.flush()
+
+        yield write
+
+
+def _formatted(result: Any, number: int, form: OutputFormat) -> str:
+    """What `predict_step` gave for the line `number`, which counts from 0 as in Moses's n-best lists."""
+    if isinstance(result, str):
+        return f"{result}\n"
+    if isinstance(result, float):
+        return f"{result:.6f}\n" if form == "text" else json.dumps({"id": number, "score": round(result, 6)}) + "\n"
+    if form == "text":
+        return "".join(f"{number} ||| {one.text} ||| F0= {one.score:.6f} ||| {one.score:.6f}\n" for one in result)
+    translations = [{"text": one.text, "score": round(one.score, 6)} for one in result]
+    return json.dumps({"id": number, "translations": translations}, ensure_ascii=False) + "\n"

@@ -1,0 +1,27 @@
+"""Bringing a checkpoint of an earlier format up to date, in memory."""
+
+import copy
+from typing import Any
+
+FORMAT_VERSION = 2
+
+_VARIANT = {"activation": "relu", "scale_embedding": True, "output_bias": False, "start_token": "eos"}
+_VARIANT |= dict.fromkeys(("decoder_dim", "decoder_ffn_dim", "decoder_heads"))
+_IMPLIED: dict[int, dict[str, dict[str, dict[str, Any]]]] = {
+    1: {
+        "transformer": {
+            "architecture": {"variant": _VARIANT},
+            "hyper_parameters": {"documents": {"split_sentences": "if_merged", "free_numbers_below": 13}},
+        },
+    },
+}
+"""By format version and model: the settings that came later, at the values that keep its correct outputs."""
+
+
+def migrate(checkpoint: dict[str, Any], record: dict[str, Any]) -> None:
+    for version in range(record["format_version"], FORMAT_VERSION):
+        for section, implied in _IMPLIED.get(version, {}).get(record.get("model", ""), {}).items():
+            holder = record if section in record else checkpoint
+            if section in holder:
+                holder[section] = copy.deepcopy(implied) | holder[section]
+    record["format_version"] = FORMAT_VERSION

@@ -1,0 +1,107 @@
+"""From lines as people write them to sentences for the model, and back to lines."""
+
+import bisect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+from lightning_models.errors import InputError
+from lightning_models.settings import check_range
+from lightning_models.text import as_it_looks
+from lightning_models.transformer.directions import Direction
+from lightning_models.transformer.protection import Protector, Sentence
+from lightning_models.transformer.sentences import joined, lone_quote, sentence_ranges
+from lightning_models.transformer.spans import Span, find_spans, has_words
+from lightning_models.transformer.terms import Glossary
+from lightning_models.transformer.translator import Translation, Translator, best_combinations
+
+
+@dataclass(frozen=True)
+class Documents:
+    """How `translate` and `predict` treat text. Scoring keeps lines whole, and protects nothing.
+
+    Args:
+        split_sentences: Translate a line sentence by sentence. `if_merged` does so only where the whole line's
+            translation has come back with fewer sentences.
+        protect_spans: Keep numbers, links, placeholders, markup and emoji unchanged, and copy a line without words.
+        free_numbers_below: Smaller whole numbers are not protected, so that the model may write them as words.
+    """
+
+    split_sentences: Literal["if_merged"] | bool = True
+    protect_spans: bool = True
+    free_numbers_below: int = 0
+
+    def __post_init__(self) -> None:
+        check_range(self, "free_numbers_below", low=0)
+        if self.split_sentences not in (True, False, "if_merged"):
+            raise InputError(f"split_sentences is true, false or if_merged, and not {self.split_sentences!r}.")
+
+
+@dataclass
+class Line:
+    text: str
+    prefix: list[int]
+    glossary: Glossary | None
+
+
+@dataclass
+class DocumentTranslator:
+    translator: Translator
+    settings: Documents
+    direction: Direction
+
+    def translate(self, lines: Sequence[Line]) -> list[list[Translation]]:
+        """An n-best list for each line."""
+        mode = self.settings.split_sentences
+        found = self._translate(lines, split=mode is True)
+        if mode == "if_merged":
+            merged = [number for number, line in enumerate(lines) if self._is_merged(line, found[number][0].text)]
+            for number, better in zip(merged, self._translate([lines[n] for n in merged], True), strict=True):
+                found[number] = better
+        return found
+
+    def _is_merged(self, line: Line, translation: str) -> bool:
+        source, target = self.direction[:2]
+        count = self._count(as_it_looks(line.text), source)
+        return not line.prefix and count > 1 and self._count(as_it_looks(translation), target) < count
+
+    @staticmethod
+    def _count(text: str, language: str | None) -> int:
+        return len(sentence_ranges(text, find_spans(text), language))
+
+    def _translate(self, lines: Sequence[Line], split: bool) -> list[list[Translation]]:
+        cut = [self._sentences(line, split) for line in lines]
+        sentences = [sentence for own, _ in cut for sentence in own]
+        results = iter(Protector(self.translator, copies=self.settings.protect_spans).translate(sentences))
+        count = self.translator.search.nbest
+        return [
+            best_combinations([next(results) for _ in own], count, partial(joined, were_spaced=were_spaced))
+            if own
+            else [Translation(line.text.strip() if as_it_looks(line.text) else "")]
+            for line, (own, were_spaced) in zip(lines, cut, strict=True)
+        ]
+
+    def _sentences(self, line: Line, split: bool) -> tuple[list[Sentence], list[bool]]:
+        """None, if the line is to be copied. A line with a prefix stays as it is, since that may reach anywhere."""
+        text, settings = as_it_looks(line.text), self.settings
+        spans = find_spans(text, settings.free_numbers_below) if settings.protect_spans or split else []
+        is_split = split and not line.prefix
+        ranges = sentence_ranges(text, spans, self.direction.source_lang) if is_split else [(0, len(text))]
+        sentences = []
+        for start, end in ranges if text else ():
+            own = _within(spans, start, end) if settings.protect_spans and not line.prefix else []
+            own = sorted(own + lone_quote(text[start:end], own)) if ranges[1:] and settings.protect_spans else own
+            terms = line.glossary.find(text[start:end], own) if line.glossary else []
+            # A term such as "Windows 11" brings its own number.
+            own = [span for span in own if not any(term.start <= span.start < term.end for term in terms)]
+            sentences.append(Sentence(text[start:end], own, terms, line.prefix))
+        has_work = any(one.terms or one.prefix or has_words(one.text, one.spans) for one in sentences)
+        if settings.protect_spans and not has_work and len(line.text.splitlines()) < 2:
+            return [], []
+        return sentences, [text[start - 1] == " " for start, _ in ranges[1:]]
+
+
+def _within(spans: list[Span], start: int, end: int) -> list[Span]:
+    first, last = (bisect.bisect_left(spans, place, key=lambda span: span.start) for place in (start, end))
+    return [span._replace(start=span.start - start, end=span.end - start) for span in spans[first:last]]

@@ -1,0 +1,267 @@
+"""Text as people bring it: several sentences, spans, odd spaces, terms, and pipes."""
+
+import json
+import os
+import random
+import select
+import signal
+import subprocess
+import sys
+import unicodedata
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from lightning_models import Transformer
+from lightning_models.errors import InputError
+from lightning_models.metrics import BLEU, CHRF
+from lightning_models.text import as_it_looks
+from lightning_models.transformer.sentences import joined, sentence_ranges
+from lightning_models.transformer.spans import count_whole, find_spans
+from lightning_models.transformer.terms import read_glossary
+from tests.commands import run
+from tests.frozen.test_frozen import FORMAT_1
+
+SENTENCES = ["A man rides a bike.", "A woman sits on a bench.", "Two dogs play in the snow.", "A child is eating."]
+SPANS = {
+    "number": "1,250|3.14|$19.99|50%|10:30|2024-01-31|-5|1 000 000|+1 555 123-4567|21°C|{count}|%d|٣٤|7",
+    "name": "https://example.com/a_(b)?c=1&d=2|www.example.org|anna.b+c@example.co.uk|{name}|{{ user.name }}|${HOME}"
+    "|%(user)s|%1$s|#summer|@anna|`rm -rf`|A380|ISO-9001|v2.1|report_v2.pdf|C:\\Users\\anna|/usr/bin/env|&amp;|max_len",
+    "mark": '😀|👨‍👩‍👧|👍🏽|🇩🇪|❤️|1️⃣|©|<br/>|<img src="a>b.png">|<!-- a note -->|:-)',
+}
+ALL_SPANS = [(kind, span) for kind, spans in SPANS.items() for span in spans.split("|")]
+PIPE = ["--input", "-", "--output", "-"]
+
+
+@pytest.fixture(scope="module")
+def checkpoint(fairseq_model, tmp_path_factory):
+    fairseq_model.save_checkpoint(path := tmp_path_factory.mktemp("model") / "model.ckpt")
+    return path
+
+
+def _sentences(text, language="en"):
+    return [text[start:end] for start, end in sentence_ranges(text, find_spans(text), language)]
+
+
+@pytest.mark.parametrize(
+    ("language", "expected"),
+    [
+        ("en", ["Dr. Smith paid $1.50 at 3 p.m. today.", "Really?", "See www.example.com/a.B?X=1.", "Yes!"]),
+        ("deu_Latn", ["Am 3. Oktober kam z. B. Dr. Müller.", "Er ging."]),
+        ("en", ['"A dog runs.', 'A cat sleeps."', "He left."]),
+        ("en", ["<b>A dog runs.</b>", "<i>A cat sleeps.</i> 😀", "It rains."]),
+        ("en", ["<h1>A title</h1>", "<p>Some text</p>"]),
+    ],
+)
+def test_sentences_are_found_by_language(language, expected):
+    assert _sentences(" ".join(expected), language) == expected
+
+
+def test_chinese_is_cut_and_joined_without_spaces():
+    assert _sentences("你好。我很好！", "zh") == ["你好。", "我很好！"]
+    assert joined(["你好。", "我很好！"], [True]) == "你好。我很好！" and joined(["Hi.", "Fine!"], [False]) == "Hi. Fine!"
+
+
+def test_a_line_is_translated_sentence_by_sentence(original):
+    _, model = original
+    line, apart = " ".join(SENTENCES), " ".join(model.translate(SENTENCES))
+    (best,) = model.generate(model.vocabulary.encode([line], "source"))[0]
+    assert model.translate([line]) == [apart]
+    assert model.translate([line], split_sentences=False) == [model.vocabulary.decode(best.tokens)] != [apart]
+
+
+def test_predict_splits_and_scoring_does_not(checkpoint, fairseq_model):
+    line, flags = " ".join(SENTENCES), ["--ckpt_path", checkpoint]
+    split, whole = (fairseq_model.translate([line], split_sentences=on)[0] + "\n" for on in (True, False))
+    assert run("predict", *flags, *PIPE, stdin=line.encode()).succeeded().out == split
+    assert run("predict", *flags, *PIPE, "--model.documents.split_sentences=false", stdin=line.encode()).out == whole
+    Path("test.tsv").write_text(f"{line}\t{whole}")
+    assert "test/bleu 100" in " ".join(run("test", *flags, "--data.test_path", "test.tsv").succeeded().out.split())
+
+
+def test_a_released_checkpoint_splits_only_what_would_come_back_merged(fairseq_model, monkeypatch):
+    released = Transformer.load_from_checkpoint(FORMAT_1 / "transformer/checkpoints/last.ckpt").documents
+    assert (released.split_sentences, released.free_numbers_below) == ("if_merged", 13)
+    line = " ".join(SENTENCES)
+    assert fairseq_model.translate([line], split_sentences="if_merged") == fairseq_model.translate([line])
+    monkeypatch.setattr(type(fairseq_model.vocabulary), "decode", lambda *_: "Eins. Zwei. Drei. Vier.")
+    assert fairseq_model.translate([line], split_sentences="if_merged") == ["Eins. Zwei. Drei. Vier."]
+
+
+@pytest.mark.parametrize(("kind", "span"), ALL_SPANS)
+def test_a_span_is_found_whole(kind, span):
+    for line in (f"He saw {span} there.", f"He saw {span}.", f"He saw ({span}), too" if span != ":-)" else span):
+        assert [(found.kind, found.text) for found in find_spans(line)] == [(kind, span)]
+
+
+@pytest.mark.parametrize("line", ["He/she is 3rd, and/or so-so.", "If a < b and c > d, e.g. here", "Q&A: it's 'fine'."])
+def test_ordinary_words_are_no_spans(line):
+    assert find_spans(line) == []
+
+
+def test_spans_come_through_and_lines_without_words_are_copied(original):
+    _, model = original
+    spans = [span for _, span in ALL_SPANS]
+    for span, text in zip(spans, model.translate([f"A man with {span} is on the street." for span in spans]), strict=True):
+        assert count_whole(span, text) == 1 and "Mann" in text, text
+    lines = [*spans, "12:30  –  14:00", "***", "😀 👍"]
+    assert model.translate(lines) == lines
+    assert model.translate(["1,250"], protect_spans=False) != ["1,250"]
+
+
+def test_spans_stand_where_a_reader_expects_them(fairseq_model):
+    (plain,) = fairseq_model.translate(["A man is sitting on a bench."])
+    lines = ["A <b>man</b> is sitting on a bench.", "A man is sitting on a bench 😀.", "- <i>A man is sitting on a bench.</i>"]
+    expected = [plain.replace("Mann", "<b>Mann</b>"), f"{plain[:-1]} 😀.", f"- <i>{plain}</i>"]
+    assert fairseq_model.translate(lines) == expected
+    assert fairseq_model.translate(["1,250 dogs play in the snow."])[0].startswith("1,250 Hunde")
+
+
+def test_any_mixture_keeps_its_spans_and_its_markup_nested(original):
+    (_, model), draw, lines, wanted = original, random.Random(0), [], []
+    for _ in range(25):
+        words = " ".join(draw.sample(SENTENCES, draw.randint(1, 2))).split()
+        wanted.append(draw.choices(["1,250", "7", "{name}", "😀", "www.example.org", "A380"], k=draw.randint(0, 3)))
+        for span in wanted[-1]:
+            words.insert(draw.randint(0, len(words)), span)
+        for tag in draw.sample("biu", draw.randint(0, 3)):
+            start = draw.randrange(len(words))
+            end = draw.randint(start + 1, min(start + 4, len(words)))
+            words[start:end] = [f"<{tag}>{' '.join(words[start:end])}</{tag}>"]
+        lines.append(" ".join(words))
+    for line, spans, text in zip(lines, wanted, model.translate(lines), strict=True):
+        assert all(count_whole(span, text) == spans.count(span) for span in spans), (line, text)
+        tags = [sorted(node.tag for node in ElementTree.fromstring(f"<p>{one}</p>").iter()) for one in (line, text)]
+        assert tags[0] == tags[1]
+
+
+def test_no_text_breaks_the_cutting_or_loses_a_character():
+    draw, parts = random.Random(0), [*'ab .!?"<>/{}*[]()1,@#:。好😀\\n|', " A", "<p>", "</b>", "http://", "<br>"]
+    for _ in range(3000):
+        text = as_it_looks("".join(draw.choices(parts, k=draw.randint(1, 25))))
+        assert "".join(_sentences(text)).replace(" ", "") == text.replace(" ", "")
+
+
+def test_odd_text_always_gives_a_line_with_its_spans(fairseq_model):
+    draw, parts = random.Random(1), [*' .!"*1好😀|', " A", " dog", " runs", "<p>", "<b>", "</b>", "{x}", "<br>", "](u)", "["]
+    lines = ["".join(draw.choices(parts, k=draw.randint(1, 12))) for _ in range(150)]
+    for line, text in zip(lines, fairseq_model.translate(lines, max_len_b=4, terms={"dog": "Köter"}), strict=True):
+        assert all(text.count(span) == line.count(span) for span in ("😀", "<b>", "</b>", "{x}", "<br>")), (line, text)
+
+
+def test_text_that_looks_the_same_gives_the_same(original):
+    (_, model), line = original, "A man's dog finds a café in the snow."
+    spaced = [line.replace(" ", space) for space in "\u00a0\u202f\u2003\u3000\t\u2028"]
+    hidden = [line.replace("og", f"o{mark}g") for mark in "\u00ad\u200b\u200d\u200e\u2060\ufeff"]
+    typeset = [unicodedata.normalize("NFD", line), line.replace("fi", "ﬁ"), line.replace("'", "’"), f" {line}  "]
+    lines = [line, *spaced, *hidden, *typeset]
+    assert len(set(model.translate(lines))) == 1
+    assert len({round(score, 4) for score in model.score_pairs(lines, ["Ein Hund."] * len(lines))}) == 1
+    assert as_it_looks("می\u200cخواهم 👨\u200d👩") == "می\u200cخواهم 👨\u200d👩"
+
+
+@pytest.mark.parametrize("metric", [BLEU, CHRF])
+def test_references_that_look_the_same_score_the_same(metric):
+    line = "Ein Mädchen läuft über die grüne Wiese."
+    for other in (unicodedata.normalize("NFD", line), line.replace(" ", "\u00a0"), line.replace("Wie", "Wie\u00ad")):
+        assert metric()([line], [other]) == metric()([other], [line]) == pytest.approx(100)
+
+
+def test_other_languages_are_refused(checkpoint, fairseq_model):
+    flags = ["--ckpt_path", checkpoint, "--data.source_lang", "de", "--data.target_lang", "en"]
+    run("predict", *flags, *PIPE, stdin=b"Ein Hund.\n").refused("en to de", "de to en")
+    Path("test.tsv").write_text("Ein Hund.\tA dog.\n")
+    run("test", *flags, "--data.test_path", "test.tsv").refused("en to de")
+    for languages in ({"target_lang": "fr"}, {"source_lang": "deu"}, {"target_lang": "en-US"}):
+        with pytest.raises(InputError, match="en to de"):
+            fairseq_model.translate(SENTENCES, **languages)
+    assert fairseq_model.translate(SENTENCES, source_lang="en-GB", target_lang="deu") == fairseq_model.translate(SENTENCES)
+
+
+def test_a_pipe_is_answered_line_by_line_and_a_signal_ends_the_wait(checkpoint, fairseq_model):
+    command = [sys.executable, "-m", "lightning_models", "predict", "--ckpt_path", checkpoint, *PIPE]
+    with subprocess.Popen([*command, "--trainer.accelerator=cpu"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        try:
+            for line in SENTENCES[:2]:
+                os.write(process.stdin.fileno(), f"{line}\n".encode())
+                assert select.select([process.stdout], [], [], 300)[0]
+                assert process.stdout.readline().decode() == fairseq_model.translate([line])[0] + "\n"
+            process.terminate()
+            assert process.wait(300) == 128 + signal.SIGTERM
+        finally:
+            process.kill()
+
+
+def test_terms_take_the_place_of_the_model_s_words(original):
+    _, model = original
+    lines = ["A dog runs in the snow.", "A man and a dog see another dog.", "Two dogs run.", "A boy holds a cat."]
+    plain, found = model.translate(lines), model.translate(lines, terms={"dog": "Köter", "cat": "猫"})
+    assert found[0] == plain[0].replace("Hund", "Köter") and count_whole("Köter", found[1]) == 2
+    assert found[2] == plain[2] and "猫" in found[3]
+    assert model.translate(lines[:2], terms=[{"dog": "Hund"}, {}]) == plain[:2]
+
+
+def test_the_longest_term_wins_and_capitals_count(fairseq_model):
+    terms = {"dog": "Köter", "hot dog": "Würstchen", "US": "USA", "Windows 11": "Win 11"}
+    lines = ["A man eats a Hot Dog.", "A man looks at us.", "A man uses Windows 11."]
+    first, second, third = fairseq_model.translate(lines, terms=terms)
+    assert "Würstchen" in first and "Köter" not in first and "USA" not in second and third.count("11") == 1
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "dog\tKöter\nred car\tFlitzer, rot\n",
+        '\ufeffGlossary;\r\n;\r\nEnglish;German\r\ndog;Köter;\r\n"red car";Flitzer, rot',
+        'de-DE,en-US\n# Animals\nKöter, dog\n"Flitzer, rot",red\u00a0car\n',
+    ],
+)
+def test_a_glossary_reads_as_people_save_it(text):
+    Path("terms.csv").write_bytes(text.encode())
+    assert read_glossary(Path("terms.csv"), ("en", "de")) == [("dog", "Köter"), ("red car", "Flitzer, rot")]
+
+
+def test_a_glossary_file_serves_predict_and_a_bad_one_is_named(checkpoint):
+    command = ["predict", "--ckpt_path", checkpoint, *PIPE, "--model.glossary", "terms.tsv"]
+    Path("terms.tsv").write_text("dog\tKöter\n")
+    assert "Köter" in run(*command, stdin=b"A dog runs.").succeeded().out
+    for text, words in (("dog\tKöter\ncat\n", "line 2"), ("dog\tKöter\ndog\tHund\n", "Keep one"), ("", "no terms")):
+        Path("terms.tsv").write_text(text)
+        run(*command).refused("terms.tsv", words)
+
+
+def test_nbest_lists_in_python_as_text_and_as_json(checkpoint, fairseq_model):
+    lines = [SENTENCES[0], "", " ".join(SENTENCES[1:3])]
+    lists = fairseq_model.translate_nbest(lines, nbest=3)
+    assert [len(found) for found in lists] == [3, 1, 3] and [x[0].text for x in lists] == fairseq_model.translate(lines)
+    hypotheses = fairseq_model.generate(fairseq_model.vocabulary.encode(lines[:1], "source"), nbest=3)[0]
+    assert [one.score for one in lists[0]] == pytest.approx([one.score for one in hypotheses], abs=1e-5)
+    assert lists[2] == sorted(lists[2], key=lambda one: -one.score)
+
+    Path("in.txt").write_text("\n".join(lines))
+    for name in ("out.txt", "out.jsonl"):
+        run("predict", "--ckpt_path", checkpoint, "--model.nbest=3", "--input=in.txt", "--output", name).succeeded()
+    expected = [(n, one.text, pytest.approx(one.score, abs=1e-5)) for n, found in enumerate(lists) for one in found]
+    rows = [line.split(" ||| ") for line in Path("out.txt").read_text().splitlines()]
+    assert [(int(row[0]), row[1], float(row[3])) for row in rows] == expected
+    records = map(json.loads, Path("out.jsonl").read_text().splitlines())
+    assert [(line["id"], one["text"], one["score"]) for line in records for one in line["translations"]] == expected
+
+
+def test_pairs_are_scored_by_their_mean_log_probability(checkpoint, fairseq_model):
+    model, vocabulary = fairseq_model, fairseq_model.vocabulary
+    best = [found[0] for found in model.generate(vocabulary.encode(SENTENCES, "source"))]
+    targets = [vocabulary.decode(one.tokens) for one in best]
+    scores = model.score_pairs(SENTENCES, targets)
+    assert scores == pytest.approx([one.score for one in best], abs=1e-4)
+    assert max(model.score_pairs(SENTENCES, targets[::-1])) < min(scores)
+    with pytest.raises(InputError, match="pairs"):
+        model.score_pairs(SENTENCES, targets[:1])
+
+    Path("corpus.en").write_text("\n".join(SENTENCES * 300))
+    Path("corpus.de").write_text("\n".join(targets * 300))
+    command, table = ["predict", "--ckpt_path", checkpoint, "--data.task=score"], "\n".join(map("\t".join, zip(SENTENCES, targets, strict=True)))
+    run(*command, "--input=corpus", "--output=scores", ranks=2).succeeded()
+    assert [*map(float, Path("scores").read_text().split())] == pytest.approx(scores * 300, abs=1e-4)
+    assert [*map(float, run(*command, *PIPE, stdin=table.encode()).out.split())] == pytest.approx(scores, abs=1e-4)
