@@ -1,5 +1,6 @@
 """A stand-in for the Hugging Face Hub on loopback, for its real client."""
 
+import hashlib
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -20,7 +21,7 @@ def serving_hub(repository, folder, monkeypatch):
             self.send_response(200 if body else 404)
             error = {"X-Error-Code": "EntryNotFound" if is_known else "RepoNotFound"}
             headers = {"X-Repo-Commit": "1" * 40, "Content-Length": len(body)}
-            for name, value in (headers | ({"ETag": f'"{file.name}"'} if body else error)).items():
+            for name, value in (headers | ({"ETag": f'"{hashlib.sha1(body).hexdigest()}"'} if body else error)).items():
                 self.send_header(name, value)
             self.end_headers()
             return body

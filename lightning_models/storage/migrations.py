@@ -11,7 +11,7 @@ _IMPLIED: dict[int, dict[str, dict[str, dict[str, Any]]]] = {
     1: {
         "transformer": {
             "architecture": {"variant": _VARIANT},
-            "hyper_parameters": {"documents": {"split_sentences": "if_merged", "free_numbers_below": 13}},
+            "hyper_parameters": {"documents": {"split_sentences": "if_merged", "localize_numbers": True}},
         },
     },
 }

@@ -3,9 +3,9 @@
 from lightning_models.transformer.architecture import Architecture, Variant
 from lightning_models.transformer.batch import Lines, Pairs, collate
 from lightning_models.transformer.decoding import BeamRules, Hypothesis
-from lightning_models.transformer.documents import Documents
 from lightning_models.transformer.module import Transformer
 from lightning_models.transformer.network import TransformerNetwork
+from lightning_models.transformer.protection import Documents
 from lightning_models.transformer.subwords import learn_vocabulary
 from lightning_models.transformer.translator import Translation
 from lightning_models.transformer.vocabulary import Vocabulary

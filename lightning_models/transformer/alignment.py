@@ -77,10 +77,12 @@ class Alignment:
         return drops
 
     def gains(self, words: range) -> Values:
-        """For each target word: above 0 if it depends most on one of these source words, and by how much."""
-        inside, strongest = self.links[words.start : words.stop].max(0), self.links.max(0)
-        gains = inside - _LEAST_SHARE * strongest
-        return np.asarray(np.where(inside < strongest, np.minimum(gains, 0), gains))
+        """For each target word: above 0 if it and one of these source words matter most to each other."""
+        rows, strongest = self.links[words.start : words.stop], self.links.max(0)
+        # An article depends on its noun too, but far less than the noun's translation does.
+        is_chosen = (rows >= _LEAST_SHARE * rows.max(1, keepdims=True)).any(0) & (rows.max(0) == strongest)
+        gains = rows.max(0) - _LEAST_SHARE * strongest
+        return np.asarray(np.where(is_chosen, gains, np.minimum(gains, -1e-3)))
 
     def counterpart(self, place: Range, most_words: int, taken: list[Range]) -> Range | None:
         """The target's characters that translate the source's at `place`, other than those that are `taken`."""

@@ -8,6 +8,7 @@ from lightning_models.errors import InputError
 from lightning_models.reporting import first_few
 from lightning_models.settings import suggest
 from lightning_models.text import language_of
+from lightning_models.training.checks import FINE_TUNE_HINT
 from lightning_models.transformer.tokenizers import Side
 from lightning_models.transformer.vocabulary import Vocabulary
 
@@ -84,6 +85,8 @@ class Directions:
 
     def vocabulary_for(self, direction: Direction) -> Vocabulary:
         tokens, tag = self.vocabulary.language_symbols, [tag_symbol(direction.tag)] if direction.tag else []
+        if tag and tag[0] not in self.vocabulary.all_ids["source"]:
+            raise InputError(f"The run that is being continued has no tag {tag[0]}. {FINE_TUNE_HINT}")
         if "target" in tokens:
             source = self._token("source", "source_lang", direction.source_lang)
             return self.vocabulary.starting(

@@ -4,38 +4,14 @@ import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
 
-from lightning_models.errors import InputError
-from lightning_models.settings import check_range
 from lightning_models.text import as_it_looks
 from lightning_models.transformer.directions import Direction
-from lightning_models.transformer.protection import Protector, Sentence
+from lightning_models.transformer.protection import Documents, Protector, Sentence
 from lightning_models.transformer.sentences import joined, lone_quote, sentence_ranges
 from lightning_models.transformer.spans import Span, find_spans, has_words
 from lightning_models.transformer.terms import Glossary
 from lightning_models.transformer.translator import Translation, Translator, best_combinations
-
-
-@dataclass(frozen=True)
-class Documents:
-    """How `translate` and `predict` treat text. Scoring keeps lines whole, and protects nothing.
-
-    Args:
-        split_sentences: Translate a line sentence by sentence. `if_merged` does so only where the whole line's
-            translation has come back with fewer sentences.
-        protect_spans: Keep numbers, links, placeholders, markup and emoji unchanged, and copy a line without words.
-        free_numbers_below: Smaller whole numbers are not protected, so that the model may write them as words.
-    """
-
-    split_sentences: Literal["if_merged"] | bool = True
-    protect_spans: bool = True
-    free_numbers_below: int = 0
-
-    def __post_init__(self) -> None:
-        check_range(self, "free_numbers_below", low=0)
-        if self.split_sentences not in (True, False, "if_merged"):
-            raise InputError(f"split_sentences is true, false or if_merged, and not {self.split_sentences!r}.")
 
 
 @dataclass
@@ -73,7 +49,7 @@ class DocumentTranslator:
     def _translate(self, lines: Sequence[Line], split: bool) -> list[list[Translation]]:
         cut = [self._sentences(line, split) for line in lines]
         sentences = [sentence for own, _ in cut for sentence in own]
-        results = iter(Protector(self.translator, copies=self.settings.protect_spans).translate(sentences))
+        results = iter(Protector(self.translator, self.settings).translate(sentences))
         count = self.translator.search.nbest
         return [
             best_combinations([next(results) for _ in own], count, partial(joined, were_spaced=were_spaced))
@@ -85,7 +61,7 @@ class DocumentTranslator:
     def _sentences(self, line: Line, split: bool) -> tuple[list[Sentence], list[bool]]:
         """None, if the line is to be copied. A line with a prefix stays as it is, since that may reach anywhere."""
         text, settings = as_it_looks(line.text), self.settings
-        spans = find_spans(text, settings.free_numbers_below) if settings.protect_spans or split else []
+        spans = find_spans(text) if settings.protect_spans or split else []
         is_split = split and not line.prefix
         ranges = sentence_ranges(text, spans, self.direction.source_lang) if is_split else [(0, len(text))]
         sentences = []

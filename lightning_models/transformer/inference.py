@@ -17,8 +17,9 @@ from lightning_models.training.persistent import PersistentModule
 from lightning_models.transformer.architecture import Architecture
 from lightning_models.transformer.decoding import Hypothesis, Search
 from lightning_models.transformer.directions import Direction, Directions
-from lightning_models.transformer.documents import Documents, DocumentTranslator, Line
+from lightning_models.transformer.documents import DocumentTranslator, Line
 from lightning_models.transformer.network import TransformerNetwork
+from lightning_models.transformer.protection import Documents
 from lightning_models.transformer.terms import Glossary, Terms
 from lightning_models.transformer.translator import Speed, Translation, Translator, checked_text, report_limits
 from lightning_models.transformer.vocabulary import SIDES, Vocabulary

@@ -25,7 +25,7 @@ from lightning_models.storage.atomic import atomic_folder
 from lightning_models.storage.checkpoint import RECORD, RUN_SETTINGS
 from lightning_models.storage.remote import Location
 from lightning_models.training.callbacks import AccumulationByEpoch
-from lightning_models.training.checks import FINE_TUNE_HINT, check_batch
+from lightning_models.training.checks import check_batch
 from lightning_models.training.fine_tuning import RowNames
 from lightning_models.training.importing import continuation
 from lightning_models.training.memory_check import fits_in_memory
@@ -37,10 +37,11 @@ from lightning_models.transformer.batch import DirectedData, Lines, Pairs, Paral
 from lightning_models.transformer.ctranslate import write_ctranslate2
 from lightning_models.transformer.decoding import BeamRules, Search
 from lightning_models.transformer.directions import Direction, Directions, tag_symbol
-from lightning_models.transformer.documents import Documents, Line
+from lightning_models.transformer.documents import Line
 from lightning_models.transformer.inference import TranslatingModule
 from lightning_models.transformer.loss import Losses, projected_cross_entropy
 from lightning_models.transformer.network import TransformerNetwork
+from lightning_models.transformer.protection import Documents
 from lightning_models.transformer.translator import Speed, Translation, report_limits
 from lightning_models.transformer.vocabulary import PAD, Vocabulary
 
@@ -286,11 +287,8 @@ class Transformer(TranslatingModule):
         if self._ensemble:
             raise InputError("An ensemble translates, and cannot be trained. Leave out --model.ensemble.")
         if self.assets is not None and isinstance(data := getattr(self.trainer, "datamodule", None), ParallelData):
-            assets = _assets_for(self.vocabulary, data)
-            if new := assets["vocabulary"]["source_symbols"][len(self.vocabulary.source_symbols) :]:
-                raise InputError(f"The run that is being continued has no tag {new[0]}. {FINE_TUNE_HINT}")
-            self.assets = assets
-            self._read_assets(assets)
+            self.assets = _assets_for(self.vocabulary, data)
+            self._read_assets(self.assets)
 
     def on_train_start(self) -> None:
         datamodule = getattr(self.trainer, "datamodule", None)

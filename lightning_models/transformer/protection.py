@@ -13,10 +13,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import regex
 
+from lightning_models.errors import InputError
 from lightning_models.text import SPACED_LETTER, UNSPACED
 from lightning_models.transformer.alignment import Alignment, Range
 from lightning_models.transformer.constraints import Phrase
@@ -29,7 +30,30 @@ from lightning_models.transformer.vocabulary import UNK
 _STAND_INS: dict[Kind, list[str]] = {"number": [*map(str, range(2, 100))], "name": list("XYZKQWVBRT")}
 _MOST_PHRASES = 24  # Beyond this the search is slow, and finds little.
 _MOST_STAND_INS = 100
-_SENTENCE_END = regex.compile(r"\p{STerm}")
+_SENTENCE_END, _DIGITS = regex.compile(r"\p{STerm}"), regex.compile(r"\d+")
+_SPELT, _CLEAR_NATS = [*map(str, range(13))], 1.0
+
+
+@dataclass(frozen=True)
+class Documents:
+    """How `translate` and `predict` treat text. Scoring keeps lines whole, and protects nothing.
+
+    Args:
+        split_sentences: Translate a line sentence by sentence. `if_merged` does so only where the whole line's
+            translation has come back with fewer sentences.
+        protect_spans: Keep numbers, links, placeholders, markup and emoji unchanged, and copy a line without words.
+        spell_numbers: A number up to 12 may become a word, where the model shows that the word means that number.
+        localize_numbers: A number may get other separators and spaces, as long as its digits stay.
+    """
+
+    split_sentences: Literal["if_merged"] | bool = True
+    protect_spans: bool = True
+    spell_numbers: bool = True
+    localize_numbers: bool = False
+
+    def __post_init__(self) -> None:
+        if self.split_sentences not in (True, False, "if_merged"):
+            raise InputError(f"split_sentences is true, false or if_merged, and not {self.split_sentences!r}.")
 
 
 @dataclass
@@ -107,27 +131,45 @@ class _Prepared:
 
 
 class Protector:
-    def __init__(self, translator: Translator, copies: bool) -> None:
-        """With `copies`, a sentence without words is its own translation."""
-        self.translator, self.vocabulary, self.copies = translator, translator.vocabulary.starting(), copies
+    def __init__(self, translator: Translator, settings: Documents) -> None:
+        self.translator, self.vocabulary, self.settings = translator, translator.vocabulary.starting(), settings
 
     def translate(self, sentences: Sequence[Sentence]) -> list[list[Translation]]:
         """An n-best list for each sentence, in which every span and term is there."""
         found: dict[int, list[Translation]] = {}
         for number, sentence in enumerate(sentences):
-            if self.copies and not (sentence.prefix or sentence.terms or has_words(sentence.text, sentence.spans)):
+            has_work = sentence.prefix or sentence.terms or has_words(sentence.text, sentence.spans)
+            if self.settings.protect_spans and not has_work:
                 found[number] = [Translation(sentence.text)]
         left = {number: sentence for number, sentence in enumerate(sentences) if number not in found}
         found |= self._plainly({number: sentence.text for number, sentence in left.items()}, sentences)
         prepared = {
             number: self._prepare(sentence)
             for number, sentence in left.items()
-            if (sentence.spans or sentence.terms) and not all(sentence.is_kept_in(one.text) for one in found[number])
+            if (sentence.spans or sentence.terms) and not all(self._stands(sentence, one.text) for one in found[number])
         }
         found |= self._plainly({n: one.source for n, one in prepared.items() if one.source != left[n].text}, sentences)
         found |= self._constrained(prepared, found, sentences)
         found |= {number: [self._restored(one, x) for x in found[number]] for number, one in prepared.items()}
         return [found[number] for number in range(len(sentences))]
+
+    def _stands(self, sentence: Sentence, translation: str) -> bool:
+        settings, digits = self.settings, Counter(_DIGITS.findall(translation))
+        lost = [span for span in sentence.spans if span.kind == "number" and not count_whole(span.text, translation)]
+        words = [span for span in lost if settings.spell_numbers and span.text in _SPELT]
+        local = [
+            x for x in lost if settings.localize_numbers and Counter() < Counter(_DIGITS.findall(x.text)) <= digits
+        ]
+        rest = replace(sentence, spans=[span for span in sentence.spans if span not in words + local])
+        return rest.is_kept_in(translation) and all(self._is_spelt(sentence.text, span, translation) for span in words)
+
+    def _is_spelt(self, source: str, number: Span, translation: str) -> bool:
+        """Whether this number explains the translation better than any other would."""
+        others = (source[: number.start] + other + source[number.end :] for other in _SPELT if other != number.text)
+        sources = self.translator.encode([source, *others])
+        targets = self.translator.vocabulary.encode([translation], "target") * len(sources)
+        own, *rivals = map(sum, self.translator.token_scores(sources, targets))
+        return own > max(rivals) + _CLEAR_NATS
 
     def _plainly(self, sources: dict[int, str], sentences: Sequence[Sentence]) -> dict[int, list[Translation]]:
         if not sources:

@@ -28,10 +28,11 @@ _MARKS = [
 _NAMES = [
     r"`[^`]{1,500}+`|<(?:https?://|[\w.+-]++@)[^\s<>]{1,4000}+>",
     rf"(?<![A-Za-z])(?:[a-z][a-z+]{{1,15}}://|www\.|mailto:){_REST_OF_LINK}",
-    rf"{_FIRST}(?:{SPACED_LETTER}|[_.+-])++@(?:{SPACED_LETTER}|-)++(?:\.(?:{SPACED_LETTER}|-)++)++",
+    rf"{_FIRST}(?:{SPACED_LETTER}|[_.+-]){{1,64}}+@(?:{SPACED_LETTER}|-)++(?:\.(?:{SPACED_LETTER}|-)++)++",
     rf"{_FIRST}(?:[A-Za-z0-9_-]++\.){{1,8}}(?:{_ENDINGS})(?![A-Za-z0-9])(?:/{_REST_OF_LINK})?",
     rf"{_FIRST}(?:[A-Z]:\\|\\\\|(?:~|\.\.?)?/(?=[\w.]))(?<![0-9]/){_REST_OF_LINK}",
-    r"[$%#]?(?P<braces>\{(?:[^{}]{1,200}+|(?&braces)){0,20}+\})|\[\[[^\[\]]{1,200}+\]\]|\$[A-Za-z_]\w++|%[A-Z_]++%",
+    r"[$%#]?\{(?:[^{}]|\{(?:[^{}]|\{[^{}]{0,200}+\}){0,200}+\}){0,200}+\}",
+    r"\[\[[^\[\]]{1,200}+\]\]|\$[A-Za-z_]\w++|%[A-Z_]++%",
     r"(?<![0-9])%(?:\([\w.]++\)|\d++\$)?[-+0#]?\d*+(?:\.\d++)?l{0,2}[sdifu@](?![A-Za-z])|%\d(?!\d)|&#?\w{2,8};",
     rf"{_FIRST}[#@]\p{{L}}(?:{SPACED_LETTER}|_)*+",
     rf"{_FIRST}(?:[A-Za-z0-9]*+_[A-Za-z0-9_]++|--[a-z][a-z-]++)",
@@ -60,15 +61,14 @@ class Span(NamedTuple):
     """What stands for it in the translation."""
 
 
-def find_spans(text: str, free_numbers_below: int = 0) -> list[Span]:
+def find_spans(text: str) -> list[Span]:
     if _PLAIN.fullmatch(text):
         return []
     spans = []
     for match in _SPAN.finditer(text):
         found = match[0]
         is_number = match["number"] or (found[0] in "{$%" and _COUNTS.search(found))
-        if not (found.isdecimal() and len(found) < 10 and int(found) < free_numbers_below):
-            spans.append(Span(*match.span(), "mark" if match["mark"] else "number" if is_number else "name", found))
+        spans.append(Span(*match.span(), "mark" if match["mark"] else "number" if is_number else "name", found))
     return spans
 
 

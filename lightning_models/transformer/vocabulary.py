@@ -1,6 +1,7 @@
 """The ids of both languages, and the tokenizer that leads from text to them."""
 
 import hashlib
+import html
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
@@ -153,7 +154,8 @@ class Vocabulary:
     def _source_text(self) -> tuple[frozenset[str], frozenset[str]]:
         """The characters of all source symbols, and those of the longer ones."""
         longer = (symbol for symbol in self.source_symbols if len(symbol.removesuffix(CONTINUES)) > 1)
-        return frozenset("".join(self.source_symbols)), frozenset("".join(longer))
+        text = "".join(self.source_symbols)
+        return frozenset(html.unescape(text) if self.moses else text), frozenset("".join(longer))
 
     def in_known_characters(self, sentence: str) -> str:
         """A curly quotation mark or a ligature that the model has hardly seen gives way to the plain one."""
@@ -161,7 +163,7 @@ class Vocabulary:
         for old in () if sentence.isascii() else {*sentence} - common:
             new = _LOOKALIKES.get(old) or unicodedata.normalize("NFKC", old)
             is_rarer = old in _LOOKALIKES and ids.get(new, len(ids)) < ids.get(old, 0)  # Ids follow frequency.
-            if known.issuperset(new) and (old not in known or is_rarer):
+            if is_rarer or (old not in known and (old in _LOOKALIKES or known.issuperset(new))):
                 table[ord(old)] = new
         return sentence.translate(table) if table else sentence
 

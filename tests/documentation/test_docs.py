@@ -156,7 +156,13 @@ def test_the_links_options_and_recipes_that_a_page_names_exist(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
     for name in [page.stem] if page.stem in catalog.model_names() else catalog.model_names():
         known |= {*parser_of("fit", "--model", name).get_defaults().keys(branches=True)}
-    known |= set(re.findall(r"\.(\w+)", PINNED.read_text())) | {"network", "generator", "discriminator", "averaged", "safetensors"}
+    known |= set(re.findall(r"\.(\w+)", PINNED.read_text())) | {
+        "network",
+        "generator",
+        "discriminator",
+        "averaged",
+        "safetensors",
+    }
     for option in re.findall(r"`(?:--)?((?:model|data|trainer|checkpoint|averaging|stopping)\.[\w.]*\w)[` ]", text):
         assert option in known or option.removeprefix("model.") in known, option
     for recipe in re.findall(rf"`((?:{'|'.join(catalog.model_names())})/\w+)`", text):

@@ -3,8 +3,6 @@
 import json
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from pytorch_lightning import Trainer
@@ -13,6 +11,7 @@ from pytorch_lightning.loggers import MLFlowLogger
 from lightning_models import InputError, PostNet, catalog
 from lightning_models.callbacks import trainer_arguments
 from tests.commands import ROOT, run
+from tests.hub import serving_hub
 from tests.kits import kit_for
 
 pytestmark = pytest.mark.heavy
@@ -58,8 +57,6 @@ def test_the_optuna_example_prunes_and_its_trials_can_be_compared(tmp_path):
 
 
 def test_from_pretrained_fetches_the_weights_alone_through_the_hubs_client(tmp_path, monkeypatch):
-    import huggingface_hub.constants as hub
-
     (model := PostNet(channels=8, bank_size=2)).export("shared", "safetensors")
     with serving_hub("someone/postnet", tmp_path / "shared", monkeypatch) as asked:
         options = {"cache_dir": tmp_path / "cache", "token": False}

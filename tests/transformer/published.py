@@ -87,7 +87,9 @@ def _m2m(library, raw, kind):
         languages, size, forced = ("en", "de"), len(pieces) + 4 + 108, tokenizer.get_lang_id("de")
     else:
         languages = "eng_Latn", "deu_Latn"
-        tokenizer = library.NllbTokenizer.from_pretrained(raw, extra_special_tokens=["eng_Latn", "fra_Latn", "deu_Latn"], src_lang=languages[0], tgt_lang=languages[1])
+        tokenizer = library.NllbTokenizer.from_pretrained(
+            raw, extra_special_tokens=["eng_Latn", "fra_Latn", "deu_Latn"], src_lang=languages[0], tgt_lang=languages[1]
+        )
         size, forced = len(tokenizer) + 2, tokenizer.convert_tokens_to_ids(languages[1])
     model = library.M2M100ForConditionalGeneration(library.M2M100Config(vocab_size=size, **_SIZES))
     return model, tokenizer, {"source_lang": languages[0], "target_lang": languages[1]}, {"forced_bos_token_id": forced}
@@ -126,7 +128,6 @@ def write(kind, folder):
                 weight.normal_(mean=float(name.endswith("norm.weight")), std=0.25)
         output = model.get_output_embeddings().weight
         output[model.config.eos_token_id] *= 1.5
-        output[tokenizer.pad_token_id] *= 0.1  # We never write it, and no trained model does.
     model.generation_config.update(num_beams=4, max_length=14)
     model.save_pretrained(folder / kind)
     tokenizer.save_pretrained(folder / kind)

@@ -56,7 +56,7 @@ def project(nvidia_folder, tmp_path):
 def test_every_form_of_the_fixtures_gives_the_scores_of_their_raw_text(original):
     folder, model = original
     expected = _validate(model, folder / "text")
-    translations = model.translate(_lines(folder / "text/valid.raw.en"))
+    translations = model.translate(_lines(folder / "text/valid.raw.en"), protect_spans=False)
     assert expected["val/bleu"] == pytest.approx(
         sacrebleu.corpus_bleu(translations, [_lines(folder / "text/valid.raw.de")]).score
     )
@@ -133,7 +133,7 @@ def test_split_text_trains_as_its_binary_form_does(project, nvidia_folder):
 
 
 def test_several_references_count_and_none_is_said(project, nvidia_folder, nvidia_model, messages):
-    translations = nvidia_model.translate(_lines(nvidia_folder / "text/valid.raw.en"))
+    translations = nvidia_model.translate(_lines(nvidia_folder / "text/valid.raw.en"), protect_spans=False)
     first, second = _lines(project / "valid.raw.de"), [*translations[:20], *[""] * 40]
     (project / "valid.raw.de.1").write_bytes("\r\n".join([*second, "", ""]).encode("utf-8-sig"))
     expected = sacrebleu.corpus_bleu(translations, [first, [line or None for line in second]]).score

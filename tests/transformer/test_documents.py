@@ -20,12 +20,13 @@ from lightning_models.text import as_it_looks
 from lightning_models.transformer.sentences import joined, sentence_ranges
 from lightning_models.transformer.spans import count_whole, find_spans
 from lightning_models.transformer.terms import read_glossary
+from lightning_models.transformer.translator import Translator
 from tests.commands import run
 from tests.frozen.test_frozen import FORMAT_1
 
 SENTENCES = ["A man rides a bike.", "A woman sits on a bench.", "Two dogs play in the snow.", "A child is eating."]
 SPANS = {
-    "number": "1,250|3.14|$19.99|50%|10:30|2024-01-31|-5|1 000 000|+1 555 123-4567|21°C|{count}|%d|٣٤|7",
+    "number": "1,250|3.14|$19.99|50%|10:30|2024-01-31|-5|1 000 000|+1 555 123-4567|21°C|{count}|%d|٣٤|42",
     "name": "https://example.com/a_(b)?c=1&d=2|www.example.org|anna.b+c@example.co.uk|{name}|{{ user.name }}|${HOME}"
     "|%(user)s|%1$s|#summer|@anna|`rm -rf`|A380|ISO-9001|v2.1|report_v2.pdf|C:\\Users\\anna|/usr/bin/env|&amp;|max_len",
     "mark": '😀|👨‍👩‍👧|👍🏽|🇩🇪|❤️|1️⃣|©|<br/>|<img src="a>b.png">|<!-- a note -->|:-)',
@@ -60,7 +61,9 @@ def test_sentences_are_found_by_language(language, expected):
 
 def test_chinese_is_cut_and_joined_without_spaces():
     assert _sentences("你好。我很好！", "zh") == ["你好。", "我很好！"]
-    assert joined(["你好。", "我很好！"], [True]) == "你好。我很好！" and joined(["Hi.", "Fine!"], [False]) == "Hi. Fine!"
+    assert (
+        joined(["你好。", "我很好！"], [True]) == "你好。我很好！" and joined(["Hi.", "Fine!"], [False]) == "Hi. Fine!"
+    )
 
 
 def test_a_line_is_translated_sentence_by_sentence(original):
@@ -82,7 +85,7 @@ def test_predict_splits_and_scoring_does_not(checkpoint, fairseq_model):
 
 def test_a_released_checkpoint_splits_only_what_would_come_back_merged(fairseq_model, monkeypatch):
     released = Transformer.load_from_checkpoint(FORMAT_1 / "transformer/checkpoints/last.ckpt").documents
-    assert (released.split_sentences, released.free_numbers_below) == ("if_merged", 13)
+    assert (released.split_sentences, released.localize_numbers) == ("if_merged", True)
     line = " ".join(SENTENCES)
     assert fairseq_model.translate([line], split_sentences="if_merged") == fairseq_model.translate([line])
     monkeypatch.setattr(type(fairseq_model.vocabulary), "decode", lambda *_: "Eins. Zwei. Drei. Vier.")
@@ -103,7 +106,9 @@ def test_ordinary_words_are_no_spans(line):
 def test_spans_come_through_and_lines_without_words_are_copied(original):
     _, model = original
     spans = [span for _, span in ALL_SPANS]
-    for span, text in zip(spans, model.translate([f"A man with {span} is on the street." for span in spans]), strict=True):
+    for span, text in zip(
+        spans, model.translate([f"A man with {span} is on the street." for span in spans]), strict=True
+    ):
         assert count_whole(span, text) == 1 and "Mann" in text, text
     lines = [*spans, "12:30  –  14:00", "***", "😀 👍"]
     assert model.translate(lines) == lines
@@ -112,17 +117,42 @@ def test_spans_come_through_and_lines_without_words_are_copied(original):
 
 def test_spans_stand_where_a_reader_expects_them(fairseq_model):
     (plain,) = fairseq_model.translate(["A man is sitting on a bench."])
-    lines = ["A <b>man</b> is sitting on a bench.", "A man is sitting on a bench 😀.", "- <i>A man is sitting on a bench.</i>"]
+    lines = [
+        "A <b>man</b> is sitting on a bench.",
+        "A man is sitting on a bench 😀.",
+        "- <i>A man is sitting on a bench.</i>",
+    ]
     expected = [plain.replace("Mann", "<b>Mann</b>"), f"{plain[:-1]} 😀.", f"- <i>{plain}</i>"]
     assert fairseq_model.translate(lines) == expected
     assert fairseq_model.translate(["1,250 dogs play in the snow."])[0].startswith("1,250 Hunde")
+
+
+def test_a_small_number_may_be_a_word_only_if_it_is_the_right_one(fairseq_model, monkeypatch):
+    line = "2 people are sitting on a bench."
+    assert fairseq_model.translate([line.replace("2", "5")], protect_spans=False)[0].startswith("Zwei ")
+    assert fairseq_model.translate([line.replace("2", "5")])[0].startswith("5 ")
+    scores, (two,) = Translator.token_scores, fairseq_model.vocabulary.encode([line], "source")
+
+    def knowing_two(self, sources, targets):
+        return [
+            [x + (ids == two) for x in row] for ids, row in zip(sources, scores(self, sources, targets), strict=True)
+        ]
+
+    monkeypatch.setattr(Translator, "token_scores", knowing_two)
+    assert [fairseq_model.translate([line], spell_numbers=on)[0].split()[0] for on in (True, False)] == ["Zwei", "2"]
+
+
+def test_separators_may_change_only_where_that_is_allowed(fairseq_model, monkeypatch):
+    monkeypatch.setattr(type(fairseq_model.vocabulary), "decode", lambda *_: "Es kostet 1.250,50 $.")
+    local, kept = (fairseq_model.translate(["It costs $1,250.50."], localize_numbers=on)[0] for on in (True, False))
+    assert local == "Es kostet 1.250,50 $." and "$1,250.50" in kept
 
 
 def test_any_mixture_keeps_its_spans_and_its_markup_nested(original):
     (_, model), draw, lines, wanted = original, random.Random(0), [], []
     for _ in range(25):
         words = " ".join(draw.sample(SENTENCES, draw.randint(1, 2))).split()
-        wanted.append(draw.choices(["1,250", "7", "{name}", "😀", "www.example.org", "A380"], k=draw.randint(0, 3)))
+        wanted.append(draw.choices(["1,250", "42", "{name}", "😀", "www.example.org", "A380"], k=draw.randint(0, 3)))
         for span in wanted[-1]:
             words.insert(draw.randint(0, len(words)), span)
         for tag in draw.sample("biu", draw.randint(0, 3)):
@@ -144,7 +174,10 @@ def test_no_text_breaks_the_cutting_or_loses_a_character():
 
 
 def test_odd_text_always_gives_a_line_with_its_spans(fairseq_model):
-    draw, parts = random.Random(1), [*' .!"*1好😀|', " A", " dog", " runs", "<p>", "<b>", "</b>", "{x}", "<br>", "](u)", "["]
+    draw, parts = (
+        random.Random(1),
+        [*' .!"*1好😀|', " A", " dog", " runs", "<p>", "<b>", "</b>", "{x}", "<br>", "](u)", "["],
+    )
     lines = ["".join(draw.choices(parts, k=draw.randint(1, 12))) for _ in range(150)]
     for line, text in zip(lines, fairseq_model.translate(lines, max_len_b=4, terms={"dog": "Köter"}), strict=True):
         assert all(text.count(span) == line.count(span) for span in ("😀", "<b>", "</b>", "{x}", "<br>")), (line, text)
@@ -176,12 +209,16 @@ def test_other_languages_are_refused(checkpoint, fairseq_model):
     for languages in ({"target_lang": "fr"}, {"source_lang": "deu"}, {"target_lang": "en-US"}):
         with pytest.raises(InputError, match="en to de"):
             fairseq_model.translate(SENTENCES, **languages)
-    assert fairseq_model.translate(SENTENCES, source_lang="en-GB", target_lang="deu") == fairseq_model.translate(SENTENCES)
+    assert fairseq_model.translate(SENTENCES, source_lang="en-GB", target_lang="deu") == fairseq_model.translate(
+        SENTENCES
+    )
 
 
 def test_a_pipe_is_answered_line_by_line_and_a_signal_ends_the_wait(checkpoint, fairseq_model):
     command = [sys.executable, "-m", "lightning_models", "predict", "--ckpt_path", checkpoint, *PIPE]
-    with subprocess.Popen([*command, "--trainer.accelerator=cpu"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+    with subprocess.Popen(
+        [*command, "--trainer.accelerator=cpu"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as process:
         try:
             for line in SENTENCES[:2]:
                 os.write(process.stdin.fileno(), f"{line}\n".encode())
@@ -261,7 +298,10 @@ def test_pairs_are_scored_by_their_mean_log_probability(checkpoint, fairseq_mode
 
     Path("corpus.en").write_text("\n".join(SENTENCES * 300))
     Path("corpus.de").write_text("\n".join(targets * 300))
-    command, table = ["predict", "--ckpt_path", checkpoint, "--data.task=score"], "\n".join(map("\t".join, zip(SENTENCES, targets, strict=True)))
+    command, table = (
+        ["predict", "--ckpt_path", checkpoint, "--data.task=score"],
+        "\n".join(map("\t".join, zip(SENTENCES, targets, strict=True))),
+    )
     run(*command, "--input=corpus", "--output=scores", ranks=2).succeeded()
     assert [*map(float, Path("scores").read_text().split())] == pytest.approx(scores * 300, abs=1e-4)
     assert [*map(float, run(*command, *PIPE, stdin=table.encode()).out.split())] == pytest.approx(scores, abs=1e-4)

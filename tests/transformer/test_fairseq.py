@@ -1,7 +1,9 @@
 import argparse
 import collections
+import re
 import shutil
 
+import ctranslate2
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,7 @@ from safetensors.torch import save_file
 
 from lightning_models import InputError, Transformer
 from lightning_models.optim.schedules import Plateau, learning_rate
+from lightning_models.transformer import Variant
 from tests.commands import load, run
 
 SOURCE = [[7, 155, 43, 139, 2]]
@@ -185,17 +188,58 @@ def test_an_old_pre_norm_model_has_no_final_norms(copy):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("no_scale_embedding", True),
+        ("no_token_positional_embeddings", True),
         ("adaptive_softmax_cutoff", "100,200"),
-        ("decoder_attention_heads", 2),
         ("decoder_normalize_before", True),
-        ("decoder_ffn_embed_dim", 64),
         ("decoder_output_dim", 24),
     ],
 )
 def test_a_setting_that_we_do_not_compute_is_refused_by_name(copy, name, value):
     with pytest.raises(InputError, match=f"{name}={value}"):
         Transformer.from_original(_edited(copy, lambda checkpoint: setattr(checkpoint["cfg"]["model"], name, value)))
+
+
+def test_stored_sinusoids_are_left_aside(copy, fairseq_model):
+    tables = {f"{stack}.embed_positions.weights": torch.zeros(1026, 48) for stack in ("encoder", "decoder")}
+    model, checkpoint = Transformer.import_original(_edited(copy, lambda old: old["model"].update(tables)))
+    assert model.translate(["A dog runs."]) == fairseq_model.translate(["A dog runs."])
+    assert checkpoint["optimizer_states"][0]["state"]
+
+
+def test_a_wider_encoder_block_opens_and_computes_the_same(copy, fairseq_model):
+    def widen(checkpoint):
+        vars(checkpoint["cfg"]["model"]).update(encoder_ffn_embed_dim=192)
+        for name, weight in checkpoint["model"].items():
+            if name.startswith("encoder") and (".fc1." in name or name.endswith("fc2.weight")):
+                checkpoint["model"][name] = (
+                    torch.cat([weight] * 2) if ".fc1." in name else torch.cat([weight / 2] * 2, 1)
+                )
+
+    model = Transformer.from_original(_edited(copy, widen))
+    assert (model.architecture.ffn_dim, model.architecture.variant.decoder_ffn_dim) == (192, 96)
+    pair = ["A dog runs."], ["Ein Hund rennt."]
+    assert model.score_pairs(*pair) == pytest.approx(fairseq_model.score_pairs(*pair), abs=1e-5)
+
+
+def test_a_narrower_decoder_with_its_own_heads_opens_trains_and_exports(copy):
+    def narrow(checkpoint):
+        sizes = dict.fromkeys(("decoder_embed_dim", "decoder_input_dim", "decoder_output_dim"), 24)
+        options = {"decoder_attention_heads": 2, "activation_fn": "gelu", "no_scale_embedding": True}
+        vars(checkpoint["cfg"]["model"]).update(sizes | options)
+        for name, weight in checkpoint["model"].items():
+            if name.startswith("decoder"):
+                shape = [24 if size == 48 else size for size in weight.shape]
+                shape[1:] = [48] if re.search("encoder_attn.[kv]_proj.weight", name) else shape[1:]
+                checkpoint["model"][name] = weight[tuple(map(slice, shape))].clone()
+
+    model = Transformer.from_original(_edited(copy, narrow))
+    assert model.architecture.variant == Variant("gelu", False, decoder_dim=24, decoder_heads=2)
+    model.training_step(model.collate_fn([("A dog.", "Ein Hund.")]), 0).backward()
+    assert model.network.encoder.embedding.tokens.weight.grad.any()
+    model.export("exported", "ctranslate2")
+    pieces = [["▁A", "▁dog", "."]], [["▁Ein", "▁Hund", "."]]
+    (theirs,) = ctranslate2.Translator("exported").score_batch(*pieces)
+    assert model.score_pairs(["A dog."], ["Ein Hund."]) == pytest.approx([sum(theirs.log_probs) / 4], abs=1e-4)
 
 
 def _states(path):

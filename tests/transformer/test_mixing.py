@@ -27,7 +27,9 @@ def _table(name, numbers):
 
 def _mixed(random, sizes, weights=None, temperature=1.0):
     sides = [[SimpleNamespace(lengths=random.integers(2, 40, size, np.int32)) for _ in range(2)] for size in sizes]
-    return MixedBatches([(*pair, None) for pair in sides], weights, temperature, max_tokens=120, max_pairs=None, max_length=99)
+    return MixedBatches(
+        [(*pair, None) for pair in sides], weights, temperature, max_tokens=120, max_pairs=None, max_length=99
+    )
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -61,7 +63,7 @@ def test_a_mixed_run_resumes_exactly_and_scores_each_corpus(ranks):
         flags = ["--data.corpora", json.dumps(corpora), "--trainer.default_root_dir", folder]
         said = run(*_FIT, *flags, "--trainer.max_steps", steps, ranks=ranks).succeeded().err
     assert_same_weights(load("parts"), load("whole"))
-    assert "50.0% from" in said and "val/de-en/bleu" in said
+    assert "20 pairs, 6.45 times" in said and "val/de-en/bleu" in said
     model = Transformer.load_from_checkpoint("whole/checkpoints/last.ckpt")
     assert model.languages == ("en", "de") and len(model.vocabulary.source_symbols) <= 90
     scores = [model.score_pairs(["one"], ["eins"], **asked) for asked in ({}, {"tag": "none"}, {"tag": "bt"})]
@@ -75,13 +77,22 @@ def test_a_mixed_run_resumes_exactly_and_scores_each_corpus(ranks):
 def _decoded(data):
     data.setup("fit")
     vocabulary = data.learn_vocabulary()
-    rows = [pair for batch in data.train_dataloader() for pair in zip(batch.source.tolist(), batch.target.tolist(), strict=True)]
-    return [(vocabulary.source_symbols[source[0]], vocabulary.decode(source), vocabulary.decode(target)) for source, target in rows]
+    rows = [
+        pair
+        for batch in data.train_dataloader()
+        for pair in zip(batch.source.tolist(), batch.target.tolist(), strict=True)
+    ]
+    return [
+        (vocabulary.source_symbols[source[0]], vocabulary.decode(source), vocabulary.decode(target))
+        for source, target in rows
+    ]
 
 
 def test_a_tag_is_one_token_a_table_can_be_reversed_and_held_out_pairs_stay_out():
     _table("pairs.tsv", range(1, 41))
-    data = TransformerDataModule(corpora=["pairs.tsv", {"path": "pairs.tsv", "tag": "2en", "source_lang": "de", "target_lang": "en"}])
+    data = TransformerDataModule(
+        corpora=["pairs.tsv", {"path": "pairs.tsv", "tag": "2en", "source_lang": "de", "target_lang": "en"}]
+    )
     rows = _decoded(data)
     held = {source for batch in data.val_dataloader()["valid"] for source in batch.sources}
     kept = {pair for pair in map(spell, range(1, 41)) if pair[0] not in held}
@@ -92,7 +103,9 @@ def test_a_tag_is_one_token_a_table_can_be_reversed_and_held_out_pairs_stay_out(
 def test_a_list_of_paths_is_several_corpora():
     _table("a.tsv", range(1, 30))
     _table("b.tsv", range(30, 50))
-    said = run(*_FIT, "--data.train_path=[a.tsv, b.tsv]", "--data.temperature=5", "--trainer.max_steps=1").succeeded().err
+    said = (
+        run(*_FIT, "--data.train_path=[a.tsv, b.tsv]", "--data.temperature=5", "--trainer.max_steps=1").succeeded().err
+    )
     assert "2 corpora" in said
     run("validate", "--ckpt_path", "runs/Transformer/checkpoints/last.ckpt").succeeded()
     assert len(_decoded(TransformerDataModule(train_path=[Path("a.tsv"), "b.tsv"], val_path="a.tsv"))) == 49

@@ -126,6 +126,16 @@ def test_the_chunked_loss_equals_cross_entropy(smoothing, monkeypatch):
     torch.testing.assert_close(ours, plain)
 
 
+def test_the_loss_with_an_output_bias_is_torchs(monkeypatch):
+    monkeypatch.setattr(kernels, "scratch_elements", lambda device: 0)
+    torch.manual_seed(0)
+    inputs = [torch.randn(*shape, dtype=torch.float64, requires_grad=True) for shape in [(7, 43, 8), (11, 8), (11,)]]
+    target = torch.randint(11, (7, 43))
+    expected = F.cross_entropy(F.linear(*inputs).mT, target, ignore_index=1, label_smoothing=0.1, reduction="sum")
+    total = projected_cross_entropy(*inputs[:2], target, 0.1, inputs[2]).total
+    torch.testing.assert_close(*((loss, *torch.autograd.grad(3 * loss, inputs)) for loss in (total, expected)))
+
+
 def test_no_logits_are_kept_for_the_backward_pass():
     network, sizes = tiny_network(ids=997), []
     with torch.autograd.graph.saved_tensors_hooks(

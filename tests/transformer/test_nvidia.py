@@ -35,7 +35,7 @@ def test_translate_takes_and_gives_raw_text(nvidia_folder, nvidia_model):
 def test_the_dictionaries_come_from_inside_and_split_text_needs_no_codes(nvidia_folder, nvidia_model, alone):
     model = Transformer.from_original(alone)
     assert model.vocabulary.target_symbols == nvidia_model.vocabulary.target_symbols
-    expected = nvidia_model.translate(_lines(nvidia_folder, "valid.raw.en"))
+    expected = nvidia_model.translate(_lines(nvidia_folder, "valid.raw.en"), protect_spans=False)
     assert model.translate(_lines(nvidia_folder, "valid.sub.en"), pre_split=True) == expected
     run("test", "--ckpt_path", alone).refused("lightning-models import")
     run("import", "transformer", alone, "new.ckpt").succeeded()

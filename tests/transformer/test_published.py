@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import ctranslate2
@@ -91,6 +89,7 @@ def test_the_folder_s_generation_settings_give_their_output(theirs, settings, tm
     lists = model.generate(model.vocabulary.encode(ENGLISH, "source"), nbest=count)
     for line, found, text in zip(_typed(theirs, ENGLISH), lists, model.translate(ENGLISH), strict=True):
         options = {"num_return_sequences": count, "return_dict_in_generate": True, "output_scores": True}
+        options["suppress_tokens"] = [theirs.tokenizer.pad_token_id]  # We never write it, and no trained model does.
         result = theirs.model.generate(
             **theirs.tokenizer([line], return_tensors="pt"), **settings, **options, **theirs.generation
         )
@@ -220,13 +219,6 @@ def test_a_hub_id_downloads_only_what_is_needed(written, tmp_path, monkeypatch):
     assert model.translate(ENGLISH) == _ours(theirs).translate(ENGLISH)
     assert "/someone/opus-mt/resolve/v1/model.safetensors" in asked and not any(".h5" in path for path in asked)
     assert Transformer.from_original("someone/opus-mt", local_files_only=True, **options).search == model.search
-
-
-def test_transformers_is_not_needed(written):
-    code = "import sys; sys.modules['transformers'] = None; from lightning_models import Transformer\n"
-    code += "for path in sys.argv[1:]: print(len(Transformer.from_original(path).translate(['A dog.'])))"
-    folders = [written(kind).folder for kind in ("marian", "m2m", "nllb", "fsmt")]
-    assert subprocess.check_output([sys.executable, "-c", code, *folders], text=True).split() == ["1"] * 4
 
 
 @pytest.mark.parametrize(

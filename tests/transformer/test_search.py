@@ -11,6 +11,7 @@ import torch
 from lightning_models import InputError, Transformer
 from lightning_models.transformer import translator
 from lightning_models.transformer.batch import pad
+from lightning_models.transformer.constraints import Boundaries, constrained_search
 from lightning_models.transformer.decoding import Decoding, Search
 from lightning_models.transformer.sampling import sample
 from lightning_models.transformer.search import beam_search, best_continuations
@@ -126,6 +127,56 @@ def test_samples_follow_the_distribution_and_carry_their_true_scores(topk, tempe
     )
 
 
+@torch.no_grad()
+def test_the_nucleus_is_the_fewest_tokens_that_reach_the_share():
+    network = tiny_network(9)
+    search = Search(500, 500, min_len=0, max_len_a=0, max_len_b=1, sampling=True, sampling_topp=0.6)
+    (found,) = sample(Decoding([network], pad([[5, 6, 2]]), search))
+    shares, tokens = _next([network], [5, 6, 2], [])[2:].softmax(0).sort(descending=True)
+    count = int((shares.cumsum(0) < 0.6).sum()) + 1
+    assert {hypothesis.tokens[0] for hypothesis in found} == set((tokens[:count] + 2).tolist()) and 1 < count < 7
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.parametrize("method", [beam_search, sample])
+@torch.no_grad()
+def test_no_ngram_comes_twice(size, method):
+    def repeats(banned):
+        settings = {"sampling": method is sample, "no_repeat_ngram_size": banned}
+        search = Search(8, 8, min_len=12, max_len_a=0, max_len_b=12, **settings)
+        found = method(Decoding([tiny_network(17 if size == 1 else 8)], pad([[5, 6, 2], [4, 2]]), search))
+        runs = [list(zip(*(one.tokens[n:] for n in range(size)), strict=False)) for own in found for one in own]
+        return any(len(set(own)) < len(own) for own in runs)
+
+    assert repeats(0) and not repeats(size)
+
+
+@pytest.mark.parametrize("seed", range(20))
+@torch.no_grad()
+def test_a_constrained_search_holds_every_phrase_with_true_scores_in_any_batch(seed):
+    draw, network = random.Random(seed), tiny_network(12, seed).double()
+    search = Search(beam=draw.randint(2, 6), nbest=2, max_len_a=0, max_len_b=draw.randint(0, 6))
+    sources = [[*draw.choices(range(4, 12), k=draw.randint(1, 5)), 2] for _ in range(3)]
+    phrases = [
+        [tuple(draw.choices(range(4, 12), k=draw.randint(1, 3))) for _ in range(draw.randint(1, 3))] for _ in sources
+    ]
+
+    def searched(rows):
+        room = [sum(map(len, phrases[row])) for row in rows]
+        decoding = Decoding([network], pad([sources[row] for row in rows]), search, room=room)
+        return constrained_search(
+            decoding, [phrases[row] for row in rows], Boundaries(torch.zeros(12, dtype=bool), {}, {})
+        )
+
+    for row, found in enumerate(searched(range(3))):
+        assert found and [one.tokens for one in found] == [one.tokens for one in searched([row])[0]]
+        for one in found:
+            text = "".join(map(chr, one.tokens))
+            assert all(text.count("".join(map(chr, phrase))) >= phrases[row].count(phrase) for phrase in phrases[row])
+            true = [float(_next([network], sources[row], one.tokens[:n])[x]) for n, x in enumerate(one.tokens)]
+            assert one.score == pytest.approx(statistics.mean(true), abs=1e-4)
+
+
 def test_a_sample_follows_from_its_source_and_the_seed_alone(fairseq_folder, fairseq_model):
     lines = (fairseq_folder / "text/valid.raw.en").read_text().splitlines()[:8]
     settings, state = {"sampling": True, "beam": 2, "sampling_topk": 20}, torch.get_rng_state()
@@ -177,7 +228,7 @@ def test_the_limit_grows_with_the_source_and_lines_that_reach_it_are_named(fairs
 def test_a_line_longer_than_the_model_takes_is_translated_in_parts(fairseq_folder, messages):
     model = Transformer.from_original(fairseq_folder / "checkpoint.pt", max_positions=20)
     sentences = ["A man is sleeping.", "Two dogs are playing.", "A woman is reading a book."] * 2
-    assert model.translate([" ".join(sentences)]) == [" ".join(model.translate(sentences))]
+    assert model.translate([" ".join(sentences)], split_sentences=False) == [" ".join(model.translate(sentences))]
     assert any("max_positions" in message and message.endswith(" 1.") for message in messages)
     assert len(model.translate(["dog " * 50])) == 1
 

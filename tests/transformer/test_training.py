@@ -91,7 +91,7 @@ def test_each_validation_set_is_reported_and_the_first_steers(tmp_path):
     assert trainer.checkpoint_callback.best_model_score == pytest.approx(scores["val/loss"])
     assert scores["val/loss"] != scores["val/talks/loss"]
     saved = (tmp_path / "run/predictions/val-talks-00000001.txt").read_text()
-    assert saved == model.translate(["<b>*one*</b>"])[0] + "\n\n"
+    assert saved == model.translate(["<b>*one*</b>"], protect_spans=False)[0] + "\n\n"
     (event,) = EventAccumulator("run/tensorboard").Reload().Tensors("val/talks/text_summary")
     assert event.tensor_proto.string_val[0].startswith(b"    source:      <b>*one*</b>\n")
 
