@@ -1,8 +1,10 @@
 """A glossary: source terms, and what must stand for them in a translation."""
 
 import csv
+import itertools
 import os
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 
 import regex
@@ -15,6 +17,7 @@ from lightning_models.transformer.spans import Span
 Terms = Mapping[str, str] | str | os.PathLike[str]
 _COLUMN_NAMES = [("source", "target"), ("src", "tgt"), ("src", "trg"), ("term", "translation")]
 _MOST_TERMS, _LONGEST_TERM = 200_000, 500
+_TITLE_ROWS, _MOST_COLUMNS = 5, 30
 _EDGE = rf"(?!(?<={SPACED_LETTER})(?={SPACED_LETTER}))"
 _FIRST_WORD = regex.compile(r"\w")
 
@@ -29,24 +32,33 @@ def column_order(names: tuple[str, str], languages: tuple[str, str]) -> int:
     return 0
 
 
+def _find_header(rows: list[list[str]], languages: tuple[str, str]) -> tuple[int, tuple[int, int]] | None:
+    """Its row, and the source's and the target's column."""
+    for row, cells in enumerate(rows[:_TITLE_ROWS]):
+        for source, target in itertools.permutations(range(min(len(cells), _MOST_COLUMNS)), 2):
+            if cells[source] and column_order((cells[source], cells[target]), languages) > 0:
+                return row, (source, target)
+    return None
+
+
 def read_glossary(path: Path, languages: tuple[str, str]) -> list[tuple[str, str]]:
-    """Two columns, parted by tabs, semicolons or commas, perhaps under a title and a header."""
-    numbered = [(n, line) for n, line in enumerate(read_lines(path), 1) if line.strip("\t;, ") and line[:2] != "# "]
-    delimiter = max("\t;,", key=lambda mark: sum(mark in line for _, line in numbered))
-    rows = []
-    for number, line in numbered:
-        cells = next(csv.reader([line.replace("\r", " ")], delimiter=delimiter, skipinitialspace=True))
-        rows.append((number, [text for cell in cells if (text := as_it_looks(cell))]))
-    first = next((place for place, (_, cells) in enumerate(rows) if len(cells) == 2), 0)
-    order = column_order((rows[first][1][0], rows[first][1][1]), languages) if rows and len(rows[first][1]) == 2 else 0
+    """Two columns between tabs, semicolons or commas. A header, perhaps under a title, may pick them from more."""
+    lines = {n: line for n, line in enumerate(read_lines(path), 1) if line.strip("\t;, ") and line[:2] != "# "}
+    delimiter = max("\t;,", key=lambda mark: sum(mark in line for line in lines.values()))
+    reader = partial(csv.reader, delimiter=delimiter, skipinitialspace=True)
+    rows = [[*map(as_it_looks, next(reader([line.replace("\r", " ")])))] for line in lines.values()]
+    header = _find_header(rows, languages)
+    filled = sorted({column for cells in rows for column, cell in enumerate(cells) if cell})
+    first, columns = (header[0] + 1, header[1]) if header else (0, [*filled, 0, 1][:2])
     pairs = []
-    for number, cells in rows[first + 1 if order else 0 :]:
-        if len(cells) != 2:
+    for number, cells in list(zip(lines, rows, strict=True))[first:]:
+        source, target = (cells[column] if column < len(cells) else "" for column in columns)
+        if not (source and target) or (not header and sum(map(bool, cells)) != 2):
             raise InputError(
-                f"{path}, line {number}: expected a term and its translation, but found {len(cells)} cells. Keep just "
-                "those two columns, parted by a tab, a semicolon or a comma."
+                f"{path}, line {number}: expected a term and its translation, parted by a tab, a semicolon or a comma. "
+                f"If there are more columns, head those two with {languages[0]} and {languages[1]}."
             )
-        pairs.append((cells[0], cells[1]) if order >= 0 else (cells[1], cells[0]))
+        pairs.append((source, target))
     if not pairs:
         raise InputError(f"{path} holds no terms. Give a term and its translation on each line.")
     return pairs

@@ -60,6 +60,9 @@ def _write_inputs(name, kit):
             shutil.copytree("DIR", folder)
         for file in ("my.en", "raw.en"):
             kit.write_inputs(Path(file), range(3))
+        for folder in ("dogs", "rest"):
+            shutil.copytree("DIR", folder)
+        Path("terms.csv").write_text("dog,Hund\n")
         return
     for folder in ("recordings", "mels_or_recordings"):
         kit.write_inputs(Path(folder), range(4))
@@ -112,14 +115,21 @@ def _run_command(args, name, import_flags):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if page.stem not in ("adding-a-model", "devices", "npu")],
+    [page for page in PAGES if page.stem not in ("adding-a-model", "devices", "npu", "published-translators")],
     ids=lambda page: page.stem,
 )
 def test_a_page_runs(page, request):
     name, blocks = _MODELS.get(page.stem, "transformer"), _blocks(page)
     _write_inputs(name, kit := kit_for(name))
     flags = _write_originals(page.stem, request.getfixturevalue("reference")) if page.stem in _ORIGINALS else []
-    if page.stem in ("audio", "export", "runs", "transformer"):  # These start from a trained model.
+    if page.stem in (
+        "audio",
+        "export",
+        "runs",
+        "transformer",
+        "translating",
+        "adaptation",
+    ):  # These start from a trained model.
         features = ["--model.features.sample_rate=22050"] * (name == "waveglow")
         run("fit", *kit.flags("DIR"), *features, *_SHORT, "--trainer.default_root_dir=before").succeeded()
         shutil.copy("before/checkpoints/best.ckpt", "CKPT")

@@ -249,6 +249,7 @@ def test_the_longest_term_wins_and_capitals_count(fairseq_model):
 @pytest.mark.parametrize(
     "text",
     [
+        "Terms\tv2\nid\tDeutsch\tFrench\tEnglish\n1\tKöter\t\tdog\n2\tFlitzer, rot\tbolide\tred car\n",
         "dog\tKöter\nred car\tFlitzer, rot\n",
         '\ufeffGlossary;\r\n;\r\nEnglish;German\r\ndog;Köter;\r\n"red car";Flitzer, rot',
         'de-DE,en-US\n# Animals\nKöter, dog\n"Flitzer, rot",red\u00a0car\n',

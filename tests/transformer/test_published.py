@@ -1,6 +1,7 @@
 """Marian, M2M-100, NLLB and FSMT against Transformers."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from safetensors.torch import load_file
 from lightning_models import Transformer
 from lightning_models.errors import InputError
 from lightning_models.transformer.batch import Pairs
-from tests.commands import assert_same_weights, load, run
+from tests.commands import ROOT, assert_same_weights, load, run
 from tests.hub import serving_hub
 from tests.transformer import published
 from tests.transformer.published import ENGLISH, GERMAN
@@ -206,6 +207,18 @@ def test_a_marian_target_can_be_typed_or_chosen(written, messages):
     assert model.translate([f">>deu<< {ENGLISH[0]}", f">>nld<< {ENGLISH[0]}"]) == chosen
     with pytest.raises(InputError, match="deu, nld"):
         model.translate(ENGLISH, target_lang="fr")
+
+
+def test_the_manual_s_commands_run(written):
+    names = {"Helsinki-NLP/opus-mt-en-de": written("marian").folder, "NLLB_FOLDER": written("nllb").folder}
+    Path("my.en").write_text(ENGLISH[0])
+    Path("pairs.tsv").write_text("".join(f"{one}\t{other}\n" for one, other in zip(ENGLISH, GERMAN, strict=True)))
+    page = (ROOT / "docs/published-translators.md").read_text()
+    assert len(commands := re.findall("^lightning-models (.*)", page, re.MULTILINE)) > 3
+    for command in commands:
+        run(
+            *(names.get(word, word) for word in command.split()), *["--trainer.max_steps=2"] * command.startswith("fit")
+        ).succeeded()
 
 
 def test_a_hub_id_downloads_only_what_is_needed(written, tmp_path, monkeypatch):
