@@ -12,7 +12,7 @@ from benchmarks.race import Workload
 from benchmarks.runners import inference_runners, training_runners, training_step
 from lightning_models import RawNet2
 from lightning_models.rawnet2 import RawNet2Network
-from lightning_models.rawnet2.windows import any_windows
+from lightning_models.rawnet2.windows import cut_windows, mono
 
 
 def _training(tuned: bool, device: torch.device) -> Step:
@@ -31,7 +31,9 @@ def _embedding(tuned: bool, device: torch.device) -> Step:
     clips = list(torch.randn(4, 150_000).numpy())
     if tuned:
         return partial(model.embed, clips)
-    windows = [torch.from_numpy(np.stack(list(any_windows(clip, None, *model.windowing)))).to(device) for clip in clips]
+    windows = [
+        torch.from_numpy(np.stack(list(cut_windows([mono(clip)], *model.windowing[1:])))).to(device) for clip in clips
+    ]
     network = model.network.eval().requires_grad_(False)
     return partial(lambda *parts: torch.stack([embeddings(network, part).mean(0) for part in parts]), *windows)
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from lightning_models.audio.excerpts import split_excerpt
 from lightning_models.reporting import progress_bar
 from lightning_models.storage.cache import cached_folder, digest
 
@@ -23,7 +24,7 @@ _AHEAD = 256  # The most results that wait to be written.
 def stamp(root: Path, names: Sequence[str]) -> str:
     """Changes when one of the files does."""
     prefix, facts = f"{root}/", []
-    for name in names:
+    for name in (split_excerpt(name)[0] for name in names):
         try:
             status = os.stat(name if name.startswith("/") else prefix + name)  # noqa: PTH116 (Path takes five times as long.)
             facts += [status.st_size, status.st_mtime_ns]

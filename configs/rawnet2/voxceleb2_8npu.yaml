@@ -2,7 +2,7 @@
 model:
   class_path: lightning_models.RawNet2
   init_args:
-    optimizer: {name: adam, lr: 0.001, amsgrad: true, weight_decay: 0.0001, no_decay: ["*norm"]}
+    optimizer: {name: adam, lr: 0.0015, amsgrad: true, weight_decay: 0.0001, no_decay: ["*norm"]}
     schedule: {name: inverse_time, decay_rate: 0.0001}
 data:
   class_path: lightning_models.datamodules.RawNet2DataModule

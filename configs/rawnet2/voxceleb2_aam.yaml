@@ -8,6 +8,8 @@ model:
     loss: aam
     margin: 0.2
     margin_steps: [50000, 150000]
+    max_frequency: 7000
+    trim_silence: true
     as_norm: 300
     optimizer: {name: adamw, lr: 0.001, amsgrad: false, weight_decay: 0.05, no_decay: [bias, "*norm", front]}
     schedule: {name: cosine, warmup_steps: 5000}
@@ -17,7 +19,15 @@ data:
     batch_size: 128
     num_workers: 8
     # Noise and rooms are generated. Recorded ones are better: set noise_dir to MUSAN, and reverb_dir to responses.
-    augment: {speeds: [0.9, 1.0, 1.1], noise: 0.35, snr_db: [0, 15], reverb: 0.35}
+    augment:
+      speeds: [0.9, 1.0, 1.1]
+      noise: 0.35
+      snr_db: [0, 15]
+      reverb: 0.35
+      pauses: 0.1
+      telephone: 0.1
+      codec: 0.05
+      resample: 0.1
 averaging: {mode: mean, start_step: 550000, every_n_steps: 5000}
 trainer:
   max_steps: 600000

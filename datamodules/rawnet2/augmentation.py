@@ -1,10 +1,11 @@
-"""Speed, noise and reverberation. Every draw comes from the batch's own generator, so resuming stays exact."""
+"""Changes to training crops. Every draw comes from the batch's own generator, so resuming stays exact."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
+from lightning_models.audio import degradations as degrade
 from lightning_models.audio.files import AUDIO_SUFFIXES
 from lightning_models.datamodules.recordings.index import Recordings
 from lightning_models.errors import InputError
@@ -13,6 +14,8 @@ from lightning_models.storage.listing import find_files
 
 _ECHO_SECONDS = (0.1, 0.7)  # The time in which a generated room's echo falls by 60 dB.
 _LONGEST_RESPONSE_SECONDS = 2
+_RATES = (8000, 8000, 11_025, 12_000, 14_000, 22_050, 44_100, 48_000)
+_SHARES = ("noise", "reverb", "pauses", "telephone", "codec", "resample")
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,10 @@ class AugmentationSettings:
         noise_dir: A folder of noise recordings, such as MUSAN. Null generates coloured noise.
         reverb: The share of the crops that get a room's echo.
         reverb_dir: A folder of impulse responses. Null generates them.
+        pauses: The share of the crops that get a pause, of silence or faint hiss.
+        telephone: The share that goes through a telephone's band and its 8 bits.
+        codec: The share that goes through GSM, ADPCM, MP3 or Opus.
+        resample: The share that goes through another sample rate, from 8 to 48 kHz. These three exclude each other.
     """
 
     speeds: list[float] = field(default_factory=lambda: [1.0])
@@ -34,19 +41,32 @@ class AugmentationSettings:
     noise_dir: str | None = None
     reverb: float = 0.0
     reverb_dir: str | None = None
+    pauses: float = 0.0
+    telephone: float = 0.0
+    codec: float = 0.0
+    resample: float = 0.0
 
     def __post_init__(self) -> None:
         if not self.speeds or len(set(self.speeds)) < len(self.speeds) or not all(0.5 <= x <= 2 for x in self.speeds):
             raise InputError(f"augment.speeds must be different numbers from 0.5 to 2, not {self.speeds}.")
         if self.snr_db[0] > self.snr_db[1]:
             raise InputError(f"augment.snr_db must be the lowest ratio and then the highest, not {list(self.snr_db)}.")
+        for kind in _SHARES:
+            if not 0 <= (share := getattr(self, kind)) <= 1:
+                raise InputError(f"augment.{kind} is a share of the crops, from 0 to 1, but it is {share}.")
+        if self.telephone + self.codec + self.resample > 1 + 1e-9:
+            raise InputError(
+                "augment.telephone, codec and resample exclude each other, so they may add up to 1 at most."
+            )
         for kind in ("noise", "reverb"):
             share, folder = getattr(self, kind), getattr(self, f"{kind}_dir")
-            if not 0 <= share <= 1:
-                raise InputError(f"augment.{kind} is a share of the crops, from 0 to 1, but it is {share}.")
             if folder is not None and not share:
                 raise InputError(f"augment.{kind}_dir is of no use while augment.{kind} is 0. Set that share too.")
             object.__setattr__(self, f"{kind}_dir", folder and str(Path(folder).expanduser().absolute()))
+
+    @property
+    def is_costly(self) -> bool:
+        return bool(self.telephone or self.codec or self.resample)
 
 
 def _open(folder: str | None, cache_dir: Path) -> Recordings | None:
@@ -57,32 +77,42 @@ def _open(folder: str | None, cache_dir: Path) -> Recordings | None:
     return Recordings.checked(Path(folder), names, cache_dir)
 
 
-def _rms(samples: np.ndarray) -> float:
-    return max(float(np.sqrt(np.mean(np.square(samples)))), 1e-9)
-
-
 class Augmenter:
     def __init__(self, settings: AugmentationSettings, cache_dir: Path) -> None:
         self.settings = settings
         self.noises, self.responses = _open(settings.noise_dir, cache_dir), _open(settings.reverb_dir, cache_dir)
 
     def __call__(self, crop: np.ndarray, rate: int, random: np.random.Generator) -> np.ndarray:
-        if random.random() < self.settings.reverb:
-            response = self._response(rate, random)
-            size, direct = 1 << (len(crop) + len(response)).bit_length(), int(np.abs(response).argmax())
-            echoed = np.fft.irfft(np.fft.rfft(crop, size) * np.fft.rfft(response, size))[direct : direct + len(crop)]
-            crop = echoed * (_rms(crop) / _rms(echoed))
-        if random.random() < self.settings.noise:
-            noise = self._noise(len(crop), rate, random)
-            crop = crop + noise * (_rms(crop) / _rms(noise) * 10 ** (-random.uniform(*self.settings.snr_db) / 20))
+        settings = self.settings
+        # A share of zero draws nothing, so that runs from before it existed go on with the same crops.
+        if settings.pauses and random.random() < settings.pauses:
+            length, level = int(random.uniform(0.05, 0.25) * len(crop)), 10 ** random.uniform(-5, -1.5)
+            crop = degrade.with_pauses(crop, [int(random.integers(len(crop) - length))], length, level, random)[
+                : len(crop)
+            ]
+        if random.random() < settings.reverb:
+            crop = degrade.in_room(crop, self._response(rate, random))
+        if random.random() < settings.noise:
+            crop = degrade.with_noise(crop, self._noise(len(crop), rate, random), random.uniform(*settings.snr_db))
+        if settings.is_costly:
+            crop = self._transmitted(crop.astype(np.float32), rate, random)
         return crop.astype(np.float32, copy=False)
+
+    def _transmitted(self, crop: np.ndarray, rate: int, random: np.random.Generator) -> np.ndarray:
+        settings, draw = self.settings, random.random()
+        if (draw := draw - settings.telephone) < 0:
+            band = random.uniform(150, 400), random.uniform(3200, 3900)
+            return degrade.through_telephone(crop, rate, *band, order=int(random.integers(2, 9)))
+        if (draw := draw - settings.codec) < 0:
+            return degrade.through_codec(crop, rate, str(random.choice([*degrade.CODECS])))
+        if draw < settings.resample:
+            return degrade.through_rate(crop, rate, int(random.choice(_RATES)), str(random.choice(["LQ", "HQ"])))
+        return crop
 
     def _noise(self, length: int, rate: int, random: np.random.Generator) -> np.ndarray:
         if self.noises is not None:
             return random_crop(self.noises, int(random.integers(len(self.noises))), rate, length, random)
-        spectrum = np.fft.rfft(random.standard_normal(length, dtype=np.float32))
-        hertz = np.fft.rfftfreq(length, 1 / rate).clip(50)
-        return np.fft.irfft(spectrum * hertz ** -random.uniform(0, 1), length)  # From white to brown.
+        return degrade.coloured(random.standard_normal(length, dtype=np.float32), rate, random.uniform(0, 1))
 
     def _response(self, rate: int, random: np.random.Generator) -> np.ndarray:
         if self.responses is not None:
@@ -90,9 +120,8 @@ class Augmenter:
             return self.responses.crop(
                 index, rate, 0, min(self.responses.length(index, rate), _LONGEST_RESPONSE_SECONDS * rate)
             )
-        length = int(random.uniform(*_ECHO_SECONDS) * rate)
-        tail = random.standard_normal(length) * np.logspace(0, -3, length)
-        return np.concatenate([[1.0], tail * (random.uniform(0.3, 1.5) / np.linalg.norm(tail))])
+        tail = degrade.room_tail(random.uniform(*_ECHO_SECONDS), rate, random)
+        return degrade.room_response(tail, random.uniform(0.3, 1.5))
 
 
 def random_crop(recordings: Recordings, index: int, rate: int, length: int, random: np.random.Generator) -> np.ndarray:

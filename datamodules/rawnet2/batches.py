@@ -1,6 +1,8 @@
 """Crops to train on, and whole utterances to embed."""
 
 import itertools
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -11,9 +13,11 @@ from lightning_models.datamodules.rawnet2.augmentation import Augmenter, random_
 from lightning_models.datamodules.recordings.index import Recordings
 from lightning_models.datamodules.shuffled import ShuffledBatches
 from lightning_models.rawnet2.batch import Crops, Utterances
-from lightning_models.rawnet2.windows import file_windows
+from lightning_models.rawnet2.conditions import CONDITIONS, under_conditions
+from lightning_models.rawnet2.recording import Recording
+from lightning_models.rawnet2.windows import cut_windows
 
-_WINDOWS_A_BATCH = 64
+_WINDOWS_A_BATCH, _MOST_THREADS = 64, 4
 
 
 class CropBatches(ShuffledBatches):
@@ -36,12 +40,18 @@ class CropBatches(ShuffledBatches):
 
     def load(self, entry: np.ndarray, random: np.random.Generator) -> Crops:
         speeds, numbers = np.divmod(entry, len(self.recordings))
-        crops = []
-        for speed, number in zip(speeds.tolist(), numbers.tolist(), strict=True):
-            rate = rate_for_speed(self.rate, self.augmenter.settings.speeds[speed])
-            crop = random_crop(self.recordings, number, rate, self.window, random)
-            crops.append(self.augmenter(crop / (self.recordings.facts["peak"][number] or 1), self.rate, random))
+        items = speeds.tolist(), numbers.tolist()
+        if self.augmenter.settings.is_costly:  # Decoders, resamplers and FFTs release Python's lock.
+            with ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_THREADS)) as pool:
+                crops = list(pool.map(self._crop, *items, random.spawn(len(entry))))
+        else:  # One generator for all crops, as runs of format 1 have it.
+            crops = list(map(self._crop, *items, itertools.repeat(random)))
         return Crops(torch.from_numpy(np.stack(crops)), torch.from_numpy(self.classes[speeds, self.speakers[numbers]]))
+
+    def _crop(self, speed: int, number: int, random: np.random.Generator) -> np.ndarray:
+        rate = rate_for_speed(self.rate, self.augmenter.settings.speeds[speed])
+        crop = random_crop(self.recordings, number, rate, self.window, random)
+        return self.augmenter(crop / (self.recordings.facts["peak"][number] or 1), self.rate, random)
 
 
 class UtteranceBatches:
@@ -52,7 +62,11 @@ class UtteranceBatches:
         recordings: Recordings,
         windowing: tuple[int, int, int],
         references: tuple[Recordings, np.ndarray] | None = None,
+        *,
+        trim: bool = False,
+        conditions: bool = False,
     ) -> None:
+        self.trim, self.conditions = trim, len(CONDITIONS) if conditions else 1
         self.recordings, self.windowing, self.references = recordings, windowing, references
         rate, window, overlap = windowing
         lengths = np.concatenate([part.lengths(rate) for part in (recordings, *(references or ())[:1])])
@@ -67,13 +81,24 @@ class UtteranceBatches:
         return [range(*ends) for ends in itertools.pairwise(self.starts)]
 
     def load(self, entry: range, random: np.random.Generator) -> Utterances:
-        batch = Utterances(list(entry), [], [])
+        batch = Utterances(
+            list(range(entry.start * self.conditions, entry.stop * self.conditions)), [], [], self.conditions
+        )
         for number in entry:
             source, index, speaker = self.recordings, number, -1
             if self.references is not None and number >= len(source):
                 index = number - len(source)
                 source, speaker = self.references[0], int(self.references[1][index])
-            read = partial(file_windows, source.path(index), float(source.facts["peak"][index]), *self.windowing)
-            batch.windows.append(read if self.windows[number] > _WINDOWS_A_BATCH else np.stack(list(read())))
-            batch.speakers.append(speaker)
+            recording = Recording(source.path(index), None, self.windowing[0], float(source.facts["peak"][index]))
+            if self.conditions > 1:
+                versions = under_conditions(recording, self.trim, is_reference=speaker >= 0)
+                batch.windows += [np.stack(list(cut_windows(blocks, *self.windowing[1:]))) for blocks in versions]
+            else:
+                read = partial(_windows, recording, self.trim, *self.windowing[1:])
+                batch.windows.append(read if self.windows[number] > _WINDOWS_A_BATCH else np.stack(list(read())))
+            batch.speakers += [speaker] * self.conditions
         return batch
+
+
+def _windows(recording: Recording, trim: bool, window: int, overlap: int) -> Iterator[np.ndarray]:
+    return cut_windows(recording.blocks(trim), window, overlap)

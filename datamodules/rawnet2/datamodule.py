@@ -1,5 +1,6 @@
 """RawNet2's LightningDataModule."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Literal
 
 import numpy as np
 
+from lightning_models.audio.excerpts import excerpt
 from lightning_models.datamodules.base import AnyPath, BaseDataModule, absolute
 from lightning_models.datamodules.holdout import held_out
 from lightning_models.datamodules.loader import ResumableLoader
@@ -31,7 +33,7 @@ from lightning_models.storage.listing import SPLIT_KINDS
 from lightning_models.training.checks import FINE_TUNE_HINT
 
 _AUGMENT = AugmentationSettings()
-_MIN_SPEAKERS = 2
+_MIN_SPEAKERS, _MOST_PIECES = 2, 5
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ class _Evaluated:
     trials: Trials
     recordings: Recordings
     speakers: set[str]
+    whole: Recordings | None = None
+    """If the `recordings` are pieces of these."""
 
 
 class RawNet2DataModule(BaseDataModule):
@@ -63,7 +67,12 @@ class RawNet2DataModule(BaseDataModule):
         trials_dir: For `predict`, where the recordings of a trial list are, if they are not beside it.
         speaker_depth: How many levels down the speakers' folders are. Recordings may lie at any depth inside them.
         val_fraction: About this share of the speakers is held out, when there is no validation data.
-        augment: Speed, noise and reverberation.
+        val_seconds: Cut the recordings of drawn validation trials into pieces of about this length, for more trials.
+        conditions: Score under noise, telephone, a room, pauses and other rates too. In `fit`, whitening and the
+            threshold then allow for them.
+        augment: Changes to the training crops.
+        task: What `predict` does with recordings: `embed` them, or `cluster` them by speaker.
+        num_speakers: For `cluster`, if it is known.
         dataset: What to use when no data is given: `voices` is synthetic.
         batch_size: The crops in a training batch on one device.
         cache_dir: Where prepared data is kept. Null means `LIGHTNING_MODELS_CACHE` or the user's cache.
@@ -86,7 +95,11 @@ class RawNet2DataModule(BaseDataModule):
         trials_dir: str | Path | None = None,
         speaker_depth: int = 1,
         val_fraction: float = 0.02,
+        val_seconds: float | None = None,
+        conditions: bool = False,
         augment: AugmentationSettings = _AUGMENT,
+        task: Literal["embed", "cluster"] = "embed",
+        num_speakers: int | None = None,
         dataset: Literal["voices"] | None = None,
         batch_size: int = 100,
         cache_dir: str | Path | None = None,
@@ -102,6 +115,10 @@ class RawNet2DataModule(BaseDataModule):
         self.speaker_depth, self.val_fraction, self.dataset = speaker_depth, val_fraction, dataset
         self.augment = with_changes(_AUGMENT, augment)
         self.hparams.update(augment=plain(self.augment))
+        self.val_seconds, self.conditions, self.task, self.num_speakers = val_seconds, conditions, task, num_speakers
+        if task not in ("embed", "cluster") or (num_speakers is not None and task != "cluster"):
+            raise InputError("task is embed or cluster, and num_speakers is for cluster. Check both.")
+        check_range(self, "val_seconds", low=0.1)
         check_range(self, "speaker_depth", low=1)
         check_range(self, "batch_size", low=2)
         check_range(self, "val_fraction", low=0, below=1)
@@ -138,7 +155,7 @@ class RawNet2DataModule(BaseDataModule):
         places, self._sets, self._training = self._places(), {}, None
         for split in {"fit": ("val", "test"), "validate": ("val",), "test": ("test",)}[stage]:
             if places[split] != Place(None):
-                self._sets[split] = self._open_trials(places[split])
+                self._sets[split] = self._open_trials(places[split], split)
         if stage == "test" and not self._sets:
             raise InputError(
                 f"There is no test set in {self.data_dir or 'the settings'}. Add a folder `test` and perhaps "
@@ -151,7 +168,7 @@ class RawNet2DataModule(BaseDataModule):
             self.fingerprint = self._training.recordings.digest()
             self._training.recordings.describe_training(self._model.windowing[0])
 
-    def _open_trials(self, place: Place) -> _Evaluated:
+    def _open_trials(self, place: Place, split: str) -> _Evaluated:
         if place.trials is not None:
             found = TrialFiles.read(place.trials, place.recordings, labelled=True, depth=self.speaker_depth)
             return _Evaluated(found.trials, Recordings.checked(found.root, found.files, self.cache_dir), found.speakers)
@@ -159,7 +176,23 @@ class RawNet2DataModule(BaseDataModule):
         people = speaker_set(place.recordings, self.speaker_depth)
         chosen, trials = draw_trials(people.files, people.labels, place.recordings)
         files = [people.files[number] for number in chosen]
-        return _Evaluated(trials, Recordings.checked(people.root, files, self.cache_dir), set(people.speakers))
+        recordings = whole = Recordings.checked(people.root, files, self.cache_dir)
+        if split == "val" and self.val_seconds:
+            trials, recordings = self._in_pieces(whole, people.labels[chosen], place.recordings)
+        return _Evaluated(trials, recordings, set(people.speakers), whole)
+
+    def _in_pieces(self, recordings: Recordings, labels: np.ndarray, origin: object) -> tuple[Trials, Recordings]:
+        """Trials among pieces of about `val_seconds`."""
+        assert self.val_seconds is not None
+        names, owners = list[str](), list[int]()
+        for number, seconds in enumerate((recordings.facts["frames"] / recordings.facts["rate"]).tolist()):
+            count, name = max(round(seconds / self.val_seconds), 1), recordings.name(number)
+            edges = itertools.pairwise(np.linspace(0, seconds, count + 1)[: _MOST_PIECES + 1])
+            pieces = [excerpt(name, start, end) for start, end in edges] if count > 1 else [name]
+            names += pieces
+            owners += [labels[number]] * len(pieces)
+        chosen, trials = draw_trials(names, np.array(owners), origin, apart=True)
+        return trials, Recordings.checked(recordings.root, [names[number] for number in chosen], self.cache_dir)
 
     def _open_training(self, places: dict[str, Place]) -> _Training:
         if (source := places["train"].recordings) is None:
@@ -183,14 +216,17 @@ class RawNet2DataModule(BaseDataModule):
                     f"{len(shared):,} speakers are in both the training and the {SPLIT_KINDS[split]} set, so its "
                     f"scores will look too good: {first_few(shared, 5)}."
                 )
-            if (repeats := recordings.is_among(evaluated.recordings)).any():
+            if (repeats := recordings.is_among(evaluated.whole or evaluated.recordings)).any():
                 say(f"Leaving out {repeats.sum():,} training recordings that are also in the {SPLIT_KINDS[split]} set.")
                 kept &= ~repeats
         if "val" not in self._sets:
             is_held = np.isin(labels, self._hold_out(people.speakers, labels[kept])) & kept
             names = [people.files[number] for number in np.flatnonzero(is_held)]
-            chosen, trials = draw_trials(names, labels[is_held], f"the speakers held out of {source}")
-            self._sets["val"], kept = _Evaluated(trials, recordings[is_held][chosen], set()), kept & ~is_held
+            chosen, trials = draw_trials(names, labels[is_held], origin := f"the speakers held out of {source}")
+            drawn, kept = recordings[is_held][chosen], kept & ~is_held
+            if self.val_seconds:
+                trials, drawn = self._in_pieces(drawn, labels[is_held][chosen], origin)
+            self._sets["val"] = _Evaluated(trials, drawn, set())
         if len(np.unique(labels[kept])) < _MIN_SPEAKERS:
             raise InputError(f"{source} has under two speakers left to train on, beside those in trials. Add more.")
         return _Training(recordings[kept], labels[kept], people.speakers)
@@ -243,27 +279,39 @@ class RawNet2DataModule(BaseDataModule):
         if model.scoring.needs_speakers and self._training and self.trainer and self.trainer.state.fn == "fit":
             chosen = sample_speakers(self._training.labels)
             references = self._training.recordings[chosen], self._training.labels[chosen]
-        return self.loader(UtteranceBatches(self._sets["val"].recordings, model.windowing, references))
+        return self._utterances(self._sets["val"].recordings, references, self.conditions)
 
     def test_dataloader(self) -> ResumableLoader[Utterances]:
-        return self.loader(UtteranceBatches(self._sets["test"].recordings, self._model.windowing))
+        return self._utterances(self._sets["test"].recordings, None, self.conditions)
+
+    def _utterances(
+        self, recordings: Recordings, references: tuple[Recordings, np.ndarray] | None, conditions: bool
+    ) -> ResumableLoader[Utterances]:
+        model = self._model
+        return self.loader(
+            UtteranceBatches(recordings, model.windowing, references, trim=model.trim_silence, conditions=conditions)
+        )
 
     def _prepare_prediction(self) -> None:
         if self.predict_input in (None, "-"):
             raise InputError("Give a path to predict on: a recording, a folder, a list, a wav.scp or a trial list.")
         assert self.predict_input is not None
-        self._inputs = Inputs(absolute(self.predict_input), self.trials_dir, self.cache_dir)
+        self._inputs = Inputs(
+            absolute(self.predict_input), self.trials_dir, self.cache_dir, self.task == "cluster", self.num_speakers
+        )
         if self.predict_output is not None:
             self._inputs.check_output(None if self.predict_output == "-" else absolute(self.predict_output))
 
     def predict_dataloader(self) -> ResumableLoader[Utterances]:
         assert self._inputs is not None
-        return self.loader(UtteranceBatches(self._inputs.recordings, self._model.windowing))
+        return self._utterances(self._inputs.recordings, None, conditions=False)
 
     @contextmanager
     def prediction_writer(self, output: AnyPath) -> Iterator[Callable[[np.ndarray], object]]:
         assert self._inputs is not None
         path, scorer, parts = None if output == "-" else absolute(output), self._model.scorer(), list[np.ndarray]()
         self._inputs.check_output(path)
+        if self.task == "cluster" and self.num_speakers is None:
+            self._model.require_threshold(None)
         yield parts.append
-        self._inputs.write(path, np.concatenate(parts), scorer)
+        self._inputs.write(path, np.concatenate(parts), self._model, scorer)

@@ -10,14 +10,18 @@ from lightning_models.audio.files import AUDIO_SUFFIXES
 from lightning_models.datamodules.recordings.index import Recordings
 from lightning_models.datamodules.recordings.lists import read_list
 from lightning_models.errors import InputError
-from lightning_models.rawnet2 import kaldi
+from lightning_models.rawnet2 import RawNet2, clustering, kaldi
+from lightning_models.rawnet2.inference import warn_of_oddities
 from lightning_models.rawnet2.layout import TrialFiles
+from lightning_models.rawnet2.recording import Recording
 from lightning_models.rawnet2.scoring import Scorer
-from lightning_models.rawnet2.trials import Trials
-from lightning_models.reporting import say
+from lightning_models.rawnet2.trials import Trials, quoted
+from lightning_models.reporting import first_few, say, warn
 from lightning_models.storage.atomic import atomic_write, write_text
 from lightning_models.storage.listing import find_files
 from lightning_models.storage.lists import as_path_text, entries_of, is_header, ways_to_split
+
+_NO_SPEECH = "no-speech"
 
 
 def _lists_files(path: Path) -> bool:
@@ -29,7 +33,11 @@ def _lists_files(path: Path) -> bool:
 class Inputs:
     """A recording, a folder, a list of files, a `wav.scp`, or a trial list whose recordings are in `trials_dir`."""
 
-    def __init__(self, path: Path, trials_dir: Path | None, cache_dir: Path) -> None:
+    def __init__(
+        self, path: Path, trials_dir: Path | None, cache_dir: Path, groups: bool = False, speakers: int | None = None
+    ) -> None:
+        """With `groups`, the recordings are to be grouped by speaker."""
+        self.groups, self.speakers = groups, speakers
         self.trials: Trials | None = None
         self.names: list[str] = []
         if not path.exists():
@@ -48,29 +56,64 @@ class Inputs:
             self.trials, root, files = found.trials, found.root, found.files
         if not files:
             raise InputError(f"There is no file of {', '.join(AUDIO_SUFFIXES)} in {path}. Check --input.")
+        if groups and self.trials is not None:
+            raise InputError(
+                f"{path} is a trial list, and grouping takes recordings. Give a folder or a list of files."
+            )
+        if groups:
+            clustering.check_size(len(files), speakers)
         self.path, self.names, self.recordings = path, self.names or files, Recordings.checked(root, files, cache_dir)
 
     def check_output(self, output: Path | None) -> None:
         """None stands for standard output."""
+        is_binary = self.trials is None and not self.groups
         if output is None:
-            if self.trials is None:
+            if is_binary:
                 raise InputError("Embeddings are binary. Give --output a file, such as embeddings.npz.")
             return
         if output.resolve() == self.path.resolve() or (output.exists() and output.suffix.lower() in AUDIO_SUFFIXES):
             raise InputError(f"--output {output} would overwrite the input or a recording. Give another path.")
-        if output.is_dir() or (self.trials is not None and output.suffix.lower() == ".npz"):
-            example = "embeddings.npz" if self.trials is None else "scores.txt, since the input is a trial list"
+        if output.is_dir() or (not is_binary and output.suffix.lower() == ".npz"):
+            example = (
+                "embeddings.npz"
+                if is_binary
+                else "speakers.txt"
+                if self.groups
+                else "scores.txt, since the input is a trial list"
+            )
             raise InputError(f"--output {output} must be a file such as {example}.")
 
-    def write(self, output: Path | None, embeddings: np.ndarray, scorer: Scorer) -> None:
-        finished = scorer.finish(embeddings)
-        if self.trials is None:
+    def _has_speech(self, model: RawNet2) -> np.ndarray:
+        peaks = self.recordings.facts["peak"].tolist()
+        opened = [Recording(self.recordings.path(n), None, model.sample_rate, peak) for n, peak in enumerate(peaks)]
+        found = np.array([one.has_speech(model.min_speech, model.trim_silence) for one in opened])
+        if empty := [one for one, has_speech in zip(opened, found, strict=True) if not has_speech]:
+            warn(f"{len(empty):,} recordings have too little speech, and are marked as such: {first_few(empty, 5)}.")
+        if not model.trim_silence:
+            warn_of_oddities(itertools.compress(opened, found))
+        return found
+
+    def write(self, output: Path | None, embeddings: np.ndarray, model: RawNet2, scorer: Scorer) -> None:
+        finished, has_speech = scorer.finish(embeddings), self._has_speech(model)
+        if self.groups:
+            labels = clustering.cluster(finished, has_speech, scorer, self.speakers, model.threshold or 0.0)
+            speakers = (_NO_SPEECH if label == clustering.NOBODY else f"speaker{label}" for label in labels)
+            lines = [f"{quoted(name)} {speaker}" for name, speaker in zip(self.names, speakers, strict=True)]
+        elif self.trials is not None:
+            is_scored = has_speech[self.trials.pairs].all(1)
+            lines = self.trials.lines(np.where(is_scored, scorer.scores(finished, self.trials.pairs), -np.inf))
+            lines = [
+                line if is_plain else f"{line} {_NO_SPEECH}" for line, is_plain in zip(lines, is_scored, strict=True)
+            ]
+        else:
             assert output is not None
             with atomic_write(output) as stream:
-                np.savez(stream, names=np.array(self.names), embeddings=finished)
-            say(f"Wrote {len(finished):,} embeddings to {output}, as the arrays `names` and `embeddings`.")
+                np.savez(stream, names=np.array(self.names), embeddings=finished, has_speech=has_speech)
+            say(
+                f"Wrote {len(finished):,} embeddings to {output}, as the arrays `names`, `embeddings` and `has_speech`."
+            )
             return
-        text = "".join(f"{line}\n" for line in self.trials.lines(scorer.scores(finished, self.trials.pairs)))
+        text = "".join(f"{line}\n" for line in lines)
         if output is None:
             sys.stdout.write(text)
         else:

@@ -8,12 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
+from lightning_models.audio.excerpts import split_excerpt
 from lightning_models.audio.files import SEEKABLE_SUFFIXES, examine, read_crop
 from lightning_models.datamodules.survey import survey
 from lightning_models.reporting import say, warn
 
 _FACTS = np.dtype([("frames", "i8"), ("rate", "i4"), ("peak", "f4"), ("checksum", "u8")])
-_SLOW_SECONDS = 180
+_SLOW_SECONDS, _CACHE_VERSION = 180, 2
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Recordings:
     @classmethod
     def checked(cls, root: Path, names: Sequence[str], cache_dir: Path) -> "Recordings":
         """Each file is decoded once, so that a bad one is refused now."""
-        facts = survey(root, names, examine, _FACTS, cache_dir / "recordings")
+        facts = survey(root, names, examine, _FACTS, cache_dir / "recordings", _CACHE_VERSION)
         return cls(root, np.array([os.fsencode(name) for name in names], dtype=bytes), facts)
 
     def __len__(self) -> int:
@@ -67,7 +68,7 @@ class Recordings:
         if others := int((self.facts["rate"] != rate).sum()):
             say(f"{others:,} of them are resampled to {rate:,} Hz as they are read.")
         names = map(self.name, np.flatnonzero(seconds > _SLOW_SECONDS).tolist())
-        if slow := [name for name in names if not name.lower().endswith(SEEKABLE_SUFFIXES)]:
+        if slow := [name for name in names if not split_excerpt(name)[0].lower().endswith(SEEKABLE_SUFFIXES)]:
             warn(
                 f"{len(slow):,} long recordings, such as {slow[0]}, must be decoded from their start for every crop. "
                 "As FLAC or WAV they would be read much faster."

@@ -13,6 +13,7 @@ import numpy as np
 import soundfile
 import soxr
 
+from lightning_models.audio.excerpts import split_excerpt
 from lightning_models.errors import InputError
 from lightning_models.extras import require
 from lightning_models.storage.atomic import atomic_write
@@ -26,6 +27,7 @@ _MAX_SAMPLE = 64.0  # Far above any overshoot, and far below 16-bit values that 
 _BLOCK = 1 << 18
 _RESAMPLER_REACH = 0.05  # Seconds.
 _UNKNOWN_SIZE = 0x7FFF0000  # Programs that write a WAV to a pipe put at least this in its header.
+_OPPOSED = -0.5  # The correlation below which channels count as being in opposite phase.
 _SIGNATURE = "lightning-models"
 _Blocks = Generator[tuple[np.ndarray, int], None, None]  # [frames, channels] and the rate.
 
@@ -114,7 +116,36 @@ def check_samples(samples: np.ndarray, origin: object) -> None:
         raise InputError(f"{origin} has samples as large as {peak:,.0f}. Scale it to between -1 and 1.")
 
 
+def mixed(channels: np.ndarray) -> np.ndarray:
+    """The mean of [frames, channels], with any channel that would cancel the ones before it turned over."""
+    if channels.shape[1] == 1:
+        return np.ascontiguousarray(channels[:, 0])
+    products, signs = np.einsum("na,nb->ab", channels, channels, dtype=np.float64), np.zeros(channels.shape[1])
+    for number in range(len(signs)):
+        bound = _OPPOSED * math.sqrt(max(signs @ products @ signs, 0) * products[number, number])
+        signs[number] = -1 if signs @ products[number] < bound else 1
+    mean: np.ndarray = (channels if signs.min() > 0 else channels * signs.astype(channels.dtype)).mean(axis=1)
+    return mean
+
+
 def _mono_blocks(path: Path, start: int = 0, stop: float = math.inf) -> _Blocks:
+    """Of a file, or of an excerpt."""
+    name, first, last = split_excerpt(str(path))
+    if name == str(path) or path.is_file():
+        yield from _blocks_of_file(path, start, stop)
+        return
+    with closing(_blocks_of_file(Path(name), 0, 1)) as head:
+        rate = next(head)[1]
+    offset, frames = round(first * rate), 0
+    end = min(offset + stop, round(last * rate) if last < math.inf else last)
+    for block, _ in _blocks_of_file(Path(name), offset + start, end):
+        frames += len(block)
+        yield block, rate
+    if frames == start == 0:
+        raise InputError(f"{name} has no samples from {first:g} to {last:g} s. Correct that segment, or remove it.")
+
+
+def _blocks_of_file(path: Path, start: int, stop: float) -> _Blocks:
     if not path.is_file():
         raise InputError(f"There is no audio file at {path}. Check the path.")
     if path.stat().st_size == 0:
@@ -124,7 +155,7 @@ def _mono_blocks(path: Path, start: int = 0, stop: float = math.inf) -> _Blocks:
         for block, rate in blocks:
             check_samples(block, path)
             _check_duration(path, (frames := frames + len(block)) / rate)
-            yield np.ascontiguousarray(block[:, 0]) if block.shape[1] == 1 else block.mean(axis=1), rate
+            yield mixed(block), rate
     if frames == start == 0:
         raise InputError(f"{path} is empty: it holds no samples. Replace it, or remove it.")
 

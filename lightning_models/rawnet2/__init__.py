@@ -3,7 +3,8 @@
 from lightning_models.rawnet2.architecture import Architecture
 from lightning_models.rawnet2.batch import Crops, Utterances, collate
 from lightning_models.rawnet2.enrolment import Enrolments, Identification
-from lightning_models.rawnet2.module import RawNet2, Verification
+from lightning_models.rawnet2.inference import NoSpeechError, Verification
+from lightning_models.rawnet2.module import RawNet2
 from lightning_models.rawnet2.network import RawNet2Network
 
 __all__ = [
@@ -11,6 +12,7 @@ __all__ = [
     "Crops",
     "Enrolments",
     "Identification",
+    "NoSpeechError",
     "RawNet2",
     "RawNet2Network",
     "Utterances",

@@ -27,6 +27,8 @@ class Architecture:
     energy_hop: int | None = None
     pooling: Pooling = "gru"
     loss: Loss = "softmax"
+    max_frequency: float | None = None
+    energy_floor: float = 1e-11
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "channels", tuple(self.channels))
@@ -34,6 +36,10 @@ class Architecture:
         check_range(self, "sinc_filters", "gru_size", "gru_layers", "embedding_size", "energy_hop", low=1)
         check_range(self, "sinc_taps", low=3)
         check_range(self, "sample_rate", low=1000)
+        check_range(self, "max_frequency", low=500, below=self.sample_rate / 2)
+        check_range(self, "energy_floor", low=1e-20, below=1)
+        if self.energy_floor != Architecture.energy_floor and not self.energy_hop:
+            raise InputError("energy_floor is for the front end that energy_hop turns on. Set that, or leave this out.")
         if not self.channels or min(self.channels) < 1:
             raise InputError(f"channels must list each block's width, but it is {list(self.channels)}.")
         shortest = self.taps - 1 + (self.energy_hop or POOL) * self.block_pool ** len(self.channels)

@@ -51,6 +51,8 @@ class Utterances:
     """Each one's [windows, samples] or, if it is long, a function that reads them in turn."""
     speakers: list[int]
     """A number for the training speakers that scoring learns from, and -1 for the recordings of trials."""
+    conditions: int = 1
+    """How many consecutive entries are one recording, clean at first and then under each further condition."""
 
 
 @runtime_checkable

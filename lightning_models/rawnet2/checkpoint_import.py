@@ -1,5 +1,6 @@
 """Reading the checkpoints of Jung's trainer, of the Ascend port, and of the published network."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -65,11 +66,27 @@ def _sizes(weights: Mapping[str, Tensor]) -> dict[str, Any]:
     }
 
 
+def _optimizer_beside(path: Path) -> Any:
+    """Jung's trainer rewrites `best_opt_eval.pt` with each `TA_<epoch>_<eer>.pt`, so it belongs to the latest."""
+    epochs = {file: int(match[1]) for file in path.parent.iterdir() if (match := re.match(r"TA_(\d+)_", file.name))}
+    is_latest = path.name == "best_eval.pt" or epochs.get(path) == max(epochs.values(), default=-1)
+    saved = path.with_name("best_opt_val.pt" if path.name == "best_val.pt" else "best_opt_eval.pt")
+    if not saved.is_file():
+        return None
+    if not is_latest and path.name != "best_val.pt":
+        say(f"{saved} is left aside: it belongs to the latest TA_<epoch>_<eer>.pt.")
+        return None
+    say(f"Reading the optimiser's state from {saved}.")
+    return read_inert(saved)
+
+
 def read(path: Path, given: Mapping[str, Any]) -> tuple[Original, int]:
     """Also gives the number of speakers."""
     contents = read_inert(path)
     fields = contents if isinstance(contents, Mapping) else {}
     weights = named_tensors(fields.get("model", fields))
+    if "param_groups" in fields:
+        raise InputError(f"{path} holds an optimiser's state. Give the weights beside it, and it is read with them.")
     try:
         determined = _sizes(weights)
     except (LookupError, TypeError):
@@ -81,8 +98,8 @@ def read(path: Path, given: Mapping[str, Any]) -> tuple[Original, int]:
         say(f"{path} has the published network's keys, so each block's first convolution reads its raw input.")
     # The optimiser's second group is the batch norms, which have no decay.
     in_groups = dict(sorted(only_parameters(weights).items(), key=lambda item: "bn" in item[0]))
-    states, step = adam_states(fields.get("optimizer"), in_groups, convert)
-    epoch = fields.get("epoch")
+    states, step = adam_states(fields.get("optimizer") or _optimizer_beside(path), in_groups, convert)
+    epoch = fields.get("epoch", int(match[1]) + 1 if (match := re.match(r"TA_(\d+)_", path.name)) else None)
     position = Position(step, epoch if isinstance(epoch, int) and step else 0)
     settings = settle(path, determined=determined, assumed=_ASSUMED, given=given)
     return Original(settings, convert(weights), position, states), len(weights.get("fc2_gru.weight", ()))

@@ -33,7 +33,7 @@ def _fingerprint(model: "RawNet2") -> str:
     """Of all that an embedding depends on."""
     tensors = [value for name, value in model.network.state_dict().items() if not name.startswith("classifier.")]
     tensors += [model.calibration[name] for name in ("mean", "within") if model.scoring.whitening is not None]
-    checksum = hashlib.sha256(repr(model.scoring.whitening).encode())
+    checksum = hashlib.sha256(repr(model.scoring.whitening).encode() + b" trimmed" * model.trim_silence)
     for tensor in tensors:
         checksum.update(tensor.cpu().float().numpy().tobytes())
     return checksum.hexdigest()
@@ -54,7 +54,7 @@ class Enrolments:
         """Add a recording, or a list of them, to a new or a known speaker."""
         if not isinstance(name, str) or not name:
             raise InputError(f"A speaker's name must be some text, not {name!r}.")
-        new = np.atleast_2d(self.model.embed(audio, sample_rate).cpu().numpy())
+        new = np.atleast_2d(self.model.embed(audio, sample_rate, require_speech=True).cpu().numpy())
         if not len(new):
             raise InputError(f"There is no recording to enrol {name} with.")
         self._embeddings[name] = np.concatenate([self._embeddings.get(name, new[:0]), new])
@@ -70,7 +70,7 @@ class Enrolments:
         threshold = self.model.require_threshold(threshold)
         # Each recording counts alike, and the mean keeps the usual length, which AS-norm's centring assumes.
         means = [unit_rows(rows).mean(0) * np.linalg.norm(rows, axis=1).mean() for rows in self._embeddings.values()]
-        embeddings = np.stack([*means, self.model.embed([audio], sample_rate)[0].cpu().numpy()])
+        embeddings = np.stack([*means, self.model.embed([audio], sample_rate, require_speech=True)[0].cpu().numpy()])
         pairs = np.stack([np.arange(len(means)), np.full(len(means), len(means))], axis=1)
         scores = zip(self._embeddings, self.model.scorer().scores(embeddings, pairs).tolist(), strict=True)
         ranking = sorted(scores, key=lambda item: -item[1])

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from torchmetrics import Metric
 
+from lightning_models.audio.excerpts import split_excerpt
 from lightning_models.errors import InputError
 from lightning_models.evaluation import Samples
 from lightning_models.metrics import EER, GaussianEER, MinDCF
@@ -27,8 +28,8 @@ def trial_metrics(prior: float) -> dict[str, Metric]:
 
 def score_trials(
     metrics: Any, trials: Trials, embeddings: np.ndarray, scorer: Scorer, previews: int
-) -> tuple[Samples, float | None]:
-    """Updates the `metrics`, and gives the scored trials and the threshold at which both errors are equal.
+) -> tuple[Samples, Trials | None]:
+    """Updates the `metrics`, and gives what to show and, if they gave error rates, the trials that were scored.
 
     If the Trainer's limits left only the first recordings' `embeddings`, the trials among those are scored.
     """
@@ -51,18 +52,24 @@ def score_trials(
     shown = [*np.flatnonzero(is_target)[:previews], *np.flatnonzero(~is_target)[:previews]]
     samples.preview = "\n".join(samples.predictions[number] for number in shown)
     samples.images = {"errors": partial(draw_errors, scores, is_target)} if previews else {}
-    return samples, metrics["eer"].threshold
+    return samples, trials
 
 
-def draw_trials(names: list[str], labels: np.ndarray, origin: object | None) -> tuple[np.ndarray, Trials]:
+def draw_trials(
+    names: list[str], labels: np.ndarray, origin: object | None, apart: bool = False
+) -> tuple[np.ndarray, Trials]:
     """Some of the recordings, by number, and trials among them. They are the same in every run.
 
-    Given their `origin`, recordings that do not make trials of both kinds are refused.
+    Given their `origin`, recordings that do not make trials of both kinds are refused. With `apart`, two excerpts of
+    one file make no trial.
     """
     chosen, random = sample_speakers(labels, _DRAWN_RECORDINGS), np.random.default_rng(0)
     labels = labels[chosen]
     groups = (np.flatnonzero(labels == label).tolist() for label in np.unique(labels))
     same = np.array([pair for group in groups for pair in itertools.combinations(group, 2)], np.int32).reshape(-1, 2)
+    if apart:
+        files = np.array([split_excerpt(names[number])[0] for number in chosen])
+        same = same[across] if (across := files[same[:, 0]] != files[same[:, 1]]).any() else same
     if len(chosen) ** 2 <= 2 * _DRAWN_TRIALS:
         others = np.stack(np.triu_indices(len(chosen), 1), axis=1)
     else:

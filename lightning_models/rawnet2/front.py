@@ -10,8 +10,6 @@ from lightning_models import kernels
 from lightning_models.rawnet2.architecture import Architecture
 from lightning_models.rawnet2.peaks import band_peaks
 
-_ENERGY_FLOOR = 1e-11  # Of a waveform whose variance is one.
-
 
 def standardised(waveform: Tensor) -> Tensor:
     """Unlike in `nn.LayerNorm`, the deviation is unbiased, and the small constant is added outside the root."""
@@ -27,7 +25,8 @@ class SincFilters(nn.Module):
     def __init__(self, architecture: Architecture, least: float = 50.0, pedestal: float = 0.08) -> None:
         super().__init__()
         self.rate, self.taps, self.least, self.pedestal = architecture.sample_rate, architecture.taps, least, pedestal
-        ends = [math.log1p(hertz / 700) for hertz in (0.6 * least, self.rate / 2 - 2 * least)]
+        self.top = architecture.max_frequency or self.rate / 2
+        ends = [math.log1p(hertz / 700) for hertz in (0.6 * least, self.top - 2 * least)]
         edges = 700 * torch.linspace(ends[0], ends[1], architecture.sinc_filters + 1, dtype=torch.float64).expm1()
         self.low, self.band = nn.Parameter(edges[:-1].float()), nn.Parameter(edges.diff().float())
 
@@ -38,7 +37,7 @@ class SincFilters(nn.Module):
         """
         half, device = self.taps // 2, self.low.device
         low = self.least + self.low.float().abs()[:, None]
-        high = (low + self.least + self.band.float().abs()[:, None]).clamp(self.least, self.rate / 2)
+        high = (low + self.least + self.band.float().abs()[:, None]).clamp(self.least, self.top)
         angles = torch.arange(-half, 0, device=device) * (2 * math.pi / self.rate)
         # The original's points are not quite those of `torch.hamming_window`.
         rise = torch.sin(torch.linspace(0, self.taps / 2 - 1, half, device=device) * (math.pi / self.taps)).square()
@@ -71,9 +70,10 @@ class EnergyFront(nn.Module):
         super().__init__()
         # A logarithm brings out weak bands, into which the original's window would leak the strong ones.
         self.filters, self.hop = SincFilters(architecture, least=5.0, pedestal=0.0), hop
+        self.floor = architecture.energy_floor
 
     def forward(self, waveform: Tensor) -> Tensor:
         with kernels.without_autocast(waveform):  # Weak bands lie below bfloat16's rounding of strong ones.
             frames = standardised(waveform).unfold(1, self.filters.taps, self.hop).contiguous()
             parts = F.linear(frames, self.filters(quadrature=True).squeeze(1) / self.filters.taps)
-            return torch.log(parts.square().unflatten(2, (2, -1)).sum(2) + _ENERGY_FLOOR)
+            return torch.log(parts.square().unflatten(2, (2, -1)).sum(2) + self.floor)

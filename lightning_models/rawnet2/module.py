@@ -1,9 +1,7 @@
 """RawNet2's LightningModule."""
 
 import itertools
-import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from types import MappingProxyType
@@ -15,19 +13,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_models.errors import InputError
-from lightning_models.evaluation import Evaluation, Samples
+from lightning_models.evaluation import Evaluation
 from lightning_models.optim import OptimizerSettings, ScheduleSettings
 from lightning_models.rawnet2 import checkpoint_import
 from lightning_models.rawnet2.architecture import Architecture, Loss, Pooling
 from lightning_models.rawnet2.batch import Crops, SpeakerData, Utterances, collate
-from lightning_models.rawnet2.evaluation import draw_trials, score_trials, trial_metrics
-from lightning_models.rawnet2.layout import TrialFiles, sample_speakers, speaker_set
+from lightning_models.rawnet2.evaluation import draw_trials, trial_metrics
+from lightning_models.rawnet2.inference import AnyPath, VerifyingModule, check_rate
 from lightning_models.rawnet2.network import RawNet2Network
-from lightning_models.rawnet2.scoring import Calibration, Scorer, Scoring, describe_speakers
-from lightning_models.rawnet2.trials import Trials
-from lightning_models.rawnet2.windows import any_windows, cut_windows, random_window
-from lightning_models.reporting import first_few, progress_bar, say
-from lightning_models.settings import check_range, plain, with_changes
+from lightning_models.rawnet2.recording import Recording
+from lightning_models.rawnet2.scoring import Calibration, Scoring, describe_speakers
+from lightning_models.rawnet2.windows import cut_windows, random_window
+from lightning_models.reporting import first_few, say
+from lightning_models.settings import check_range, fields_among, plain, with_changes
 from lightning_models.storage.checkpoint import RECORD
 from lightning_models.storage.onnx_graphs import Graph, write_onnx
 from lightning_models.storage.remote import Location
@@ -36,29 +34,16 @@ from lightning_models.training.fine_tuning import RowNames
 from lightning_models.training.importing import continuation
 from lightning_models.training.module import Mode
 from lightning_models.training.network_module import Assets
-from lightning_models.training.persistent import PersistentModule
 
 _OPTIMIZER = OptimizerSettings(name="adam", lr=1e-3, weight_decay=1e-4, no_decay=["*norm"], amsgrad=True)
 _SCHEDULE = ScheduleSettings(name="inverse_time")
-_WINDOWS_AT_ONCE = 32
-_AnyPath = str | os.PathLike[str]
-
-
-@dataclass(frozen=True)
-class Verification:
-    score: float
-    same_speaker: bool
-    threshold: float
-
-    def __bool__(self) -> bool:
-        return self.same_speaker
 
 
 def _unnamed(speakers: int) -> Assets:
     return {"speakers": [f"#{number}" for number in range(speakers)], "named": False}
 
 
-class RawNet2(PersistentModule[Architecture]):
+class RawNet2(VerifyingModule):
     """Speaker verification from raw audio, after Jung et al. (2020).
 
     Args:
@@ -74,12 +59,18 @@ class RawNet2(PersistentModule[Architecture]):
         pre_activation: Whether a block normalises its input. The published weights are of a network that does not.
         energy_hop: Take each filter's log energy once in so many samples, and pool no further. A small network then
             learns far sooner. Null is the original's network.
+        max_frequency: No filter reaches above this. Resamplers and codecs remove what lies just below half the rate.
+        energy_floor: With `energy_hop`, what is added to each energy, for a waveform of variance one. A higher one
+            hides the hiss in bands that a recording lacks.
         pooling: The pooling over time: the original's `gru`, or the mean and standard deviation.
         loss: The original's `softmax`, or the additive angular margin `aam`.
         margin: For `aam`, the margin in radians.
         margin_steps: For `aam`, the steps between which the margin rises from zero.
         aam_scale: For `aam`, the factor on the cosines.
         overlap: The samples that consecutive windows share. Null means a fifth of the window, as in the original.
+        trim_silence: Embed only the speech that a voice detector finds.
+        min_speech: The seconds of speech below which a recording is nobody's. 0 turns that check off.
+        false_accept_rate: The share of strangers that validation sets the threshold to let in. Null means equal errors.
         whitening: Whiten embeddings by the training speakers' covariance within a speaker, to which this share of
             its mean variance is added. Null turns it off.
         as_norm: Normalise scores against this many of the closest training speakers, such as 300. Null turns it off.
@@ -95,13 +86,12 @@ class RawNet2(PersistentModule[Architecture]):
     """
 
     name = "rawnet2"
-    usage_settings = ("overlap", "whitening", "as_norm", "dcf_prior")
+    usage_settings = ("overlap", "trim_silence", "min_speech", "false_accept_rate", "whitening", "as_norm", "dcf_prior")
     hub_task = "feature-extraction"
     export_formats = ("onnx", "safetensors")
     score_modes = MappingProxyType(dict.fromkeys(("val/eer", "val/min_dcf", "val/gaussian_eer", "val/loss"), "min"))
     adamw_parts = ("classifier",)
     nominal_count = 100
-    network: RawNet2Network
 
     def __init__(
         self,
@@ -117,12 +107,17 @@ class RawNet2(PersistentModule[Architecture]):
         embedding_size: int = Architecture.embedding_size,
         pre_activation: bool = True,
         energy_hop: int | None = None,
+        max_frequency: float | None = None,
+        energy_floor: float = Architecture.energy_floor,
         pooling: Pooling = "gru",
         loss: Loss = "softmax",
         margin: float = 0.2,
         margin_steps: tuple[int, int] = (0, 1000),
         aam_scale: float = 32.0,
         overlap: int | None = None,
+        trim_silence: bool = False,
+        min_speech: float = 0.5,
+        false_accept_rate: float | None = None,
         whitening: float | None = None,
         as_norm: int | None = None,
         dcf_prior: float = 0.01,
@@ -134,22 +129,8 @@ class RawNet2(PersistentModule[Architecture]):
         init_from: str | Path | None = None,
         freeze: Sequence[str] = (),
     ) -> None:
-        architecture = Architecture(
-            sample_rate=sample_rate,
-            window=window,
-            sinc_filters=sinc_filters,
-            sinc_taps=sinc_taps,
-            channels=tuple(channels),
-            gru_size=gru_size,
-            gru_layers=gru_layers,
-            embedding_size=embedding_size,
-            pre_activation=pre_activation,
-            energy_hop=energy_hop,
-            pooling=pooling,
-            loss=loss,
-        )
         super().__init__(
-            architecture,
+            Architecture(**fields_among(Architecture, locals())),
             optimizer=with_changes(_OPTIMIZER, optimizer),
             schedule=with_changes(_SCHEDULE, schedule),
             monitor=monitor,
@@ -160,6 +141,9 @@ class RawNet2(PersistentModule[Architecture]):
         self.margin, self.margin_steps, self.aam_scale = margin, margin_steps, aam_scale
         self.overlap, self.dcf_prior, self.previews = overlap, dcf_prior, previews
         self.scoring = Scoring(whitening, as_norm)
+        self.trim_silence, self.min_speech, self.false_accept_rate = trim_silence, min_speech, false_accept_rate
+        check_rate(false_accept_rate)
+        check_range(self, "min_speech", low=0)
         check_range(self, "margin", low=0, below=1)
         check_range(self, "overlap", "previews", low=0)
         check_range(self, "aam_scale", low=1)
@@ -176,7 +160,7 @@ class RawNet2(PersistentModule[Architecture]):
             self._build_network({"speakers": names, "named": True})
 
     @classmethod
-    def _import_original(cls, path: _AnyPath, **settings: Any) -> tuple[Self, dict[str, Any]]:
+    def _import_original(cls, path: AnyPath, **settings: Any) -> tuple[Self, dict[str, Any]]:
         """The settings `trials`, `trials_dir` and `cohort_dir` go to `calibrate`."""
         places = {name: settings.pop(name) for name in ("trials", "trials_dir", "cohort_dir") if name in settings}
         original, speakers = checkpoint_import.read(Path(path), settings)
@@ -211,21 +195,6 @@ class RawNet2(PersistentModule[Architecture]):
         checkpoint["hyper_parameters"] |= {"speakers": None} | plain(self.scorer().scoring)
 
     @property
-    def sample_rate(self) -> int:
-        return self.architecture.sample_rate
-
-    @property
-    def windowing(self) -> tuple[int, int, int]:
-        """The sample rate, the window and the overlap."""
-        window = self.architecture.window
-        overlap = round(window / 5) if self.overlap is None else self.overlap
-        if overlap >= window:
-            raise InputError(
-                f"overlap ({overlap:,}) must be below this network's window ({window:,}). Give a smaller one."
-            )
-        return self.sample_rate, window, overlap
-
-    @property
     def collate_fn(self) -> Callable[[Sequence[Any]], Crops]:
         """`collate` with this model's speakers and sample rate, for a `DataLoader` of your own."""
         self.require_network()
@@ -249,6 +218,7 @@ class RawNet2(PersistentModule[Architecture]):
         axes = {0: "batch", 1: "samples"} if self.architecture.energy_hop else {0: "batch"}
         threshold = None if self.scoring.as_norm else self.threshold  # Under AS-norm it is not one of cosines.
         facts = {"sample_rate": rate, "window": window, "overlap": overlap, "threshold": threshold}
+        facts |= {"trim_silence": True} if self.trim_silence else {}
         graph = Graph(embed, {"waveform": (torch.zeros(2, window, device=self.device), axes)}, "embedding", facts)
         write_onnx(graph, self.network, path)
 
@@ -269,22 +239,17 @@ class RawNet2(PersistentModule[Architecture]):
         logits = self.network.logits(self.network(self._crops(batch)), batch.labels, margin, self.aam_scale)
         return self.mean_loss(F.cross_entropy(logits, batch.labels, reduction="sum"), len(batch.labels))
 
-    def _mean_embeddings(self, recordings: Iterable[Iterable[np.ndarray]], count: int) -> np.ndarray:
-        """[count, size]: the mean over each recording's windows, of which only a batchful is held."""
-        sums, windows = np.zeros((count, self.architecture.embedding_size)), np.zeros((count, 1))
-        owned = ((owner, window) for owner, recording in enumerate(recordings) for window in recording)
-        while batch := list(itertools.islice(owned, _WINDOWS_AT_ONCE)):
-            owners = [owner for owner, _ in batch]
-            waveform = torch.from_numpy(np.stack([window for _, window in batch])).to(self.device)
-            np.add.at(sums, owners, self.forward(waveform).float().cpu().numpy())
-            np.add.at(windows, owners, 1)
-        return (sums / windows).astype(np.float32)
-
     def _embed_batch(self, batch: Utterances | Crops) -> np.ndarray:
         if isinstance(batch, Utterances):
             return self._mean_embeddings((one() if callable(one) else one for one in batch.windows), len(batch.numbers))
         check_batch(batch, Crops)
-        windows = (cut_windows([one.float().cpu().numpy()], *self.windowing[1:]) for one in batch.waveform)
+        blocks = (
+            Recording(one, None, self.sample_rate).blocks(trim=True)
+            if self.trim_silence
+            else [one.float().cpu().numpy()]
+            for one in batch.waveform
+        )
+        windows = (cut_windows(own, *self.windowing[1:]) for own in blocks)
         return self._mean_embeddings(windows, len(batch.labels))
 
     def validation_step(self, batch: Utterances | Crops, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
@@ -294,8 +259,8 @@ class RawNet2(PersistentModule[Architecture]):
             numbers, speakers = batch.numbers, batch.speakers
         else:
             numbers, speakers = results.number_items(len(embeddings))[0], batch.labels.tolist()
-        is_listed = itertools.repeat(isinstance(batch, Utterances))
-        results.outputs |= dict(zip(numbers, zip(embeddings, speakers, is_listed, strict=False), strict=True))
+        conditions = itertools.repeat(batch.conditions if isinstance(batch, Utterances) else 0)
+        results.outputs |= dict(zip(numbers, zip(embeddings, speakers, conditions, strict=False), strict=True))
         return torch.from_numpy(embeddings)
 
     test_step = validation_step
@@ -304,23 +269,20 @@ class RawNet2(PersistentModule[Architecture]):
         for index, results in enumerate(self.evaluation):
             if not (outputs := results.gather_outputs()):
                 continue
-            embeddings, speakers, is_listed = map(np.array, zip(*outputs, strict=True))
+            embeddings, speakers, counts = map(np.array, zip(*outputs, strict=True))
             learnt: Calibration = {}
-            if is_listed.all():  # The recordings of the datamodule's trials come first, and then training speakers'.
+            calibrates = self.trainer.state.fn == "fit" and index == 0
+            if conditions := int(counts.min()):  # The datamodule's: the recordings of trials, then training speakers'.
                 trials = self.trainer.datamodule.trials("test" if self.trainer.testing else "val")  # type: ignore[attr-defined]
                 if (is_known := speakers >= 0).any():
-                    learnt = describe_speakers(embeddings[is_known], speakers[is_known])
-                embeddings = embeddings[~is_known]
+                    learnt = describe_speakers(embeddings[is_known], speakers[is_known], conditions)
+                embeddings = embeddings[~is_known].reshape(-1, conditions, embeddings.shape[1])
             else:
                 chosen, trials = draw_trials([f"item-{n}" for n in range(len(speakers))], speakers, None)
-                embeddings = embeddings[chosen]
-            if self.trainer.state.fn == "fit" and index == 0:
-                # The Trainer's limits may have ended the validation before it came to the training speakers.
-                results.samples = self._calibrate(
-                    results.metrics, trials, embeddings, self.scoring if learnt else Scoring(), learnt
-                )
-            else:
-                results.samples = score_trials(results.metrics, trials, embeddings, self.scorer(), self.previews)[0]
+                embeddings = embeddings[chosen, None]
+            results.samples = self._score_trials(
+                results.metrics, trials, embeddings, learnt if calibrates else None, self.false_accept_rate
+            )
             for name, metric in results.metrics.items():
                 if name != "gaussian_eer" or self._logs_gaussian_eer:
                     results.log(self, name, metric)
@@ -342,76 +304,3 @@ class RawNet2(PersistentModule[Architecture]):
         super().on_load_checkpoint(checkpoint)
         if self.attached_trainer is not None and self.trainer.state.fn == "fit":
             self._logs_gaussian_eer = checkpoint[RECORD].get("logs_gaussian_eer") or self.monitor == "val/gaussian_eer"
-
-    def _calibrate(
-        self, metrics: Any, trials: Trials, embeddings: np.ndarray, scoring: Scoring, learnt: Calibration
-    ) -> Samples:
-        samples, threshold = score_trials(metrics, trials, embeddings, Scorer(scoring, learnt), self.previews)
-        self.calibration = learnt | {"threshold": threshold, "scoring": plain(scoring)}
-        return samples
-
-    def scorer(self) -> Scorer:
-        """A run that stopped before it could measure its training speakers scores by the plain cosine."""
-        is_early = self.assets is not None and self.assets["named"] and "cohort" not in self.calibration
-        if is_early and self.scoring.needs_speakers:
-            say("No validation has measured this model's training speakers, so whitening and as_norm are left out.")
-        return Scorer(Scoring() if is_early else self.scoring, self.calibration)
-
-    @property
-    def threshold(self) -> float | None:
-        """Where both errors were equal in validation or calibration, if that scored as the model does now."""
-        return self.calibration.get("threshold") if self.calibration.get("scoring") == plain(self.scoring) else None
-
-    def require_threshold(self, given: float | None) -> float:
-        if (threshold := self.threshold if given is None else given) is None:
-            raise InputError(
-                "This model has no threshold: it was imported, was never validated, or scores in another way than it "
-                "did then. Call `calibrate` with a trial list, or give `threshold`."
-            )
-        return threshold
-
-    def _raw_embeddings(self, recordings: Sequence[Any], sample_rate: int | None = None) -> np.ndarray:
-        def windows() -> Iterator[Iterator[np.ndarray]]:
-            with progress_bar("Embedding", len(recordings), "recordings") as bar:
-                for recording in recordings:
-                    yield any_windows(recording, sample_rate, *self.windowing)
-                    bar.update()
-
-        with self.inference():
-            return self._mean_embeddings(windows(), len(recordings))
-
-    def embed(self, audio: Any, sample_rate: int | None = None) -> Tensor:
-        """[size] for a path or a waveform, and [n, size] for a list of them. It is not scaled to length one.
-
-        A waveform may have an axis of channels. `sample_rate` is the waveforms', if it is not the model's.
-        """
-        is_list = isinstance(audio, list | tuple) and not (audio and isinstance(audio[0], int | float))
-        embeddings = self.scorer().finish(self._raw_embeddings(audio if is_list else [audio], sample_rate))
-        return torch.from_numpy(embeddings if is_list else embeddings[0]).to(self.device)
-
-    def verify(self, a: Any, b: Any, threshold: float | None = None, sample_rate: int | None = None) -> Verification:
-        """Whether two paths or waveforms have one speaker: whether their score reaches `threshold`, or the model's."""
-        threshold, scorer = self.require_threshold(threshold), self.scorer()
-        score = float(scorer.scores(scorer.finish(self._raw_embeddings([a, b], sample_rate)), np.array([[0, 1]]))[0])
-        return Verification(score, score >= threshold, threshold)
-
-    def calibrate(
-        self, trials: _AnyPath, trials_dir: _AnyPath | None = None, cohort_dir: _AnyPath | None = None
-    ) -> dict[str, float]:
-        """Set the threshold from a trial list, and give the scores on it. `save_checkpoint` then keeps it.
-
-        The recordings are under `trials_dir`, or beside the list. `cohort_dir` has other speakers, laid out like
-        training data, for `whitening` and `as_norm` to learn from.
-        """
-        found = TrialFiles.read(Path(trials), None if trials_dir is None else Path(trials_dir), labelled=True)
-        learnt = {name: value for name, value in self.calibration.items() if name not in ("threshold", "scoring")}
-        if cohort_dir is not None:
-            cohort = speaker_set(Path(cohort_dir))
-            chosen = sample_speakers(cohort.labels)
-            paths = [cohort.root / cohort.files[number] for number in chosen]
-            learnt = describe_speakers(self._raw_embeddings(paths), cohort.labels[chosen])
-        Scorer(self.scoring, learnt)  # If it lacks something, it says so before the work.
-        embeddings = self._raw_embeddings([found.root / name for name in found.files])
-        self._calibrate(metrics := trial_metrics(self.dcf_prior), found.trials, embeddings, self.scoring, learnt)
-        scores = {name: float(metric.compute()) for name, metric in metrics.items()}
-        return scores | {"loss": scores["gaussian_eer"]}

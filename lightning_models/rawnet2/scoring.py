@@ -11,15 +11,25 @@ from lightning_models.rawnet2.cosine import as_norm, cosine_scores, unit_rows
 from lightning_models.settings import check_range
 
 Calibration = dict[str, Any]
-"""Perhaps `threshold` and the `scoring` that it is for; and `mean`, `within` and `cohort` of the training speakers."""
+"""Perhaps `threshold`, `logistic` and their `scoring`; and `mean`, `within` and `cohort` of the training speakers."""
 
 
-def describe_speakers(embeddings: np.ndarray, speakers: np.ndarray) -> Calibration:
-    """The mean, the covariance within a speaker, and each speaker's mean."""
-    _, owners, counts = np.unique(speakers, return_inverse=True, return_counts=True)
-    cohort = np.zeros((len(counts), embeddings.shape[1]))
-    np.add.at(cohort, owners, embeddings / counts[owners, None])
-    deviations = embeddings - cohort[owners]
+def _means(embeddings: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each group's, and each embedding's row among them."""
+    _, owners, counts = np.unique(groups, return_inverse=True, return_counts=True)
+    means = np.zeros((len(counts), embeddings.shape[1]))
+    np.add.at(means, owners, embeddings / counts[owners, None])
+    return means, owners
+
+
+def describe_speakers(embeddings: np.ndarray, speakers: np.ndarray, conditions: int = 1) -> Calibration:
+    """The mean, the covariance within a speaker, and each speaker's mean under each condition.
+
+    Each recording has a row for each condition. Whitening then shrinks whatever those change.
+    """
+    means, owners = _means(embeddings, speakers)
+    deviations = embeddings - means[owners]
+    cohort, _ = _means(embeddings, speakers * conditions + np.arange(len(speakers)) % conditions)
     found = {"mean": embeddings.mean(0), "within": deviations.T @ deviations / len(owners), "cohort": cohort}
     return {name: torch.from_numpy(values.astype(np.float32)) for name, values in found.items()}
 

@@ -25,10 +25,14 @@ class Trials:
 
     def lines(self, scores: np.ndarray) -> list[str]:
         """`<enrol> <test> <score>`, and `target` or `nontarget` where that is known."""
-        names = [f'"{name}"' if len(name.split()) > 1 else name for name in self.names]
+        names = [*map(quoted, self.names)]
         kinds = [2] * len(scores) if self.is_target is None else self.is_target.tolist()
         rows, labels = zip(*self.pairs.T.tolist(), scores.tolist(), kinds, strict=True), (" nontarget", " target", "")
         return [f"{names[one]} {names[other]} {score:.6f}{labels[kind]}" for one, other, score, kind in rows]
+
+
+def quoted(name: str) -> str:
+    return f'"{name}"' if len(name.split()) > 1 else name
 
 
 def _parse(fields: list[str]) -> tuple[str, str, int] | None:

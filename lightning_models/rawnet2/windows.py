@@ -1,8 +1,6 @@
 """Cutting a recording into the windows whose embeddings are averaged."""
 
-import os
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_models.audio.arrays import as_waveform
-from lightning_models.audio.files import examine, read_blocks, resample
+from lightning_models.audio.files import mixed
 from lightning_models.errors import InputError
 
 _MAX_CHANNELS = 8
@@ -37,10 +35,6 @@ def cut_windows(blocks: Iterable[np.ndarray], window: int, overlap: int) -> Iter
     yield tiled(held, window)
 
 
-def file_windows(path: Path, peak: float, rate: int, window: int, overlap: int) -> Iterator[np.ndarray]:
-    return cut_windows((block / (peak or 1) for block in read_blocks(path, rate)), window, overlap)
-
-
 def mono(audio: Any) -> np.ndarray:
     """Samples with or without an axis of channels, mixed and scaled to a peak of one."""
     samples = as_waveform(audio)
@@ -49,18 +43,9 @@ def mono(audio: Any) -> np.ndarray:
             raise InputError(
                 f"Audio of the shape {list(samples.shape)} is no single recording. Give several as a list."
             )
-        samples = samples.mean(axis=int(np.argmin(samples.shape)))
+        samples = mixed(samples if samples.shape[1] < len(samples) else samples.T)
     samples /= np.abs(samples).max() or 1
     return samples
-
-
-def any_windows(audio: Any, own_rate: int | None, rate: int, window: int, overlap: int) -> Iterator[np.ndarray]:
-    """Of a path, or of samples with or without an axis of channels. The recording is scaled to a peak of one."""
-    if isinstance(audio, str | os.PathLike):
-        return file_windows(Path(audio), examine(Path(audio)).peak, rate, window, overlap)
-    if own_rate is not None and own_rate < 1:
-        raise InputError(f"sample_rate must be positive, but it is {own_rate}.")
-    return cut_windows([resample(mono(audio), own_rate or rate, rate)], window, overlap)
 
 
 def random_window(waveform: Tensor, window: int) -> Tensor:

@@ -13,6 +13,10 @@ _IMPLIED: dict[int, dict[str, dict[str, dict[str, Any]]]] = {
             "architecture": {"variant": _VARIANT},
             "hyper_parameters": {"documents": {"split_sentences": "if_merged", "localize_numbers": True}},
         },
+        "rawnet2": {
+            "architecture": {"max_frequency": None, "energy_floor": 1e-11},
+            "hyper_parameters": {"min_speech": 0.25},
+        },
     },
 }
 """By format version and model: the settings that came later, at the values that keep its correct outputs."""

@@ -183,13 +183,13 @@ class NetworkModule(BaseModule, Generic[_Architecture]):
             )
 
     @contextmanager
-    def inference(self) -> Iterator[None]:
-        """Run in eval mode without gradients, and then put every submodule's mode back."""
+    def inference(self, gradients: bool = False) -> Iterator[None]:
+        """Run in eval mode, by default without gradients, and then put every submodule's mode back."""
         self.require_network()
         modes = {module: module.training for module in self.modules()}
         self.eval()
         try:
-            with torch.no_grad():
+            with torch.set_grad_enabled(gradients):
                 yield
         finally:
             for module, training in modes.items():

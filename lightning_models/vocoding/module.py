@@ -65,7 +65,9 @@ class Vocoder(PersistentModule[_Architecture]):
         else:
             samples = as_waveform(audio)
             if samples.ndim == 2 and samples.shape[1] <= 8 < len(samples):
-                raise InputError(f"The audio looks like {samples.shape[1]} channels. Mix them: audio.mean(axis=1).")
+                raise InputError(
+                    f"The audio looks like {samples.shape[1]} channels. Give one, or the file: audio[:, 0]."
+                )
             samples = resample(samples.T, sample_rate or self.sample_rate, self.sample_rate).T
         return self.features.mel(torch.from_numpy(samples)).to(self.device)
 

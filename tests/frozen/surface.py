@@ -30,7 +30,7 @@ _MEMBERS = {
     "Transformer": f"{_OF_EVERY_MODEL} translate translate_nbest generate score_pairs languages",
     "WaveGlow": f"{_OF_EVERY_MODEL} mel vocode stream sample_rate features",
     "PostNet": f"{_OF_EVERY_MODEL} mel vocode sample_rate features",
-    "RawNet2": f"{_OF_EVERY_MODEL} embed verify calibrate threshold sample_rate",
+    "RawNet2": f"{_OF_EVERY_MODEL} embed embed_differentiable verify cluster calibrate threshold sample_rate",
     "BigGAN": f"{_OF_EVERY_MODEL} sample interpolate take_standing_statistics make_extractor class_names"
     " generator_loss discriminator_loss",
     "BaseModule": "mean_loss optimizer_for monitor monitor_mode score_modes adamw_parts learning_rate",

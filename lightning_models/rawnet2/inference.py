@@ -1,0 +1,303 @@
+"""Embedding, verifying, grouping and calibrating with a trained RawNet2. None of it needs a Trainer."""
+
+import itertools
+import math
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_models.audio.files import AUDIO_SUFFIXES
+from lightning_models.errors import InputError
+from lightning_models.evaluation import Samples
+from lightning_models.rawnet2 import clustering, thresholds
+from lightning_models.rawnet2.architecture import Architecture
+from lightning_models.rawnet2.conditions import CONDITIONS, error_table, scores_by_condition, under_conditions
+from lightning_models.rawnet2.evaluation import score_trials, trial_metrics
+from lightning_models.rawnet2.layout import TrialFiles, sample_speakers, speaker_set
+from lightning_models.rawnet2.network import RawNet2Network
+from lightning_models.rawnet2.recording import Recording
+from lightning_models.rawnet2.scoring import Calibration, Scorer, Scoring, describe_speakers
+from lightning_models.rawnet2.trials import Trials
+from lightning_models.rawnet2.windows import cut_windows
+from lightning_models.reporting import first_few, progress_bar, say, warn
+from lightning_models.settings import plain
+from lightning_models.storage.listing import find_files
+from lightning_models.training.persistent import PersistentModule
+
+_WINDOWS_AT_ONCE = 32
+_OF_TRIALS = ("threshold", "logistic", "scoring")
+AnyPath = str | os.PathLike[str]
+
+
+class NoSpeechError(InputError):
+    """A recording has too little speech to be anybody's."""
+
+
+@dataclass(frozen=True)
+class Verification:
+    score: float
+    same_speaker: bool
+    threshold: float
+    probability: float | None = None
+    """That the speakers are the same, if that was as likely as not beforehand. None until the model is calibrated."""
+
+    def __bool__(self) -> bool:
+        return self.same_speaker
+
+
+def check_rate(false_accept_rate: float | None) -> None:
+    if false_accept_rate is not None and not 0 < false_accept_rate < 1:
+        raise InputError(f"false_accept_rate is a share, such as 0.01 for 1%, and cannot be {false_accept_rate}.")
+
+
+def warn_of_oddities(recordings: Iterable[Recording]) -> None:
+    found = defaultdict(list)
+    for recording in recordings:
+        for oddity in recording.oddities():
+            found[oddity].append(recording)
+    for oddity, named in found.items():
+        warn(
+            f"{first_few(named, 3)}: {oddity}. A model that was not trained for that takes any two such recordings for "
+            "one speaker. The recipe rawnet2/small trains one that trims silence and knows telephones."
+        )
+
+
+class VerifyingModule(PersistentModule[Architecture]):
+    """`RawNet2` without its training."""
+
+    network: RawNet2Network
+    scoring: Scoring
+    overlap: int | None
+    trim_silence: bool
+    min_speech: float
+    false_accept_rate: float | None
+    dcf_prior: float
+    previews: int
+
+    @property
+    def sample_rate(self) -> int:
+        return self.architecture.sample_rate
+
+    @property
+    def windowing(self) -> tuple[int, int, int]:
+        """The sample rate, the window and the overlap."""
+        window = self.architecture.window
+        overlap = round(window / 5) if self.overlap is None else self.overlap
+        if overlap >= window:
+            raise InputError(
+                f"overlap ({overlap:,}) must be below this network's window ({window:,}). Give a smaller one."
+            )
+        return self.sample_rate, window, overlap
+
+    def _mean_embeddings(self, recordings: Iterable[Iterable[np.ndarray]], count: int) -> np.ndarray:
+        """[count, size]: the mean over each recording's windows, of which only a batchful is held."""
+        sums, windows = np.zeros((count, self.architecture.embedding_size)), np.zeros((count, 1))
+        owned = ((owner, window) for owner, recording in enumerate(recordings) for window in recording)
+        while batch := list(itertools.islice(owned, _WINDOWS_AT_ONCE)):
+            owners = [owner for owner, _ in batch]
+            waveform = torch.from_numpy(np.stack([window for _, window in batch])).to(self.device)
+            np.add.at(sums, owners, self(waveform).float().cpu().numpy())
+            np.add.at(windows, owners, 1)
+        return (sums / windows).astype(np.float32)
+
+    def scorer(self) -> Scorer:
+        """A run that stopped before it could measure its training speakers scores by the plain cosine."""
+        is_early = self.assets is not None and self.assets["named"] and "cohort" not in self.calibration
+        if is_early and self.scoring.needs_speakers:
+            say("No validation has measured this model's training speakers, so whitening and as_norm are left out.")
+        return Scorer(Scoring() if is_early else self.scoring, self.calibration)
+
+    def _described(self, scoring: Scoring) -> dict[str, Any]:
+        """All that a threshold depends on, besides the weights."""
+        described: dict[str, Any] = plain(scoring)
+        return described | {"trim_silence": True} if self.trim_silence else described
+
+    def _calibrated(self, name: str) -> Any:
+        return self.calibration.get(name) if self.calibration.get("scoring") == self._described(self.scoring) else None
+
+    @property
+    def threshold(self) -> float | None:
+        """From validation or calibration, if that scored as the model does now, or as it was set."""
+        threshold: float | None = self._calibrated("threshold")
+        return threshold
+
+    @threshold.setter
+    def threshold(self, value: float) -> None:
+        if math.isnan(value := float(value)):
+            raise InputError("The threshold cannot be NaN. Give a score.")
+        found = {"threshold": value, "logistic": self._calibrated("logistic"), "scoring": self._described(self.scoring)}
+        self.calibration = self.calibration | found
+
+    def require_threshold(self, given: float | None) -> float:
+        if (threshold := self.threshold if given is None else given) is None:
+            raise InputError(
+                "This model has no threshold: it was imported, was never validated, or scores in another way than it "
+                "did then. Call `calibrate` with a trial list, or give `threshold`."
+            )
+        return threshold
+
+    def _raw_embeddings(
+        self, recordings: Sequence[Recording], conditions: bool = False, are_references: bool = False
+    ) -> np.ndarray:
+        """With `conditions`, a row for each condition of each recording."""
+
+        def windows() -> Iterator[Iterator[np.ndarray]]:
+            with progress_bar("Embedding", len(recordings), "recordings") as bar:
+                for one in recordings:
+                    trim = self.trim_silence
+                    for blocks in under_conditions(one, trim, are_references) if conditions else [one.blocks(trim)]:
+                        yield cut_windows(blocks, *self.windowing[1:])
+                    bar.update()
+
+        with self.inference():
+            return self._mean_embeddings(windows(), len(recordings) * (len(CONDITIONS) if conditions else 1))
+
+    def _open(self, audio: Iterable[Any], sample_rate: int | None = None) -> list[Recording]:
+        return [Recording(one, sample_rate, self.sample_rate) for one in audio]
+
+    def _finished(self, recordings: list[Recording], require_speech: bool) -> np.ndarray:
+        for recording in recordings if require_speech else ():
+            if not recording.has_speech(self.min_speech, self.trim_silence):
+                raise NoSpeechError(
+                    f"{recording} has no speech, or under {self.min_speech:g} s of it, so it is nobody's. Record it "
+                    "again or, for a model of other sounds, set min_speech to 0."
+                )
+        if not self.trim_silence:
+            warn_of_oddities(recordings)
+        return self.scorer().finish(self._raw_embeddings(recordings))
+
+    def embed(self, audio: Any, sample_rate: int | None = None, *, require_speech: bool = False) -> Tensor:
+        """[size] for a path or a waveform, and [n, size] for a list of them. It is not scaled to length one.
+
+        A waveform may have an axis of channels. `sample_rate` is the waveforms', if it is not the model's.
+        """
+        is_list = isinstance(audio, list | tuple) and not (audio and isinstance(audio[0], int | float))
+        embeddings = self._finished(self._open(audio if is_list else [audio], sample_rate), require_speech)
+        return torch.from_numpy(embeddings if is_list else embeddings[0]).to(self.device)
+
+    def embed_differentiable(self, waveforms: Tensor, lengths: Sequence[int] | Tensor | None = None) -> Tensor:
+        """What `embed` gives for each row of [batch, samples] at the model's rate, with gradients, as for a loss.
+
+        `lengths` are those without padding. Which samples are speech is decided without a gradient.
+        """
+        if not isinstance(waveforms, Tensor) or waveforms.dim() != 2 or not waveforms.is_floating_point():
+            raise InputError(
+                "embed_differentiable takes a tensor of floats, [batch, samples]. For others, use `embed`."
+            )
+        counts = [waveforms.shape[1]] * len(waveforms) if lengths is None else [*map(int, lengths)]
+        if not counts or len(counts) != len(waveforms) or not all(0 < count <= waveforms.shape[1] for count in counts):
+            raise InputError(f"Give one or more waveforms, each with a length from 1 to {waveforms.shape[1]:,}.")
+        windows = []
+        for waveform, count in zip(waveforms.to(self.device, torch.float32), counts, strict=True):
+            samples, places = waveform[:count], np.arange(count)
+            if self.trim_silence and (found := self._open([samples])[0].find_speech()):
+                places = places[found.mask(0, count, self.sample_rate)]
+            chosen = torch.from_numpy(np.stack(list(cut_windows([places], *self.windowing[1:])))).to(
+                self.device, torch.long
+            )
+            windows.append(samples[chosen] / samples.abs().max().clamp_min(1e-20))
+        with self.inference(torch.is_grad_enabled()):
+            if self.network.gru is not None:
+                self.network.gru.train()  # It has no dropout, and cuDNN gives no gradients in eval mode.
+            parts = self.network(torch.cat(windows)).float().split([len(own) for own in windows])
+        embeddings, whitening = torch.stack([part.mean(0) for part in parts]), self.scorer().whitening()
+        mean, matrix = (torch.from_numpy(x).to(self.device) for x in whitening) if whitening else (None, None)
+        return embeddings if mean is None or matrix is None else (embeddings - mean) @ matrix
+
+    def verify(self, a: Any, b: Any, threshold: float | None = None, sample_rate: int | None = None) -> Verification:
+        """Whether two paths or waveforms have one speaker: whether their score reaches `threshold`, or the model's."""
+        threshold, line = self.require_threshold(threshold), self._calibrated("logistic")
+        finished = self._finished(self._open([a, b], sample_rate), require_speech=True)
+        score = float(self.scorer().scores(finished, np.array([[0, 1]]))[0])
+        return Verification(score, score >= threshold, threshold, line and thresholds.probability(score, line))
+
+    def cluster(
+        self,
+        audio: Any,
+        num_speakers: int | None = None,
+        *,
+        threshold: float | None = None,
+        sample_rate: int | None = None,
+    ) -> dict[Any, int]:
+        """Each recording's speaker as a number from 0, or -1 if it has no speech.
+
+        `audio` is a folder or a list of paths or waveforms, and the keys are relative paths or places in the list.
+        Without `num_speakers`, groups merge while their mean score reaches `threshold`, or the model's.
+        """
+        if num_speakers is not None and threshold is not None:
+            raise InputError("num_speakers and threshold each decide how many groups there are. Give one of them.")
+        named: dict[Any, Any] = dict(enumerate(audio)) if isinstance(audio, list | tuple) else {}
+        if isinstance(audio, str | os.PathLike) and Path(audio).is_dir():
+            named = {name: Path(audio, name) for name in find_files(Path(audio), AUDIO_SUFFIXES)}
+        if not named:
+            raise InputError(f"There are no recordings to group in {audio!r:.200}. Give a folder of them, or a list.")
+        clustering.check_size(len(named), num_speakers)
+        threshold = 0.0 if num_speakers else self.require_threshold(threshold)
+        recordings = self._open(named.values(), sample_rate)
+        has_speech = np.array([one.has_speech(self.min_speech, self.trim_silence) for one in recordings])
+        labels = clustering.cluster(
+            self._finished(recordings, False), has_speech, self.scorer(), num_speakers, threshold
+        )
+        return dict(zip(named, labels, strict=True))
+
+    def _score_trials(
+        self, metrics: Any, trials: Trials, embeddings: np.ndarray, learnt: Calibration | None, rate: float | None
+    ) -> Samples:
+        """Score [recordings, conditions, size]. Given what was `learnt`, calibrate too, for a false-accept `rate`."""
+        # The Trainer's limits may have ended a validation before it came to the training speakers.
+        scorer = self.scorer() if learnt is None else Scorer(self.scoring if learnt else Scoring(), learnt)
+        samples, scored = score_trials(metrics, trials, embeddings[:, 0], scorer, self.previews)
+        if learnt is not None:
+            self.calibration = learnt | {"threshold": None, "scoring": self._described(scorer.scoring)}
+        if scored is None or scored.is_target is None:
+            return samples
+        scores, is_target = scores_by_condition(scored, embeddings, scorer), scored.is_target
+        if learnt is not None:
+            self.calibration["threshold"] = thresholds.choose_threshold([*scores.values()], is_target, rate)
+            pooled = np.concatenate([*scores.values()]), np.tile(is_target, len(scores))
+            self.calibration["logistic"] = thresholds.fit_logistic(*pooled)
+        samples.notes |= error_table(scores, is_target, self.threshold) if len(scores) > 1 else {}
+        return samples
+
+    def calibrate(
+        self,
+        trials: AnyPath,
+        trials_dir: AnyPath | None = None,
+        cohort_dir: AnyPath | None = None,
+        *,
+        false_accept_rate: float | None = None,
+        conditions: bool = False,
+    ) -> dict[str, float]:
+        """Set the threshold and the probabilities from a trial list, and give the scores on it.
+
+        Args:
+            trials: The list. `save_checkpoint` keeps the result.
+            trials_dir: Where its recordings are, if not beside it.
+            cohort_dir: Other speakers, laid out like training data, for `whitening` and `as_norm` to learn from.
+            false_accept_rate: The share of strangers to let in. Null means the model's, or else equal errors.
+            conditions: Hold to that under noise, telephone and the other conditions too.
+        """
+        check_rate(rate := self.false_accept_rate if false_accept_rate is None else false_accept_rate)
+        found = TrialFiles.read(Path(trials), None if trials_dir is None else Path(trials_dir), labelled=True)
+        learnt = {name: value for name, value in self.calibration.items() if name not in _OF_TRIALS}
+        count = len(CONDITIONS) if conditions else 1
+        if cohort_dir is not None:
+            cohort = speaker_set(Path(cohort_dir))
+            chosen = sample_speakers(cohort.labels)
+            embeddings = self._raw_embeddings(
+                self._open(cohort.root / cohort.files[n] for n in chosen), conditions, True
+            )
+            learnt = describe_speakers(embeddings, cohort.labels[chosen].repeat(count), count)
+        Scorer(self.scoring, learnt)  # If it lacks something, it says so before the work.
+        embeddings = self._raw_embeddings(self._open(found.root / name for name in found.files), conditions)
+        metrics = trial_metrics(self.dcf_prior)
+        self._score_trials(metrics, found.trials, embeddings.reshape(len(found.files), count, -1), learnt, rate)
+        scores = {name: float(metric.compute()) for name, metric in metrics.items()}
+        return scores | {"loss": scores["gaussian_eer"]}
