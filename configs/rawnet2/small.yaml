@@ -1,4 +1,4 @@
-# A small speaker model for minutes or hours of speech: under ten minutes on two cores.
+# A small speaker model for minutes or hours of speech: about ten minutes on two cores.
 model:
   class_path: lightning_models.RawNet2
   init_args:
