@@ -64,6 +64,17 @@ def recipe_path(name: str | os.PathLike[str]) -> Path:
     return _RECIPES / f"{short}.yaml"
 
 
+def earlier_recipe(name: str, format_version: int) -> Path | None:
+    """A shipped recipe as it was for runs of that format, if it has changed since."""
+    model, _, stem = name.removesuffix(".yaml").partition("/")
+    kept = {
+        int(path.parent.name.removeprefix("format_")): path
+        for path in _RECIPES.glob("*/format_*/*.yaml")
+        if (path.parts[-3], path.stem) == (model, stem)
+    }
+    return next((kept[version] for version in sorted(kept) if version >= format_version), None)
+
+
 def _check_values(recipe: dict[Any, Any], path: object) -> None:
     values: list[Any] = [recipe]
     for value in values:

@@ -8,6 +8,7 @@ model:
     channels: [16, 16, 32, 32]
     gru_size: 48
     embedding_size: 48
+    min_speech: 0.2 # The detector hears little speech in some synthetic voices.
     optimizer: {name: muon, lr: 0.005, momentum: 0.9, amsgrad: null}
     schedule: {name: inverse_sqrt, warmup_steps: 30}
 data:

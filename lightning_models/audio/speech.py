@@ -20,6 +20,7 @@ _SILENT = 3e-4  # Of the peak. No margin is kept of such frames, which no microp
 _WIDE_BINS, _SPEECH_BINS = slice(144, 224), slice(8, 112)  # 4.5 to 7 kHz, and 0.25 to 3.5.
 _NARROW_BELOW = 1e-5  # The first's energy over the second's.
 _QUIET, _MOST_QUIET = 0.015, 0.45  # A frame's level over the loud ones', and the share of such frames.
+_USUAL_PAUSES = 1.8  # Seconds, which a short utterance may well have round it.
 _OF_THREAD = threading.local()  # The detector has a state.
 
 
@@ -94,6 +95,7 @@ def oddities(blocks: Iterable[np.ndarray], is_band_wanted: bool) -> list[str]:
         levels.append(frames.std(1))
         spectrum += np.square(np.abs(np.fft.rfft(frames * np.hanning(_FRAME)))).sum(0)
     level = np.concatenate(levels)
-    is_silent = len(level) and (level <= _QUIET * np.quantile(level, 0.98)).mean() > _MOST_QUIET
+    quiet = (level <= _QUIET * np.quantile(level, 0.98)).sum() if len(level) else 0
+    is_silent = quiet > max(_MOST_QUIET * len(level), _USUAL_PAUSES * RATE / _FRAME)
     is_narrow = is_band_wanted and spectrum[_WIDE_BINS].sum() < _NARROW_BELOW * spectrum[_SPEECH_BINS].sum()
     return ["mostly silent"] * bool(is_silent) + ["narrow-band"] * bool(is_narrow)

@@ -11,6 +11,7 @@ from lightning_models.reporting import say, warn
 from lightning_models.settings import flatten, storable
 from lightning_models.storage.atomic import write_text
 from lightning_models.storage.checkpoint import RECORD, RUN_SETTINGS, stored_class
+from lightning_models.storage.migrations import FIRST_FORMAT, FORMAT_VERSION
 from lightning_models.storage.remote import full_name, locate
 from lightning_models.training.checks import unchangeable
 
@@ -54,6 +55,7 @@ class SettingsRecord(Callback):
         self.changes, self.earlier = changes, sources.record.get("optimizer_defaults")
         self.record = {
             RUN_SETTINGS: run_settings(settings),
+            FIRST_FORMAT: sources.record.get(FIRST_FORMAT, FORMAT_VERSION),
             "started_from": sources.record.get("started_from") if is_own else full_name(str(sources.ckpt_path)),
         }
 

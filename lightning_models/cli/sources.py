@@ -21,6 +21,7 @@ from lightning_models.errors import InputError
 from lightning_models.framework import ArgsType, LightningDataModule, LightningModule, mixing_advice
 from lightning_models.settings import flatten
 from lightning_models.storage.checkpoint import RECORD, check_record, read_checkpoint, read_tensors, stored_class
+from lightning_models.storage.migrations import FIRST_FORMAT
 from lightning_models.storage.remote import Location, full_name, is_url, local_copy, locate
 from lightning_models.training.persistent import PersistentModule
 
@@ -91,11 +92,13 @@ def gather(args: ArgsType, commands: list[str], env_prefix: str | None, model_cl
         sources.environment.pop(variables[name], None)
     names = [*filter(None, [from_environment.pop("config")]), *known.pop("config")]
     sources.fine_tunes = any(name.endswith("/finetune") and name in catalog.recipe_names() for name in names)
+    layers_by_name = []
     for name in names:
         is_lower = not sources.configs and (
             name in catalog.recipe_names() or name == os.environ.get(variables["config"])
         )
-        (sources.recipes if is_lower else sources.configs).append(_config(name, sources.command))
+        layers_by_name.append((name, config := _config(name, sources.command)))
+        (sources.recipes if is_lower else sources.configs).append(config)
     sources.configs += [_config(one, sources.command) for one in objects]
     for section in _CLASSES:
         for layers, value in ((sources.recipes, from_environment.pop(section)), (sources.configs, known.pop(section))):
@@ -109,6 +112,10 @@ def gather(args: ArgsType, commands: list[str], env_prefix: str | None, model_cl
     for config in (*sources.recipes, *sources.configs):
         del config["classes"]
     _locate(sources, found, [name for name in names if not name.startswith("{")], words, model_class, data_class)
+    for name, config in layers_by_name if FIRST_FORMAT in sources.record else ():  # A run keeps to its own recipe.
+        if name in catalog.recipe_names() and (earlier := catalog.earlier_recipe(name, sources.record[FIRST_FORMAT])):
+            config.clear()
+            config |= {key: x for key, x in _config(str(earlier), sources.command).items() if key != "classes"}
     return sources
 
 

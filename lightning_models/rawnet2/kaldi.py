@@ -60,6 +60,8 @@ def _read_segments(path: Path, recordings: dict[str, str]) -> dict[str, str]:
         if recording not in recordings:
             raise InputError(f"{path}, line {line}: wav.scp has no recording {recording}. Add it, or remove the line.")
         excerpts[utterance] = excerpt(recordings[recording], start, math.inf if end == -1 else end)
+    if not excerpts:
+        raise InputError(f"{path} lists no utterances. Fill it in, or remove it to use whole recordings.")
     return excerpts
 
 

@@ -4,6 +4,8 @@ import copy
 from typing import Any
 
 FORMAT_VERSION = 2
+FIRST_FORMAT = "first_format_version"
+"""The key in a record for the format in which its run began."""
 
 _VARIANT = {"activation": "relu", "scale_embedding": True, "output_bias": False, "start_token": "eos"}
 _VARIANT |= dict.fromkeys(("decoder_dim", "decoder_ffn_dim", "decoder_heads"))
@@ -23,6 +25,7 @@ _IMPLIED: dict[int, dict[str, dict[str, dict[str, Any]]]] = {
 
 
 def migrate(checkpoint: dict[str, Any], record: dict[str, Any]) -> None:
+    record.setdefault(FIRST_FORMAT, record["format_version"])
     for version in range(record["format_version"], FORMAT_VERSION):
         for section, implied in _IMPLIED.get(version, {}).get(record.get("model", ""), {}).items():
             holder = record if section in record else checkpoint

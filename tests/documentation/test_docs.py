@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from lightning_models import catalog, load_recipe
+from lightning_models.datamodules.rawnet2.synthetic import utterance
 from lightning_models.settings import flatten
 from tests.commands import ROOT, assert_same_weights, call, load, parser_of, run
 from tests.frozen.surface import PINNED
@@ -67,7 +68,10 @@ def _write_inputs(name, kit):
     for folder in ("recordings", "mels_or_recordings"):
         kit.write_inputs(Path(folder), range(4))
     for number, file in enumerate(("speech", "speech", "a", "b", "c")):
-        save(Path(file), hum(number, 40_000), 16_000, messy=2 * (number % 2))
+        samples = utterance(number, 0, syllables=12) if name == "rawnet2" else hum(number, 40_000)
+        save(Path(file), samples, 16_000, messy=2 * (number % 2))
+    for number in range(2) if name == "rawnet2" else ():
+        save(Path("recordings", f"spoken{number}"), utterance(number, 1, syllables=12), 16_000)
     Path("trials.txt").write_text("1 a.wav b.flac\n0 a.wav c.wav\n")
 
 

@@ -6,11 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from lightning_models import RawNet2, catalog
 from lightning_models.rawnet2 import Enrolments
 from tests.commands import load, run
 from tests.frozen.surface import PINNED, surface
+from tests.kits import kit_for
 from tests.kits.sound import hum
 
 FORMAT_1 = Path(__file__).with_name("format_1")
@@ -57,3 +59,18 @@ def test_enrolments_of_format_1_open():
     model = RawNet2.load_from_checkpoint(FORMAT_1 / "rawnet2" / "checkpoints" / "last.ckpt")
     known = Enrolments.load(FORMAT_1 / "rawnet2" / "enrolments.safetensors", model)
     assert known.identify(hum(2, 3000)).name == "second"
+
+
+def test_a_run_of_format_1_keeps_to_the_recipe_that_started_it():
+    kit_for("rawnet2").write_data(Path("data"))
+    flags = ["--data.data_dir=data", "--data.batch_size=4", "--trainer.default_root_dir=run", "--trainer.max_steps"]
+    run("fit", "--config", catalog.earlier_recipe("rawnet2/small", 1), *flags, 1).succeeded()
+    checkpoint = load("run")
+    record = checkpoint["lightning_models"]
+    del record["first_format_version"], record["architecture"]["max_frequency"], record["architecture"]["energy_floor"]
+    record["format_version"] = 1
+    torch.save(checkpoint, "run/checkpoints/last.ckpt")
+    for steps in (2, 3):
+        said = run("fit", "--config=rawnet2/small", *flags, steps).succeeded().err
+        assert f"applied: trainer.max_steps: {steps - 1} -> {steps}\n" in said
+    assert not load("run")["hyper_parameters"]["trim_silence"]
