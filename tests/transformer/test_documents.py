@@ -131,14 +131,8 @@ def test_a_small_number_may_be_a_word_only_if_it_is_the_right_one(fairseq_model,
     line = "2 people are sitting on a bench."
     assert fairseq_model.translate([line.replace("2", "5")], protect_spans=False)[0].startswith("Zwei ")
     assert fairseq_model.translate([line.replace("2", "5")])[0].startswith("5 ")
-    scores, (two,) = Translator.token_scores, fairseq_model.vocabulary.encode([line], "source")
-
-    def knowing_two(self, sources, targets):
-        return [
-            [x + (ids == two) for x in row] for ids, row in zip(sources, scores(self, sources, targets), strict=True)
-        ]
-
-    monkeypatch.setattr(Translator, "token_scores", knowing_two)
+    # This model reads every digit as <unk>. One that knows them finds "Zwei" likeliest for the source as it is.
+    monkeypatch.setattr(Translator, "token_scores", lambda _, sources, targets: [[-1]] + [[-9]] * (len(sources) - 1))
     assert [fairseq_model.translate([line], spell_numbers=on)[0].split()[0] for on in (True, False)] == ["Zwei", "2"]
 
 
