@@ -66,7 +66,7 @@ def recipe_path(name: str | os.PathLike[str]) -> Path:
 
 def earlier_recipe(name: str, format_version: int) -> Path | None:
     """A shipped recipe as it was for runs of that format, if it has changed since."""
-    model, _, stem = name.removesuffix(".yaml").partition("/")
+    model, _, stem = name.partition("/")
     kept = {
         int(path.parent.name.removeprefix("format_")): path
         for path in _RECIPES.glob("*/format_*/*.yaml")

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from lightning_models.errors import InputError
 from lightning_models.reporting import warn
 from lightning_models.storage.checkpoint import RECORD
@@ -21,6 +19,7 @@ from lightning_models.transformer.fairseq_vocabulary import (
     read_dictionary,
     with_tokenizer,
 )
+from lightning_models.transformer.imported import Imported
 from lightning_models.transformer.vocabulary import SIDES, SPECIAL_SYMBOLS, Vocabulary
 
 _SECTIONS = ("distributed_training", "dataset", "task", "criterion", "optimization", "optimizer", "lr_scheduler")
@@ -49,13 +48,9 @@ _TEXT_OPTIONS = ("source_lang", "target_lang", "source_dict", "target_dict", "da
 
 
 @dataclass
-class Original:
-    """An original's model in our terms."""
+class Original(Imported):
+    """With the state of its training."""
 
-    settings: dict[str, Any]
-    weights: dict[str, Tensor]
-    vocabulary: Vocabulary
-    languages: list[str] | None
     run: OldRun
     optimizer_states: OptimizerStates
 

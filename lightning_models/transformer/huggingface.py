@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +17,8 @@ from lightning_models.training.importing import named_tensors, settle
 from lightning_models.transformer import fairseq_weights as layout
 from lightning_models.transformer.directions import Direction, Directions
 from lightning_models.transformer.huggingface_vocabulary import READERS, Tokenizer
+from lightning_models.transformer.imported import Imported
 from lightning_models.transformer.layers import position_table
-from lightning_models.transformer.vocabulary import Vocabulary
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only")
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -43,14 +42,6 @@ _NOT_APPLIED = {
 """Generation settings that we lack, with the values at which they do nothing."""
 
 
-@dataclass
-class Published:
-    settings: dict[str, Any]
-    weights: dict[str, Tensor]
-    vocabulary: Vocabulary
-    languages: list[str] | None
-
-
 def locate(source: str | os.PathLike[str], given: Mapping[str, Any]) -> ModelFiles | None:
     """The files of a folder or a repository. None if `source` is some other program's file."""
     path, name = Path(source).expanduser(), Path(source).as_posix()
@@ -64,7 +55,7 @@ def locate(source: str | os.PathLike[str], given: Mapping[str, Any]) -> ModelFil
     return None if is_local else ModelFiles(name, **{key: given[key] for key in _HUB_OPTIONS if key in given})
 
 
-def read(files: ModelFiles, given: Mapping[str, Any]) -> Published:
+def read(files: ModelFiles, given: Mapping[str, Any]) -> Imported:
     if isinstance(files.source, Path) and files.find("config.json") is None:
         raise InputError(
             f"{files.source} has no config.json. Give a folder of Transformers, or a fairseq checkpoint's file."
@@ -101,7 +92,7 @@ def read(files: ModelFiles, given: Mapping[str, Any]) -> Published:
         recorded["max_positions"] = config["max_position_embeddings"]
     given = {name: x for name, x in given.items() if name not in (*_HUB_OPTIONS, "source_lang", "target_lang")}
     settings = settle(files.source, determined=determined, assumed={}, given=given, recorded=recorded)
-    return Published(settings, weights, tokenizer.vocabulary, languages)
+    return Imported(settings, weights, tokenizer.vocabulary, languages)
 
 
 def _stored_tensors(files: ModelFiles) -> dict[str, Tensor]:

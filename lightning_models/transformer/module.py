@@ -215,12 +215,10 @@ class Transformer(TranslatingModule):
     def _import_original(cls, path: str | os.PathLike[str], **settings: Any) -> tuple[Self, dict[str, Any]]:
         if (files := huggingface.locate(path, settings)) is not None:
             published = huggingface.read(files, settings)
-            assets = {"vocabulary": published.vocabulary.to_plain(), "languages": published.languages}
-            model = cls.with_weights(published.settings, assets, published.weights, path)
+            model = cls.with_weights(published.settings, published.assets, published.weights, path)
             return model, continuation(model.to_checkpoint(), Position(), {})
         original = fairseq.read(Path(path), settings)
-        assets = {"vocabulary": original.vocabulary.to_plain(), "languages": original.languages}
-        model = cls.with_weights(original.settings, assets, original.weights, path)
+        model = cls.with_weights(original.settings, original.assets, original.weights, path)
         checkpoint = continuation(model.to_checkpoint(), original.run.position, original.optimizer_states)
         checkpoint[RECORD] |= {"plateau": asdict(original.run.plateau), RUN_SETTINGS: original.run.run_settings()}
         return model, checkpoint | {"datamodule_hyper_parameters": original.run.data_settings()}
