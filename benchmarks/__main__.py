@@ -15,6 +15,7 @@ from benchmarks import (
     scale,
     transformer,
     translation,
+    vocoding,
     voxceleb,
     waveglow,
 )
@@ -23,13 +24,15 @@ from benchmarks.race import Workload, print_table
 
 _MODELS = {"transformer": transformer, "waveglow": waveglow, "postnet": postnet, "rawnet2": rawnet2, "biggan": biggan}
 _TABLE = ["translation", *_MODELS]
+_DEFAULT = [*_TABLE, "streaming"]
 _FURTHER = {
     "overhead": overhead.run,
     "faults": faults.run,
     "scale": scale.run,
     "corpus": corpus.run,
     "binary": corpus.binary,
-    "vocoding": waveglow.memory,
+    "vocoding": vocoding.memory,
+    "streaming": vocoding.streaming,
     "voxceleb": voxceleb.run,
 }
 
@@ -43,13 +46,13 @@ def _workloads(name: str, options: argparse.Namespace) -> list[Workload]:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", help=f"by default {', '.join(_TABLE)}; further: {', '.join(_FURTHER)}")
+    parser.add_argument("suites", nargs="*", help=f"by default {', '.join(_DEFAULT)}; further: {', '.join(_FURTHER)}")
     found = torch.accelerator.current_accelerator(check_available=True) or CPU
     parser.add_argument("--device", type=torch.device, default=found, help="for the table; by default the one found")
     parser.add_argument("--translator", type=Path, help="a Transformer's checkpoint, in place of the demo's")
     parser.add_argument("--sentences", type=Path, help="the text that it translates")
     options = parser.parse_args()
-    suites = options.suites or _TABLE
+    suites = options.suites or _DEFAULT
     if unknown := set(suites) - {*_TABLE, *_FURTHER}:
         parser.error(f"there is no suite {min(unknown)}")
     if (options.translator is None) != (options.sentences is None):

@@ -1,4 +1,4 @@
-"""The default WaveGlow: a training step, vocoding, and the memory of both."""
+"""The default WaveGlow: a training step, vocoding, and the memory of training."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,13 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from benchmarks.measure import Step, in_new_process, peak_megabytes
+from benchmarks.measure import Step, in_new_process
 from benchmarks.plain import waveglow as plain
 from benchmarks.race import Workload
 from benchmarks.runners import inference_runners, training_runners, training_step
 from lightning_models import WaveGlow
-
-_FRAMES_A_MINUTE = 5168
 
 
 def _mel(frames: int) -> Tensor:
@@ -70,16 +68,7 @@ def _activations(tuned: bool, recompute: bool) -> float:
     return (long - short) / 2048 / 1000 + (_activations(True, False) / len(model.network.flows) if recompute else 0)
 
 
-def _vocoding_peak(minutes: int) -> float:
-    """With two flows of two layers, since the default would take half an hour. Its weights would favour the ratio."""
-    WaveGlow(flows=2, layers=2).vocode(_mel(minutes * _FRAMES_A_MINUTE))
-    return peak_megabytes()
-
-
-def memory() -> None:
+def activations() -> None:
     print("| WaveGlow's activations | kB a sample |\n|---|---|")
     for name, options in {"Plain": (False, False), "Ours": (True, False), "With `recompute`": (True, True)}.items():
         print(f"| {name} | {in_new_process(_activations, *options):.1f} |", flush=True)
-    print("\n| Vocoding | Peak MB |\n|---|---|")
-    for minutes in (1, 10):
-        print(f"| {minutes} min | {in_new_process(_vocoding_peak, minutes):,.0f} |", flush=True)

@@ -112,5 +112,5 @@ class PostNetDataModule(VocoderDataModule):
 
     def training_batches(self) -> _Buckets | _Crops:
         if self.segment_frames is None:
-            return _Buckets(self._clips["train"], self.batch_size)
-        return _Crops(self._clips["train"], self.batch_size, self.segment_frames, self.speed_change)
+            return _Buckets(self.clips("train"), self.batch_size)
+        return _Crops(self.clips("train"), self.batch_size, self.segment_frames, self.speed_change)

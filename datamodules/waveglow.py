@@ -68,4 +68,4 @@ class WaveGlowDataModule(VocoderDataModule):
     def training_batches(self) -> _Crops:
         if self.segment_samples < (hop := self.features.hop_length):
             raise InputError(f"segment_samples must be at least one hop ({hop}), but it is {self.segment_samples}.")
-        return _Crops(self._clips["train"], self.batch_size, self.segment_samples, self.dither)
+        return _Crops(self.clips("train"), self.batch_size, self.segment_samples, self.dither)

@@ -24,7 +24,9 @@ def suggest(word: str, known: Iterable[str]) -> str:
 def check_choices(settings: object) -> None:
     """Refuse a dataclass whose `Literal` fields hold other values."""
     for name, hint in get_type_hints(type(settings)).items():
-        value = getattr(settings, name)
+        value = getattr(settings, name, None)
+        if type(None) in get_args(hint) and value is not None:
+            hint = get_args(hint)[0]
         if get_origin(hint) is Literal and value not in get_args(hint):
             raise InputError(f"{name} cannot be {value!r}. {suggest(str(value), get_args(hint))}")
 

@@ -11,6 +11,7 @@ for module in (
     "lightning_models.cli.mels",
     "matplotlib.backends.backend_agg",
     "matplotlib.figure",
+    "pystoi",
     "torch._dynamo",
     "torch.utils.tensorboard",
 ):

@@ -8,6 +8,10 @@ model:
     gru_layers: 1
     skip_channels: 256
     skip_layers: 3
+    loss_exponent: 0.3
+    griffin_lim_momentum: 0.99
+    match_mel: true
+    power: 1.0
     optimizer: {name: muon, lr: 0.003, momentum: 0.9, weight_decay: 0.05, no_decay: [bias, norm, output]}
     schedule: {name: linear, warmup_steps: 30, decay_fraction: 0.8}
 data:
@@ -20,7 +24,7 @@ data:
     val_fraction: 0.05
     test_fraction: 0.1
 trainer:
-  max_steps: 3200
-  val_check_interval: 1600
+  max_steps: 2400
+  val_check_interval: 1200
   check_val_every_n_epoch: null
   gradient_clip_val: 1.0

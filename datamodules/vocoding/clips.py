@@ -11,9 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_models.audio.arrays import MEL_SUFFIXES, read_mel
+from lightning_models.audio.arrays import MEL_SUFFIXES
 from lightning_models.audio.files import AUDIO_SUFFIXES
-from lightning_models.audio.spectra import Features
 from lightning_models.datamodules.recordings.index import Recordings
 from lightning_models.datamodules.survey import survey
 from lightning_models.errors import InputError
@@ -21,10 +20,11 @@ from lightning_models.reporting import warn
 from lightning_models.settings import plain
 from lightning_models.storage.listing import find_files, without_suffix
 from lightning_models.vocoding.batch import Clip
-from lightning_models.vocoding.module import OTHER_SETTINGS
+from lightning_models.vocoding.inputs import OTHER_SETTINGS, MelInput
 
 MAX_CLIP_SECONDS = 30
 """Longer recordings count as several clips, which bounds a batch and gives each second the same chance."""
+_COMPARED_CLIPS = 50
 _MEL_FACTS = np.dtype([("frames", "i8"), ("is_unusual", "?")])
 
 
@@ -35,28 +35,28 @@ def bare_name(name: str) -> str:
     return name
 
 
-def _examine_mel(features: Features, path: Path) -> tuple[int, bool]:
-    mel = read_mel(path, features.n_mels)
-    return mel.shape[1], features.range_problem(mel) is not None
+def _examine_mel(mel_input: MelInput, path: Path) -> tuple[int, bool]:
+    mel = mel_input.read(path)
+    return mel.shape[1], mel_input.problem(mel) is not None
 
 
-def check_mels(root: Path, names: list[str], features: Features, cache_dir: Path) -> np.ndarray:
-    """Refuse bad mel files, warn of unusual ones, and give each one's frames."""
-    facts = survey(root, names, partial(_examine_mel, features), _MEL_FACTS, cache_dir / "mels", plain(features))
-    if len(unusual := np.flatnonzero(facts["is_unusual"])):
+def check_mels(root: Path, names: list[str], mel_input: MelInput, cache_dir: Path, warns: bool = True) -> np.ndarray:
+    """Refuse bad mel files, perhaps warn of unusual ones, and give each one's frames."""
+    facts = survey(root, names, partial(_examine_mel, mel_input), _MEL_FACTS, cache_dir / "mels", plain(mel_input))
+    if warns and len(unusual := np.flatnonzero(facts["is_unusual"])):
         first = root / names[unusual[0]]
         more = f" So are {len(unusual) - 1:,} more." if len(unusual) > 1 else ""
-        warn(f"{first} is unusual: {features.range_problem(read_mel(first, features.n_mels))}.{more} {OTHER_SETTINGS}")
+        warn(f"{first} is unusual: {mel_input.problem(mel_input.read(first))}.{more} {OTHER_SETTINGS}")
     return facts["frames"]
 
 
 class MelFolder:
     """Pairs a recording with the mel of the same name; among several, with the one whose folders agree furthest."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, is_trained_on: bool) -> None:
         if not folder.is_dir():
             raise InputError(f"The mel folder {folder} does not exist. Check --data.mel_dir.")
-        self.folder, self._by_ending = folder, defaultdict(list)
+        self.folder, self.is_trained_on, self._by_ending = folder, is_trained_on, defaultdict(list)
         for name in find_files(folder, MEL_SUFFIXES):
             parts = tuple(bare_name(name).split("/"))
             for start in range(len(parts)):
@@ -76,8 +76,9 @@ class MelFolder:
 class Clips:
     """Each starts on a frame of its recording."""
 
-    def __init__(self, recordings: Recordings, features: Features, mels: MelFolder | None, cache_dir: Path) -> None:
-        self.recordings, self.features = recordings, features
+    def __init__(self, recordings: Recordings, mel_input: MelInput, mels: MelFolder | None, cache_dir: Path) -> None:
+        self.recordings, self.mel_input = recordings, mel_input
+        self.features = features = mel_input.features
         hop, whole = features.hop_length, recordings.lengths(features.sample_rate)
         counts = -(-whole // (MAX_CLIP_SECONDS * features.sample_rate))
         self.sources = np.repeat(np.arange(len(whole), dtype=np.int32), counts)
@@ -93,13 +94,15 @@ class Clips:
         if len(set(names)) < len(names):
             shared = next(name for name in names if names.count(name) > 1)
             raise InputError(f"{mels.folder / shared} is the mel of several recordings. Give it the same subfolders.")
-        frames, hop = check_mels(mels.folder, names, self.features, cache_dir), self.features.hop_length
+        frames = check_mels(mels.folder, names, self.mel_input, cache_dir, warns=not mels.is_trained_on)
+        hop = self.features.hop_length
         wanted = 1 + lengths // hop
         for index in np.flatnonzero(np.abs(frames - wanted) > 1)[:1]:  # Programs differ in the last frame.
             raise InputError(
                 f"{mels.folder / names[index]} has {frames[index]:,} frames, but {self.recordings.path(index)} needs "
                 f"{wanted[index]:,} at {self.features.sample_rate:,} Hz with a hop of {hop}. Make the mel with those "
-                "settings, and aligned with the recording (teacher-forced)."
+                "settings, or name its own with --model.mel_format.preset. It must be aligned with the recording "
+                "(teacher-forced)."
             )
         return np.array([os.fsencode(name) for name in names], dtype=bytes)
 
@@ -117,16 +120,27 @@ class Clips:
         """
         rate = rate or self.features.sample_rate
         place = int(self.starts[index]) * rate // self.features.sample_rate + start
+        place += self.mel_input.lead if self.has_own_mels else 0
         samples = self.recordings.crop(self.sources[index], rate, max(place, 0), length + min(place, 0))
         return torch.from_numpy(samples if place >= 0 else np.pad(samples, (-place, 0)))
 
+    def _given_mel(self, index: int, first: int, frames: int) -> Tensor:
+        assert self._mel_folder is not None
+        mel = self.mel_input.read(self._mel_folder / os.fsdecode(self._mel_names[self.sources[index]]))
+        first += int(self.starts[index]) // self.features.hop_length
+        return torch.cat([mel, mel[:, -1:]], dim=1)[:, first : first + frames]  # Its last frame may be missing.
+
     def own_mel(self, index: int, first: int, frames: int) -> Tensor:
         """[bands, frames] of the user's mel from the clip's frame `first`, and silence past the recording's end."""
-        assert self._mel_folder is not None
-        mel = read_mel(self._mel_folder / os.fsdecode(self._mel_names[self.sources[index]]), self.features.n_mels)
-        first += int(self.starts[index]) // self.features.hop_length
-        mel = torch.cat([mel, mel[:, -1:]], dim=1)[:, first : first + frames]  # Its last frame may be missing.
+        mel = self.mel_input.converted(self._given_mel(index, first, frames))
         return F.pad(mel, (0, frames - mel.shape[1]), value=self.features.silence)
+
+    def mel_pairs(self) -> tuple[Tensor, Tensor]:
+        """The same [bands, frames] of some clips as the user has them, and as we compute them."""
+        chosen = range(0, len(self), math.ceil(len(self) / _COMPARED_CLIPS))
+        computed = [self.features.mel(self.audio(index, 0, int(self.lengths[index]))) for index in chosen]
+        given = [self._given_mel(index, 0, mel.shape[1]) for index, mel in zip(chosen, computed, strict=True)]
+        return torch.cat(given, dim=1), torch.cat(computed, dim=1)
 
 
 class WholeClips:

@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import ClassVar, Literal
 
+from torch import Tensor
+
 from lightning_models.audio.arrays import MEL_SUFFIXES
 from lightning_models.audio.files import AUDIO_SUFFIXES
 from lightning_models.audio.spectra import Features
@@ -22,6 +24,7 @@ from lightning_models.reporting import say
 from lightning_models.settings import check_range
 from lightning_models.storage.listing import SPLIT_KINDS, without_suffix
 from lightning_models.vocoding.batch import Clip, Vocoded
+from lightning_models.vocoding.inputs import MelInput
 from lightning_models.vocoding.module import Vocoder
 
 
@@ -78,9 +81,22 @@ class VocoderDataModule(BaseDataModule):
         self._inputs: Inputs | None = None
 
     @property
-    def features(self) -> Features:
+    def mel_input(self) -> MelInput:
         model = self.trainer and self.trainer.lightning_module
-        return model.features if isinstance(model, Vocoder) else self.default_features
+        return model.mel_input if isinstance(model, Vocoder) else MelInput(self.default_features)
+
+    @property
+    def features(self) -> Features:
+        return self.mel_input.features
+
+    def clips(self, split: str) -> Clips:
+        """With what the model knows of the user's mels by now: it may learn or load that after `setup`."""
+        self._clips[split].mel_input = self.mel_input
+        return self._clips[split]
+
+    def mel_pairs(self) -> tuple[Tensor, Tensor] | None:
+        """Some of `mel_dir`'s training frames, and ours for the same audio."""
+        return None if self.mel_dir is None or "train" not in self._clips else self._clips["train"].mel_pairs()
 
     @property
     def evaluated_multiple(self) -> int:
@@ -98,8 +114,8 @@ class VocoderDataModule(BaseDataModule):
         if self.data_dir is not None and not self.data_dir.exists():
             raise InputError(f"The data folder {self.data_dir} does not exist. Check --data.data_dir.")
         wanted = {"fit": ["train", "val"], "validate": ["val"], "test": ["test"]}[stage]
-        sets, mels = self._splits(wanted), None if self.mel_dir is None else MelFolder(self.mel_dir)
-        self._clips |= {split: Clips(sets[split], self.features, mels, self.cache_dir) for split in wanted}
+        sets, mels = self._splits(wanted), None if self.mel_dir is None else MelFolder(self.mel_dir, stage == "fit")
+        self._clips |= {split: Clips(sets[split], self.mel_input, mels, self.cache_dir) for split in wanted}
         if stage == "fit":
             self.fingerprint = sets["train"].digest()
             sets["train"].describe_training(self.features.sample_rate)
@@ -157,10 +173,10 @@ class VocoderDataModule(BaseDataModule):
         return InputError(f"There is no {SPLIT_KINDS[split]} data. Give --data.data_dir or --data.{split}_path.{fetch}")
 
     def val_dataloader(self) -> ResumableLoader[Clip]:
-        return self.loader(WholeClips(self._clips["val"], self.evaluated_multiple))
+        return self.loader(WholeClips(self.clips("val"), self.evaluated_multiple))
 
     def test_dataloader(self) -> ResumableLoader[Clip]:
-        return self.loader(WholeClips(self._clips["test"], self.evaluated_multiple))
+        return self.loader(WholeClips(self.clips("test"), self.evaluated_multiple))
 
     def _prepare_prediction(self) -> None:
         if self.predict_input is None:
@@ -169,12 +185,13 @@ class VocoderDataModule(BaseDataModule):
             raise InputError("A vocoder reads and writes files. Give a file or a folder in place of -.")
         output = None if self.predict_output is None else absolute(self.predict_output)
         suffixes = (*AUDIO_SUFFIXES, *MEL_SUFFIXES)
-        self._inputs = Inputs(absolute(self.predict_input), suffixes, self.features, self.cache_dir, output)
+        self._inputs = Inputs(absolute(self.predict_input), suffixes, self.mel_input, self.cache_dir, output)
         if output is not None:
             self._inputs.wav_targets(output)
 
     def predict_dataloader(self) -> ResumableLoader[Clip]:
         assert self._inputs is not None
+        self._inputs.mel_input = self.mel_input
         return self.loader(self._inputs)
 
     @contextmanager

@@ -5,9 +5,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from lightning_models.audio.arrays import MEL_SUFFIXES, read_mel, write_mel
-from lightning_models.audio.files import AUDIO_SUFFIXES, is_our_wav, read_audio, write_wav
-from lightning_models.audio.spectra import Features
+from lightning_models.audio.arrays import MEL_SUFFIXES, write_mel
+from lightning_models.audio.files import AUDIO_SUFFIXES, is_our_wav, read_audio, read_blocks, write_wav
 from lightning_models.datamodules.recordings.index import Recordings
 from lightning_models.datamodules.recordings.lists import read_list
 from lightning_models.datamodules.vocoding.clips import bare_name, check_mels
@@ -15,6 +14,7 @@ from lightning_models.errors import InputError
 from lightning_models.reporting import progress_bar, warn
 from lightning_models.storage.listing import find_files
 from lightning_models.vocoding.batch import Clip, Vocoded
+from lightning_models.vocoding.inputs import MelInput
 
 _AUDIBLE_CLIPPING = 1e-3
 
@@ -23,9 +23,9 @@ class Inputs:
     """A file, a list of files, or all under a folder, each checked. They are served one to a batch."""
 
     def __init__(
-        self, path: Path, suffixes: tuple[str, ...], features: Features, cache_dir: Path, output: Path | None
+        self, path: Path, suffixes: tuple[str, ...], mel_input: MelInput, cache_dir: Path, output: Path | None
     ) -> None:
-        self.features, self.is_single = features, path.suffix.lower() in suffixes and not path.is_dir()
+        self.mel_input, self.is_single = mel_input, path.suffix.lower() in suffixes and not path.is_dir()
         if path.is_dir():
             self.root, self.names = path, find_files(path, suffixes, skip=[output] if output else [])
         elif self.is_single:
@@ -37,7 +37,7 @@ class Inputs:
             raise InputError(f"{path} {problem}. Give a folder, a .txt list, or a file of {', '.join(suffixes)}.")
         if not self.names:
             raise InputError(f"There is no file of {', '.join(suffixes)} in {path}. Check --input.")
-        check_mels(self.root, [name for name in self.names if _is_mel(name)], features, cache_dir)
+        check_mels(self.root, [name for name in self.names if _is_mel(name)], mel_input, cache_dir)
         Recordings.checked(self.root, [name for name in self.names if not _is_mel(name)], cache_dir)
 
     def __len__(self) -> int:
@@ -47,11 +47,11 @@ class Inputs:
         return range(len(self))
 
     def load(self, entry: int, random: object = None) -> Clip:
-        path = self.root / self.names[entry]
+        path, features = self.root / self.names[entry], self.mel_input.features
         if _is_mel(path.name):
-            return Clip(entry, str(path), read_mel(path, self.features.n_mels))
-        audio = torch.from_numpy(read_audio(path, self.features.sample_rate))
-        return Clip(entry, str(path), self.features.mel(audio), samples=len(audio))
+            return Clip(entry, str(path), self.mel_input.converted(self.mel_input.read(path)))
+        mel, samples = features.mel_of_blocks(map(torch.from_numpy, read_blocks(path, features.sample_rate)))
+        return Clip(entry, str(path), mel, samples=samples)
 
     def targets(self, output: Path, suffix: str) -> list[Path]:
         """Each input's result: `output` itself for one file if it ends in `suffix`, or else a path under it."""
@@ -83,16 +83,17 @@ class Inputs:
             samples
         ):
             warn(f"{clipped / len(samples):.1%} of {targets[result.number]} is beyond full scale, and is clipped.")
-        write_wav(targets[result.number], samples, self.features.sample_rate)
+        write_wav(targets[result.number], samples, self.mel_input.features.sample_rate)
 
     def write_mels(self, output: Path, suffix: str) -> None:
         """A mel that is there already is kept if it is the same, and refused if it is not: it may be the user's own."""
         with progress_bar("Writing mels", len(self), "files") as bar:
             for number, target in enumerate(self.targets(output, suffix)):
-                mel = self.load(number).mel
+                audio = read_audio(self.root / self.names[number], self.mel_input.features.sample_rate)
+                mel = self.mel_input.mel(torch.from_numpy(audio))
                 if not target.exists():
                     write_mel(target, mel)
-                elif (old := read_mel(target, len(mel))).shape != mel.shape or not torch.allclose(old, mel, atol=1e-2):
+                elif (old := self.mel_input.read(target)).shape != mel.shape or not torch.allclose(old, mel, atol=1e-2):
                     raise InputError(f"{target} holds another mel already. Give another --output, or move it away.")
                 bar.update()
 

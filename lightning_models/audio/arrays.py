@@ -15,7 +15,7 @@ from lightning_models.storage.pickles import read_inert
 
 MEL_SUFFIXES = (".pt", ".npy")
 _PCM_STEPS = {"int16": 2**15, "int32": 2**31}
-_LARGEST_MEL = 1e4
+LARGEST_MEL = 1e4
 
 
 def _as_numbers(values: Any, origin: object) -> np.ndarray:
@@ -48,20 +48,20 @@ def as_mel(mel: Any, bands: int, origin: object = "The mel") -> Tensor:
     if array.ndim not in (2, 3) or bands not in array.shape[-2:]:
         raise InputError(
             f"{origin} has the shape {list(array.shape)}, but this model takes {bands} bands, as [{bands}, frames]. "
-            "Make it with this model's settings, as `lightning-models mels` does."
+            "Name its settings with --model.mel_format.preset, or make it as `lightning-models mels` does."
         )
     values = torch.from_numpy(np.array(array, dtype=np.float32))
     return values if array.shape[-2] == bands else values.mT
 
 
-def check_mel(mel: Tensor, origin: object) -> None:
+def check_mel(mel: Tensor, origin: object, largest: float = LARGEST_MEL) -> None:
     if mel.numel() == 0:
         raise InputError(f"{origin} has no frames. Make it again, or remove it.")
-    if not mel.abs().max() < _LARGEST_MEL:
+    if not all(abs(float(end)) < largest for end in mel.aminmax()):
         raise InputError(f"{origin} has values that are NaN, infinite or huge. Make it again, or remove it.")
 
 
-def read_mel(path: Path, bands: int) -> Tensor:
+def read_mel(path: Path, bands: int, largest: float = LARGEST_MEL) -> Tensor:
     """[bands, frames] from a `.pt` or `.npy` file that holds one mel."""
     if path.suffix.lower() == ".pt":
         contents = read_inert(path, "a saved tensor")
@@ -75,7 +75,7 @@ def read_mel(path: Path, bands: int) -> Tensor:
     )
     if mel.dim() != 2:
         raise InputError(f"{path} holds a batch of {len(mel)} mels. Save each in a file of its own.")
-    check_mel(mel, path)
+    check_mel(mel, path, largest)
     return mel
 
 

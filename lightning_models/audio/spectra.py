@@ -2,7 +2,9 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields, replace
+from typing import Literal, Self
 
 import numpy as np
 import torch
@@ -10,11 +12,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_models.errors import InputError
-from lightning_models.settings import check_range
+from lightning_models.settings import check_choices, check_range
 
+MelScale = Literal["slaney", "htk"]
 _BLOCK_FRAMES = 2048  # Long recordings are analysed this many frames at a time.
 # Slaney's scale is linear up to 1 kHz, and logarithmic above.
 _KNEE_HERTZ, _KNEE_MELS, _MELS_PER_LOG = 1000.0, 15.0, 27 / math.log(6.4)
+_HTK_KNEE_HERTZ = 700.0
 
 
 def _to_mels(hertz: float) -> float:
@@ -23,16 +27,22 @@ def _to_mels(hertz: float) -> float:
     return _KNEE_MELS + _MELS_PER_LOG * math.log(hertz / _KNEE_HERTZ)
 
 
-@functools.lru_cache(maxsize=8)
-def _triangles(sample_rate: int, n_fft: int, bands: int, low: float, high: float) -> np.ndarray:
+def _edges(bands: int, low: float, high: float, scale: MelScale) -> np.ndarray:
+    """In hertz. A band rises from one to the next, and falls to the third."""
+    if scale == "htk":
+        return np.geomspace(low + _HTK_KNEE_HERTZ, high + _HTK_KNEE_HERTZ, bands + 2) - _HTK_KNEE_HERTZ
     mels = np.linspace(_to_mels(low), _to_mels(high), bands + 2)
-    edges = _KNEE_HERTZ * np.where(mels < _KNEE_MELS, mels / _KNEE_MELS, np.exp((mels - _KNEE_MELS) / _MELS_PER_LOG))
+    return _KNEE_HERTZ * np.where(mels < _KNEE_MELS, mels / _KNEE_MELS, np.exp((mels - _KNEE_MELS) / _MELS_PER_LOG))
+
+
+@functools.lru_cache(maxsize=16)
+def _triangles(sample_rate: int, n_fft: int, bands: int, low: float, high: float, scale: MelScale) -> np.ndarray:
     bins = np.fft.rfftfreq(n_fft, 1 / sample_rate)
-    corners = np.lib.stride_tricks.sliding_window_view(edges, 3)
+    corners = np.lib.stride_tricks.sliding_window_view(_edges(bands, low, high, scale), 3)
     return np.array([np.interp(bins, at, [0, 2 / (at[2] - at[0]), 0]) for at in corners], dtype=np.float32)
 
 
-def _mirrored(audio: Tensor, margin: int) -> Tensor:
+def mirrored(audio: Tensor, margin: int) -> Tensor:
     length = audio.shape[-1]
     if length <= margin:  # Torch reflects only once.
         return audio[..., torch.from_numpy(np.pad(np.arange(length), margin, mode="reflect"))]
@@ -50,8 +60,11 @@ class Features:
     n_mels: int
     fmin: float
     fmax: float | None
+    mel_scale: MelScale = field(default="slaney", kw_only=True)
+    power: Literal[1, 2] = field(default=1, kw_only=True)
 
     def __post_init__(self) -> None:
+        check_choices(self)
         check_range(self, "sample_rate", "n_fft", "hop_length", "win_length", low=1, below=1 << 20)
         check_range(self, "n_mels", low=1, below=1 << 12)
         if self.n_fft % 2 or not self.hop_length < self.win_length <= self.n_fft:
@@ -59,14 +72,15 @@ class Features:
                 f"n_fft ({self.n_fft}) must be even and at least win_length ({self.win_length}), "
                 f"which must be above hop_length ({self.hop_length})."
             )
-        if not 0 <= self.fmin < self._top <= self.sample_rate / 2:
+        if not 0 <= self.fmin < self.top <= self.sample_rate / 2:
             raise InputError(
                 f"fmin ({self.fmin}) and fmax ({self.fmax}) must rise, and lie between 0 and half the sample_rate "
                 f"({self.sample_rate / 2:g})."
             )
 
     @property
-    def _top(self) -> float:
+    def top(self) -> float:
+        """The highest band's upper edge, in hertz."""
         return self.sample_rate / 2 if self.fmax is None else self.fmax
 
     @property
@@ -82,6 +96,10 @@ class Features:
         """Amplitudes as the values that the network sees."""
         raise NotImplementedError
 
+    def unscale(self, values: Tensor) -> Tensor:
+        """The amplitudes that `scale` took."""
+        raise NotImplementedError
+
     def range_problem(self, mel: Tensor) -> str | None:
         """Why the values of [bands, frames] look as if other settings had made them, if they do."""
         raise NotImplementedError
@@ -90,12 +108,39 @@ class Features:
         """What is done to the audio before it is analysed."""
         return audio
 
+    def deemphasise(self, audio: Tensor, previous: float = 0.0) -> Tensor:
+        """Undoes `emphasise` on [samples], which follow a sample that came out as `previous`."""
+        return audio
+
+    def analysing_like(self, other: "Features") -> Self:
+        """With our scale, but the frames and bands of `other`."""
+        return replace(self, **{setting.name: getattr(other, setting.name) for setting in fields(Features)})
+
     def count_frames(self, samples: int) -> int:
         return 1 + samples // self.hop_length
 
     def filters(self) -> Tensor:
-        """[bands, bins]: triangles of equal area on Slaney's scale."""
-        return torch.from_numpy(_triangles(self.sample_rate, self.n_fft, self.n_mels, self.fmin, self._top))
+        """[bands, bins]: triangles of equal area."""
+        sizes = self.sample_rate, self.n_fft, self.n_mels
+        return torch.from_numpy(_triangles(*sizes, self.fmin, self.top, self.mel_scale))
+
+    def band_widths(self) -> Tensor:
+        """[bands], in hertz."""
+        edges = _edges(self.n_mels, self.fmin, self.top, self.mel_scale)
+        return torch.from_numpy(edges[2:] - edges[:-2]).float()
+
+    def spreading(self) -> Tensor:
+        """[bins, bands]: each bin as a mean of the bands that cover it, or else as the first or the last."""
+        filters = self.filters()
+        cover, used = filters.sum(0), filters.sum(1).nonzero()[:, 0]
+        is_high = torch.arange(self.bins, device="cpu") > filters[used[-1]].argmax()
+        nearest = F.one_hot(torch.where(is_high, used[-1], used[0]), self.n_mels)
+        return torch.where(cover[:, None] > 0, filters.T / cover[:, None].clamp_min(1e-20), nearest).contiguous()
+
+    def pseudo_inverse(self) -> Tensor:
+        """[bins, bands]. Bands that are narrower than a bin repeat one another, and are not told apart."""
+        inverse: Tensor = torch.linalg.pinv(self.filters().double(), rtol=1e-2).float()
+        return inverse
 
     def _transform(self, padded: Tensor) -> Tensor:
         window = torch.hann_window(self.win_length, device="cpu")
@@ -103,7 +148,7 @@ class Features:
 
     def stft(self, audio: Tensor) -> Tensor:
         """Complex [..., bins, frames] of [samples] or [batch, samples]. Frame f is centred on sample f * hop."""
-        return self._transform(_mirrored(audio, self.n_fft // 2))
+        return self._transform(self._padded(audio))
 
     def istft(self, spectrum: Tensor, samples: int) -> Tensor:
         window = torch.hann_window(self.win_length, device="cpu")
@@ -111,15 +156,29 @@ class Features:
 
     def _mel_of(self, amplitudes: Tensor) -> Tensor:
         with torch.autocast("cpu", enabled=False):
-            return self.scale(self.filters() @ amplitudes)
+            return self.scale((self.filters() @ amplitudes**self.power) ** (1 / self.power))
+
+    def _padded(self, audio: Tensor) -> Tensor:
+        return mirrored(audio, self.n_fft // 2)
 
     def mel(self, audio: Tensor) -> Tensor:
         """[..., bands, frames] of [samples] or [batch, samples]."""
-        padded = _mirrored(self.emphasise(audio), self.n_fft // 2)
+        padded = self._padded(self.emphasise(audio))
         step = _BLOCK_FRAMES * self.hop_length
-        starts, span = range(0, audio.shape[-1] + 1, step), step - self.hop_length + self.n_fft
+        starts, span = range(0, padded.shape[-1] - self.n_fft + 1, step), step - self.hop_length + self.n_fft
         blocks = [self._mel_of(amplitude(self._transform(padded[..., start : start + span]))) for start in starts]
         return torch.cat(blocks, dim=-1)
+
+    def mel_of_blocks(self, blocks: Iterable[Tensor]) -> tuple[Tensor, int]:
+        """The mel and the length of a recording that comes in pieces of [samples], few of which are held at once."""
+        hop, margin = self.hop_length, math.ceil(self.n_fft / self.hop_length)
+        held, known, parts, samples = torch.zeros(0), 0, [], 0  # The first `known` frames of `held` are in `parts`.
+        for block in blocks:
+            held, samples = torch.cat([held, block]), samples + len(block)
+            if (stop := len(held) // hop - margin) >= _BLOCK_FRAMES + margin:
+                parts.append(self.mel(held)[:, known:stop])
+                held, known = held[(stop - margin) * hop :], margin
+        return torch.cat([*parts, self.mel(held if samples else torch.zeros(1))[:, known:]], dim=1), max(samples, 1)
 
     def mel_and_magnitude(self, audio: Tensor, *, has_margins: bool = False) -> tuple[Tensor, Tensor]:
         """[..., bands, frames] and [..., bins, frames], on the same scale.

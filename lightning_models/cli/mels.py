@@ -25,6 +25,6 @@ def run(known: argparse.Namespace, rest: list[str]) -> None:
     cli = _Settings(args=["predict", *rest, *on_cpu], parser_kwargs={"exit_on_error": False})
     output = absolute(known.output)
     suffix = f".{known.format or ('npy' if output.suffix.lower() == '.npy' else 'pt')}"
-    inputs = Inputs(absolute(known.input), AUDIO_SUFFIXES, cli.model.features, cli.datamodule.cache_dir, output)
+    inputs = Inputs(absolute(known.input), AUDIO_SUFFIXES, cli.model.mel_input, cli.datamodule.cache_dir, output)
     inputs.write_mels(output, suffix)
     say(f"Wrote {len(inputs):,} mel{'s' * (len(inputs) > 1)} to {output}.")

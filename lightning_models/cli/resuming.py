@@ -15,7 +15,7 @@ from lightning_models.storage.migrations import FIRST_FORMAT, FORMAT_VERSION
 from lightning_models.storage.remote import full_name, locate
 from lightning_models.training.checks import unchangeable
 
-_UNREPORTED = ("model.init_from", "data.cache_dir")
+_UNREPORTED = ("model.init_from", "model.mel_format.stats", "data.cache_dir")
 
 
 def check_changes(settings: dict[str, Any], sources: Sources) -> list[str]:

@@ -18,6 +18,7 @@ from lightning_models.kernels.devices import (
     to_device,
     without_autocast,
 )
+from lightning_models.kernels.fourier import filter_frames, power_spectrum
 from lightning_models.kernels.int8 import in_int8
 from lightning_models.kernels.layers import attend, attention, dropout
 from lightning_models.kernels.matmul import Linear, add_linear, add_product_, linear, packing
@@ -37,6 +38,7 @@ __all__ = [
     "convolve",
     "convolve_image",
     "dropout",
+    "filter_frames",
     "float32_on_cpu",
     "has_bfloat16",
     "has_fused_optimizers",
@@ -51,6 +53,7 @@ __all__ = [
     "orthogonalisation_dtype",
     "packing",
     "peak_memory_bytes",
+    "power_spectrum",
     "run_grus",
     "scratch_elements",
     "tensor_float32",

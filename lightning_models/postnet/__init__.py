@@ -6,5 +6,6 @@ from lightning_models.postnet.features import PostNetFeatures
 from lightning_models.postnet.module import PostNet
 from lightning_models.postnet.network import PostNetNetwork
 from lightning_models.vocoding.batch import Clip, Segments
+from lightning_models.vocoding.formats import MelFormat
 
-__all__ = ["Architecture", "Clip", "PostNet", "PostNetFeatures", "PostNetNetwork", "Segments", "collate"]
+__all__ = ["Architecture", "Clip", "MelFormat", "PostNet", "PostNetFeatures", "PostNetNetwork", "Segments", "collate"]

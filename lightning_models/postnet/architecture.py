@@ -7,6 +7,7 @@ from lightning_models.postnet.features import PostNetFeatures
 from lightning_models.settings import check_choices, check_range
 
 Cell = Literal["torch", "parakeet"]
+_GRU_MEMORY = 16
 
 
 @dataclass(frozen=True)
@@ -27,3 +28,8 @@ class Architecture:
         check_range(self, "channels", low=2)
         check_range(self, "bank_size", "gru_layers", "skip_channels", low=1)
         check_range(self, "highway_layers", "skip_layers", low=0)
+
+    @property
+    def context(self) -> int:
+        """The frames on either side that matter to one: all that the convolutions see, and some for the GRU."""
+        return sum(taps // 2 for taps in range(self.bank_size + 1)) + 3 + _GRU_MEMORY

@@ -39,14 +39,14 @@ _TRANSFORMER_TTS = {
     r"^gru\.(\w+)_l(\d+)": r"grus.\2.ahead.\1_l0",
 }
 _PARAKEET = {
-    r"^pre_proj\.conv": "input",
-    r"^post_proj\.conv": "output",
+    r"^pre_proj(\.conv)?\b": "input",
+    r"^post_proj(\.conv)?\b": "output",
     r"^cbhg\.": "",
     r"\.conv\.conv\.": ".",
     r"^conv_list_(\d+)": r"bank.\1.convolution",
     r"^batchnorm_list_(\d+)": r"bank.\1.norm",
-    r"linears_(\d+)\.linear": r"\1.transform",
-    r"gates_(\d+)\.linear": r"\1.gate",
+    r"linears_(\d+)(\.linear)?": r"\1.transform",
+    r"gates_(\d+)(\.linear)?": r"\1.gate",
     r"\._mean$": ".running_mean",
     r"\._variance$": ".running_var",
     **{old: new for old, new in _TRANSFORMER_TTS.items() if old[-1].isdigit()},
@@ -61,9 +61,9 @@ def _from_transformer_tts(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def _from_parakeet(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     converted = {}
     for name, tensor in tensors.items():
-        if name.endswith(".linear.weight"):  # Paddle's are [in, out].
+        if re.search(r"\.(linears_|gates_|fc_).*\.weight$", name):  # Paddle's are [in, out].
             tensor = tensor.T
-        if (gru := re.match(r"cbhg\.(fc|gru)_(forward|reverse)(\d+)\.\w+\.(\w+)$", name)) is None:
+        if (gru := re.match(r"cbhg\.(fc|gru)_(forward|reverse)(\d+)\.(?:\w+\.)?(\w+)$", name)) is None:
             converted[name] = tensor.squeeze(2) if tensor.dim() == 4 else tensor
             continue
         ours, kind = f"grus.{int(gru[3]) - 1}.{'ahead' if gru[2] == 'forward' else 'back'}", gru[4]
@@ -81,7 +81,7 @@ def read(path: Path, given: Mapping[str, Any]) -> Original:
     contents = read_inert(path)
     fields = contents if isinstance(contents, Mapping) else {}
     tensors = named_tensors(fields.get("model", fields))
-    is_parakeet = "pre_proj.conv.weight" in tensors
+    is_parakeet = not tensors.keys().isdisjoint(("pre_proj.conv.weight", "pre_proj.weight"))  # The last is v0.1.0's.
     try:
         weights = _from_parakeet(tensors) if is_parakeet else _from_transformer_tts(tensors)
         (width, bands), bins = weights[_OUTER[0]].shape, len(weights[_OUTER[1]])
@@ -103,5 +103,5 @@ def read(path: Path, given: Mapping[str, Any]) -> Original:
     }
     settings = settle(path, determined=determined, assumed={"features": plain(PostNetFeatures())}, given=given)
     states, step = adam_states(fields.get("optimizer"), only_parameters(tensors), _from_transformer_tts)
-    named_step = re.fullmatch(r"(?:checkpoint_postnet_)?(\d{1,9})\.(?:pdparams|pth\.tar)", path.name)
+    named_step = re.fullmatch(r"(?:checkpoint_postnet_|step-)?(\d{1,9})\.(?:pdparams|pth\.tar)", path.name)
     return Original(settings, weights, Position(step or (int(named_step[1]) if named_step else 0)), states)

@@ -1,14 +1,17 @@
 """The post-net's features, and the way back from magnitudes to sound."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_models.audio.spectra import Features, amplitude
+from lightning_models.audio.spectra import Features
 from lightning_models.errors import InputError
 from lightning_models.settings import check_range
+from lightning_models.vocoding.griffin_lim import GriffinLim
 
 _RANGE_SLACK = 0.25  # Predicted mels overshoot a little.
 
@@ -25,6 +28,8 @@ class PostNetFeatures(Features):
         n_mels: The number of mel bands.
         fmin: The lowest band's lower edge, in hertz.
         fmax: The highest band's upper edge. Null means half the sample rate.
+        mel_scale: How the bands are spaced.
+        power: Whether a band sums amplitudes (1) or energies (2). The root of the latter is taken.
         preemphasis: The share of the previous sample that is subtracted from each.
         ref_level_db: The level that becomes 1.
         min_level_db: The level, from `ref_level_db`, that becomes 0.
@@ -50,12 +55,25 @@ class PostNetFeatures(Features):
         if self.min_level_db >= 0:
             raise InputError(f"min_level_db must be below 0, but it is {self.min_level_db}.")
 
+    def analysing_like(self, other: Features) -> Self:
+        """Without pre-emphasis the low bins are far louder, so the scale then reaches up to a full-scale tone."""
+        features = super().analysing_like(other)
+        if not self.preemphasis:
+            return features
+        top, bottom = math.ceil(20 * math.log10(other.win_length / 4)), self.ref_level_db + self.min_level_db
+        return replace(features, preemphasis=0.0, ref_level_db=float(top), min_level_db=bottom - top)
+
     def emphasise(self, audio: Tensor) -> Tensor:
         return audio - self.preemphasis * F.pad(audio[..., :-1], (1, 0))
 
     def scale(self, amplitudes: Tensor) -> Tensor:
         decibels = 20 * amplitudes.clamp_min(self.floor).log10() - self.ref_level_db
         return (1 - decibels / self.min_level_db).clamp(0, 1)
+
+    def unscale(self, values: Tensor, power: float = 1.0) -> Tensor:
+        """The amplitudes, raised to `power`."""
+        decibels = (1 - values.clamp(0, 1)) * self.min_level_db + self.ref_level_db
+        return 10 ** (decibels * (power / 20))
 
     def range_problem(self, mel: Tensor) -> str | None:
         low, high = map(float, mel.aminmax())
@@ -65,20 +83,11 @@ class PostNetFeatures(Features):
 
     def griffin_lim(self, magnitude: Tensor, iterations: int, power: float) -> Tensor:
         """Audio of hop * (frames - 1) samples for a scaled [bins, frames], starting from zero phase."""
-        samples = self.hop_length * (magnitude.shape[-1] - 1)
-        if samples == 0:
-            return magnitude.new_zeros(0)
-        decibels = (1 - magnitude.clamp(0, 1)) * self.min_level_db + self.ref_level_db
-        wanted = 10 ** (decibels * (power / 20))
-        audio = self.istft(torch.complex(wanted, torch.zeros_like(wanted)), samples)
-        for _ in range(iterations):
-            spectrum = self.stft(audio)
-            audio = self.istft(spectrum * (wanted / amplitude(spectrum).clamp_min(1e-18)), samples)
-        return self._undo_emphasis(audio)
+        return self.deemphasise(GriffinLim(self, iterations)(self.unscale(magnitude, power)))
 
-    def _undo_emphasis(self, audio: Tensor) -> Tensor:
+    def deemphasise(self, audio: Tensor, previous: float = 0.0) -> Tensor:
         """The recursion y[n] = x[n] + a y[n - 1] as a scan: each pass doubles how far back a sample has seen."""
-        reach = 1
+        audio, reach = torch.cat([audio[:1] + self.preemphasis * previous, audio[1:]]), 1
         while reach < len(audio) and (share := self.preemphasis**reach) > 1e-9:
             audio = audio + share * F.pad(audio[:-reach], (reach, 0))
             reach *= 2

@@ -1,22 +1,25 @@
 """The post-net's LightningModule."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import chain, tee
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_models.optim import OptimizerSettings, ScheduleSettings
 from lightning_models.postnet import checkpoint_import
 from lightning_models.postnet.architecture import Architecture, Cell
-from lightning_models.postnet.batch import collate
+from lightning_models.postnet.batch import collate_given
 from lightning_models.postnet.features import PostNetFeatures
+from lightning_models.postnet.loss import summed_error
 from lightning_models.postnet.network import PostNetNetwork
-from lightning_models.settings import check_range, plain, with_changes
+from lightning_models.postnet.pieces import Pieces
+from lightning_models.settings import check_range, fields_among, plain, with_changes
 from lightning_models.storage.onnx_graphs import Graph, write_onnx
 from lightning_models.storage.remote import Location
 from lightning_models.training.checks import check_batch
@@ -24,6 +27,8 @@ from lightning_models.training.importing import continuation
 from lightning_models.training.module import Mode
 from lightning_models.training.network_module import Assets
 from lightning_models.vocoding.batch import Clip, Segments
+from lightning_models.vocoding.formats import OWN_FORMAT, MelFormat
+from lightning_models.vocoding.griffin_lim import GriffinLim
 from lightning_models.vocoding.module import Vocoder, vocoder_evaluation
 
 _FEATURES, _OPTIMIZER = PostNetFeatures(), OptimizerSettings(name="adam", lr=1e-3)
@@ -35,6 +40,8 @@ class PostNet(Vocoder[Architecture]):
 
     Args:
         features: How mels and magnitudes are made. They travel in the checkpoint.
+        mel_format: The convention of the mels that you give and get, if it is another program's. A new or fine-tuned
+            model takes its frames and bands; a trained one must have them already.
         channels: The width of the CBHG.
         bank_size: The number of chained convolutions, whose kernels grow from 1 to this.
         highway_layers: The number of highway layers.
@@ -44,10 +51,16 @@ class PostNet(Vocoder[Architecture]):
             run then goes much further. Null is the originals' network.
         skip_layers: That path's depth.
         griffin_lim_iterations: The rounds in which a phase is found.
+        griffin_lim_momentum: Above 0, Griffin-Lim is the fast one, which gets further in as many rounds. 0.99 is usual.
+        match_mel: Hold the amplitudes to the mel in each round, and let their detail follow the phase. It cannot
+            mend a text-to-speech model's errors, as a network fine-tuned on them can.
+        loss_exponent: Compare amplitudes to this power, and weigh bins by the mel scale, as hearing does. Null is the
+            originals' L1 on decibels.
         power: Amplitudes are raised to this power before Griffin-Lim, which sharpens them.
         optimizer: The optimiser.
         schedule: The learning rate schedule.
-        monitor: The validation score that picks `best.ckpt` and stops training: val/loss or val/mel_distance.
+        monitor: The validation score that picks `best.ckpt` and stops training: val/loss, val/mel_distance,
+            val/stoi or val/pesq.
         monitor_mode: Whether less or more of it is better. It is needed only for a score of your own.
         previews: How many evaluated clips are saved as sound and images.
         init_from: A checkpoint to fine-tune. Its architecture and features are used.
@@ -55,7 +68,14 @@ class PostNet(Vocoder[Architecture]):
     """
 
     name = "postnet"
-    usage_settings = ("griffin_lim_iterations", "power")
+    usage_settings = (
+        "mel_format",
+        "griffin_lim_iterations",
+        "griffin_lim_momentum",
+        "match_mel",
+        "loss_exponent",
+        "power",
+    )
     hub_task = "text-to-speech"
     export_formats = ("onnx", "safetensors")
     adamw_parts = ("output",)
@@ -66,6 +86,7 @@ class PostNet(Vocoder[Architecture]):
         self,
         *,
         features: PostNetFeatures = _FEATURES,
+        mel_format: MelFormat = OWN_FORMAT,
         channels: int = Architecture.channels,
         bank_size: int = Architecture.bank_size,
         highway_layers: int = Architecture.highway_layers,
@@ -74,6 +95,9 @@ class PostNet(Vocoder[Architecture]):
         skip_channels: int | None = None,
         skip_layers: int = Architecture.skip_layers,
         griffin_lim_iterations: int = 60,
+        griffin_lim_momentum: float = 0.0,
+        match_mel: bool = False,
+        loss_exponent: float | None = None,
         power: float = 1.2,
         optimizer: OptimizerSettings = _OPTIMIZER,
         schedule: ScheduleSettings = _SCHEDULE,
@@ -83,18 +107,11 @@ class PostNet(Vocoder[Architecture]):
         init_from: str | Path | None = None,
         freeze: Sequence[str] = (),
     ) -> None:
-        architecture = Architecture(
-            features=with_changes(_FEATURES, features),
-            channels=channels,
-            bank_size=bank_size,
-            highway_layers=highway_layers,
-            gru_layers=gru_layers,
-            gru_cell=gru_cell,
-            skip_channels=skip_channels,
-            skip_layers=skip_layers,
-        )
+        features = with_changes(_FEATURES, features)
+        architecture = Architecture(**fields_among(Architecture, locals()))
         super().__init__(
             architecture,
+            mel_format=mel_format,
             optimizer=with_changes(_OPTIMIZER, optimizer),
             schedule=with_changes(_SCHEDULE, schedule),
             monitor=monitor,
@@ -102,9 +119,10 @@ class PostNet(Vocoder[Architecture]):
             init_from=init_from,
             freeze=freeze,
         )
-        self.pin_hparams(features=self.features)
+        self.griffin_lim_momentum, self.match_mel, self.loss_exponent = griffin_lim_momentum, match_mel, loss_exponent
         self.griffin_lim_iterations, self.power, self.previews = griffin_lim_iterations, power, previews
         check_range(self, "griffin_lim_iterations", "previews", low=0)
+        check_range(self, "griffin_lim_momentum", "loss_exponent", low=0, below=1)
         check_range(self, "power", low=0.1, below=4)
         self.evaluation = vocoder_evaluation()
         self._build_network({})
@@ -124,8 +142,8 @@ class PostNet(Vocoder[Architecture]):
 
     @property
     def collate_fn(self) -> Callable[[Sequence[Any]], Segments]:
-        """`collate` with this model's features, for a `DataLoader` of your own."""
-        return partial(collate, features=self.architecture.features)
+        """`collate` with this model's features and `mel_format`, for a `DataLoader` of your own."""
+        return partial(collate_given, mel_input=self.mel_input)
 
     def forward(self, mel: Tensor, lengths: Any = None) -> Tensor:
         """Magnitudes [batch, frames, bins] of [batch, frames, bands], as in the originals."""
@@ -150,7 +168,7 @@ class PostNet(Vocoder[Architecture]):
             is_wanted = torch.arange(target.shape[2], device=self.device) < batch.bins[:, None, None]
             target = torch.where(is_wanted, target, magnitude.detach())
         frames = target.shape[0] * target.shape[1] if batch.lengths is None else int(batch.lengths.sum())
-        return self.mean_loss(F.l1_loss(magnitude, target, reduction="sum") / target.shape[2], frames)
+        return self.mean_loss(summed_error(magnitude, target, self.architecture.features, self.loss_exponent), frames)
 
     def validation_step(self, batch: Clip | Segments, batch_idx: int, dataloader_idx: int = 0) -> list[Tensor]:  # type: ignore[override]
         """Updates the loss and the mel distance, and returns each clip's resynthesis."""
@@ -158,17 +176,29 @@ class PostNet(Vocoder[Architecture]):
         for clip in self._clips(batch, dataloader_idx):
             if (target := clip.magnitude) is None:
                 target = self.features.mel_and_magnitude(torch.as_tensor(clip.audio))[1].T.contiguous().to(self.device)
-            loss = F.l1_loss(self.forward(clip.mel.T[None])[0].float(), target)
+            magnitude = self.forward(clip.mel.T[None])[0].float()
+            loss = summed_error(magnitude, target, self.architecture.features, self.loss_exponent) / len(target)
             resyntheses.append(self._score_clip(clip, loss, len(target), results))
         results.log(self)
         return resyntheses
 
     test_step = validation_step  # type: ignore[assignment]
 
-    def _resynthesise(self, mel: Tensor) -> Tensor:
+    def _count_samples(self, frames: int) -> int:
+        return self.features.hop_length * (frames - 1)
+
+    def _amplitudes(self, mel: Tensor) -> Tensor:
         frames = mel.T.clone(memory_format=torch.contiguous_format)  # Rounding depends on the layout.
-        magnitude = self.forward(frames[None].to(self.device))[0].float().cpu().T
-        return self.architecture.features.griffin_lim(magnitude, self.griffin_lim_iterations, self.power)
+        with self.inference():
+            magnitude = self.forward(frames[None].to(self.device))[0].float().cpu().T
+        return self.architecture.features.unscale(magnitude, self.power)
+
+    def _in_pieces(self) -> Pieces:
+        griffin_lim = GriffinLim(self.features, self.griffin_lim_iterations, self.griffin_lim_momentum, self.power)
+        return Pieces(self._amplitudes, self.architecture.context, griffin_lim, self.match_mel)
+
+    def _pieces(self, mel: Tensor) -> Iterable[Tensor]:
+        return self._in_pieces().whole(mel)
 
     def vocode(self, mel: Any, lengths: Any = None) -> Tensor:
         """Audio [batch, hop * (frames - 1)] for [batch, bands, frames], or one row of it for one [bands, frames].
@@ -176,8 +206,23 @@ class PostNet(Vocoder[Architecture]):
         `lengths` gives each clip's frames; its audio is followed by zeros.
         """
         clips, frames, is_batch = self._checked_clips(mel, lengths)
-        with self.inference():
-            audio = self._joined(
-                clips, self.features.hop_length * (frames - 1), lambda _, clip: [self._resynthesise(clip)]
-            )
+        audio = self._joined(clips, self._count_samples(frames), lambda _, clip: self._pieces(clip))
         return audio if is_batch else audio[0]
+
+    def stream(self, mel: Any) -> Iterator[Tensor]:
+        """Yield pieces of audio, of up to 256 frames, that join along their last axis without a seam.
+
+        `mel` is a whole mel, or an iterable of its consecutive chunks, which is read only as far as is needed.
+        For a mel of over 31 s they are what `vocode` gives. That takes a shorter one at once, and finds another phase.
+        """
+        return self._stream(self._checked_chunks(mel))
+
+    def _stream(self, chunks: Iterator[Tensor]) -> Iterator[Tensor]:
+        if (first := next(chunks, None)) is None:
+            return
+        pieces, chunks = self._in_pieces(), chain([first], chunks)
+        if first.dim() == 2:
+            yield from (piece.to(self.device) for piece in pieces.stream(chunks))
+        else:
+            rows = [pieces.stream(map(itemgetter(row), copy)) for row, copy in enumerate(tee(chunks, len(first)))]
+            yield from (torch.stack(together).to(self.device) for together in zip(*rows, strict=True))

@@ -34,14 +34,9 @@ class FrameSkip(nn.Module):
     def __init__(self, features: PostNetFeatures, width: int, layers: int) -> None:
         super().__init__()
         filters = features.filters()
-        cover = filters.sum(0)
-        nearest = F.one_hot(
-            (torch.arange(features.bins) > filters[-1].argmax()) * (features.n_mels - 1), features.n_mels
-        )
-        spreading = torch.where(cover[:, None] > 0, filters.T / cover[:, None].clamp_min(1e-20), nearest)
-        self.register_buffer("spreading", spreading.contiguous(), persistent=False)
+        self.register_buffer("spreading", features.spreading(), persistent=False)
         # A flat spectrum has bands that are lower than its bins, by the filters' area.
-        offset = 20 * filters.sum(1).mean().log10() / features.min_level_db
+        offset = 20 * filters.sum(1).mean().log10() / features.min_level_db / features.power
         self.register_buffer("levels", offset.expand(features.bins).clone(), persistent=False)
         self.input = nn.Conv1d(2 * features.n_mels, width, 3)
         self.blocks = nn.Sequential(*(_GatedBlock(width) for _ in range(layers)))

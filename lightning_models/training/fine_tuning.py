@@ -20,6 +20,8 @@ class StartingWeights:
         checkpoint = read_checkpoint(path, model)
         self.path, self._weights = path, checkpoint["state_dict"]
         self.record: dict[str, Any] = checkpoint[RECORD]
+        self.may_resize = False
+        """Whether the network may differ from the checkpoint's. Weights of another shape then start afresh."""
 
     def load_network(self, module: nn.Module, names: Collection[str], old_rows: RowNames, new_rows: RowNames) -> None:
         """Load the weights that are among `names`. Rows follow their names, and new ones keep their fresh values."""
@@ -34,6 +36,9 @@ class StartingWeights:
             if (new := [name for name in rows if name not in places]) and new not in reported:
                 reported.append(new)
                 say(f"{key}: kept {len(kept):,} rows, and started {len(new):,} afresh: {first_few(new, 20)}")
+        if self.may_resize and (unlike := [name for name, x in fresh.items() if x.shape != merged.get(name, x).shape]):
+            say(f"These weights change their shape, and start afresh: {first_few(unlike)}")
+            merged |= {name: fresh[name] for name in unlike}
         check_fit(module, merged, self.path)
         module.load_state_dict(merged)
 

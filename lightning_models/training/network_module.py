@@ -79,6 +79,7 @@ class NetworkModule(BaseModule, Generic[_Architecture]):
         self._start = None if init_from is None else StartingWeights(str(locate(init_from)), self.name)
         self._origin = {} if init_from is None else {"fine_tuned_from": full_name(init_from)}
         self._loaded_from: str | None = None
+        self._reading: object = "The checkpoint"  # Lightning's hook is not told which file it is given.
         self._provenance = Provenance.of(0, {}, {}, self._origin)
         if self._start is not None:
             taken = self._differences(self._start.record["architecture"])
@@ -213,7 +214,7 @@ class NetworkModule(BaseModule, Generic[_Architecture]):
         checkpoint[RECORD].update(self._origin)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        origin = (self.attached_trainer and self.trainer.ckpt_path) or "The checkpoint"
+        origin = (self.attached_trainer and self.trainer.ckpt_path) or self._reading
         check_record(checkpoint, origin, self.name)
         migrate(checkpoint, checkpoint[RECORD])
         self.restore_network(checkpoint[RECORD], origin)

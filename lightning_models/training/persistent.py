@@ -94,6 +94,7 @@ class PersistentModule(NetworkModule[_Architecture]):
         checkpoint, origin = read_checkpoint(checkpoint_path, cls.name, devices), name_of(checkpoint_path)
         with seeded_cpu(0):
             model = cls(**accepted_by(cls, checkpoint["hyper_parameters"] | read_hparams(hparams_file)) | settings)
+        model._reading = origin
         model.on_load_checkpoint(checkpoint)
         strict = model.strict_loading if strict is None else strict
         if strict:

@@ -16,6 +16,7 @@ from lightning_models.audio.arrays import as_mel, as_waveform
 from lightning_models.audio.files import read_audio
 from lightning_models.audio.spectra import Features
 from lightning_models.errors import InputError
+from lightning_models.vocoding.inputs import MelInput
 
 
 class Segments(NamedTuple):
@@ -40,19 +41,21 @@ class Segments(NamedTuple):
         return [self.mel.shape[2]] * len(self.mel) if self.lengths is None else [int(x) for x in self.lengths]
 
 
-def read_item(item: Any, features: Features) -> tuple[Tensor | None, Tensor | None]:
+def read_item(item: Any, mel_input: MelInput) -> tuple[Tensor | None, Tensor | None]:
     """The mel and the waveform that an item brings: it is a path, a waveform, a (mel, waveform) pair or a mel."""
+    features = mel_input.features
     if isinstance(item, tuple) and len(item) == 2:
-        mel, audio = as_mel(item[0], features.n_mels), read_item(item[1], features)[1]
+        mel, audio = mel_input.converted(as_mel(item[0], features.n_mels)), read_item(item[1], mel_input)[1]
         if audio is None or mel.dim() != 2 or abs(mel.shape[1] - features.count_frames(len(audio))) > 1:
             raise InputError(
                 f"A pair must be one mel and its waveform, with a frame for each {features.hop_length} samples."
             )
+        audio = F.pad(audio, (0, mel_input.lead))[mel_input.lead :]
         return torch.cat([mel, mel[:, -1:]], 1)[:, : features.count_frames(len(audio))], audio  # Programs differ there.
     if isinstance(item, str | os.PathLike):
         return None, torch.from_numpy(read_audio(Path(item), features.sample_rate))
     if np.ndim(item) == 2 and features.n_mels in np.shape(item):
-        return as_mel(item, features.n_mels), None
+        return mel_input.converted(as_mel(item, features.n_mels)), None
     if (samples := as_waveform(item).squeeze()).ndim != 1:
         raise InputError(
             f"An item is {list(samples.shape)}. Give a mono waveform, or a mel of {features.n_mels} bands."

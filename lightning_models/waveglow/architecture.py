@@ -5,6 +5,16 @@ from dataclasses import dataclass, field
 from lightning_models.errors import InputError
 from lightning_models.settings import check_range
 from lightning_models.waveglow.features import WaveGlowFeatures
+from lightning_models.waveglow.shaping import REACH
+
+
+def _nearest_group(hop: int, wanted: int) -> int:
+    """A frame must be a whole number of groups."""
+    sizes = [size for size in range(max(wanted // 2, 2), 2 * wanted + 1) if hop % size == 0]
+    if not sizes:
+        raise InputError(f"features.hop_length ({hop}) is a multiple of nothing near group ({wanted}). Change one.")
+    # A smaller one is taken only if it is much nearer, since early outputs may leave it too few channels.
+    return min(sizes, key=lambda size: size - wanted if size >= wanted else 3 * (wanted - size))
 
 
 @dataclass(frozen=True)
@@ -21,6 +31,7 @@ class Architecture:
     early_size: int = 2
     upsample_kernel: int | None = None
     encoder_channels: int | None = None
+    shaping: bool = False
 
     def __post_init__(self) -> None:
         check_range(self, "flows", "channels", "kernel_size", "early_every", low=1)
@@ -30,11 +41,7 @@ class Architecture:
         check_range(self, "upsample_kernel", low=self.features.hop_length)
         if self.kernel_size % 2 == 0:
             raise InputError(f"kernel_size must be odd, but it is {self.kernel_size}.")
-        if self.features.hop_length % self.group:
-            raise InputError(
-                f"features.hop_length ({self.features.hop_length}) must be a multiple of group ({self.group}). "
-                "Change one of them."
-            )
+        object.__setattr__(self, "group", _nearest_group(self.features.hop_length, self.group))
         if self.widths[-1] < 2:
             raise InputError(
                 f"The early outputs leave the last flow {self.widths[-1]} of the {self.group} channels; it needs 2. "
@@ -47,6 +54,12 @@ class Architecture:
     def widths(self) -> list[int]:
         """How many of a group's channels each flow works on. The others have left as early outputs."""
         return [self.group - flow // self.early_every * self.early_size for flow in range(self.flows)]
+
+    @property
+    def lookahead(self) -> int:
+        """About how many frames after a sample's own must be known for it, and never more than that."""
+        groups: int = self.flows * (2**self.layers - 1) * (self.kernel_size // 2)
+        return groups // self.groups_per_frame + 2 * bool(self.encoder_channels) + 2 * REACH * self.shaping
 
     @property
     def groups_per_frame(self) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lightning_models.vocoding.batch import Segments, padded, read_item
+from lightning_models.vocoding.inputs import MelInput
 from lightning_models.waveglow.features import WaveGlowFeatures
 
 
@@ -12,6 +13,12 @@ def collate(items: Sequence[Any], features: WaveGlowFeatures) -> Segments:
 
     Shorter ones are filled up with silence. Nothing is cropped, so a data set for training gives short pieces.
     """
-    read = [read_item(item, features) for item in items]
+    return collate_given(items, MelInput(features))
+
+
+def collate_given(items: Sequence[Any], mel_input: MelInput) -> Segments:
+    """Likewise, for mels as the user has them."""
+    features = mel_input.features
+    read = [read_item(item, mel_input) for item in items]
     mels = [features.mel(audio) if mel is None and audio is not None else mel for mel, audio in read]
     return padded([mel for mel in mels if mel is not None], [audio for _, audio in read], features, features.silence)

@@ -75,10 +75,13 @@ class FrameEncoder(Conditioner):
     def __init__(self, architecture: Architecture, channels: int) -> None:
         super().__init__()
         self.channels, self.steps = channels, architecture.groups_per_frame
+        self.is_shaped = architecture.shaping
         self.expand = nn.Conv1d(architecture.features.n_mels, 4 * channels, 3)
         self.contract = nn.Linear(4 * channels, channels - 1)
 
     def log_gain(self, conditions: Tensor) -> Tensor:
+        if self.is_shaped:  # The filters set the level.
+            return super().log_gain(conditions)
         return conditions[..., -1:] * _MEL_SPREAD + _MEL_CENTRE
 
     def folded(self) -> Callable[[Tensor], Tensor]:

@@ -24,6 +24,8 @@ class WaveGlowFeatures(Features):
         n_mels: The number of mel bands.
         fmin: The lowest band's lower edge, in hertz.
         fmax: The highest band's upper edge. Null means half the sample rate.
+        mel_scale: How the bands are spaced.
+        power: Whether a band sums amplitudes (1) or energies (2). The root of the latter is taken.
         floor: The smallest amplitude.
     """
 
@@ -42,6 +44,9 @@ class WaveGlowFeatures(Features):
 
     def scale(self, amplitudes: Tensor) -> Tensor:
         return amplitudes.clamp_min(self.floor).log()
+
+    def unscale(self, values: Tensor) -> Tensor:
+        return values.exp()
 
     def range_problem(self, mel: Tensor) -> str | None:
         low, high = map(float, mel.aminmax())

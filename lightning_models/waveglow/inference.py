@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
 from lightning_models import kernels
@@ -54,17 +55,26 @@ class Synthesizer:
                 yield push(block, number == len(blocks))[0]
                 bar.update(block.shape[2])
 
-    def stream(self, chunks: Iterable[Tensor], sampling: Sampling) -> Iterator[Tensor]:
-        """The chunks all have a batch axis, or none has."""
-        push, chunk = self._start(sampling), None
+    def stream(self, chunks: Iterable[Tensor], sampling: Sampling, gather: int) -> Iterator[Tensor]:
+        """The chunks all have a batch axis, or none has.
 
-        def pieces(block: Tensor, is_last: bool) -> Iterator[Tensor]:
-            audio = push(block, is_last) if block.dim() == 3 else push(block[None], is_last)[0]
-            if audio.shape[-1]:
-                yield audio
+        A pass over a few frames costs nearly as much as one over many. So once there is sound to play, chunks wait
+        until they are twice as long as all that sound, or have `gather` frames.
+        """
+        push, waiting, given, wanted = self._start(sampling), list[Tensor](), 0, self.architecture.lookahead + 1
+
+        def pieces(mel: Tensor, is_last: bool) -> Iterator[Tensor]:
+            blocks = (mel if mel.dim() == 3 else mel[None]).split(self.block, dim=2)
+            for number, block in enumerate(blocks, 1):
+                if (audio := push(block, is_last and number == len(blocks))).shape[1]:
+                    yield audio if mel.dim() == 3 else audio[0]
 
         for chunk in chunks:
-            for block in chunk.split(self.block, dim=-1):
-                yield from pieces(block, is_last=False)
-        if chunk is not None:
-            yield from pieces(chunk[..., :0], is_last=True)
+            waiting.append(chunk)
+            if (wanted := wanted - chunk.shape[-1]) <= 0:
+                for piece in pieces(torch.cat(waiting, dim=-1), is_last=False):
+                    given += piece.shape[-1] // self.architecture.features.hop_length
+                    yield piece
+                waiting, wanted = [chunk[..., :0]], min(2 * given, gather)
+        if waiting:
+            yield from pieces(torch.cat(waiting, dim=-1), is_last=True)

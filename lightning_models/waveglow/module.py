@@ -4,16 +4,14 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_models.audio.arrays import as_mel, check_mel
 from lightning_models.errors import InputError
 from lightning_models.optim import OptimizerSettings, ScheduleSettings
-from lightning_models.settings import check_range, plain, with_changes
+from lightning_models.settings import check_range, fields_among, plain, with_changes
 from lightning_models.storage.onnx_graphs import Graph, write_onnx
 from lightning_models.storage.remote import Location
 from lightning_models.training.checks import check_batch
@@ -21,17 +19,18 @@ from lightning_models.training.importing import continuation
 from lightning_models.training.module import Mode
 from lightning_models.training.network_module import Assets
 from lightning_models.vocoding.batch import Clip, Segments
+from lightning_models.vocoding.formats import OWN_FORMAT, MelFormat
 from lightning_models.vocoding.module import Vocoder, vocoder_evaluation
 from lightning_models.waveglow import checkpoint_import
 from lightning_models.waveglow.architecture import Architecture
-from lightning_models.waveglow.batch import collate
+from lightning_models.waveglow.batch import collate_given
+from lightning_models.waveglow.energy import energy_distance
 from lightning_models.waveglow.features import WaveGlowFeatures
 from lightning_models.waveglow.inference import Sampling, Synthesizer
 from lightning_models.waveglow.network import Encoded, WaveGlowNetwork
-from lightning_models.waveglow.synthesis import FoldedNetwork
+from lightning_models.waveglow.synthesis import FoldedNetwork, seeded_noise
 
 _FEATURES, _OPTIMIZER, _SCHEDULE = WaveGlowFeatures(), OptimizerSettings(name="adam", lr=1e-4), ScheduleSettings()
-_STREAMED_FRAMES = 32
 
 
 class WaveGlow(Vocoder[Architecture]):
@@ -39,16 +38,23 @@ class WaveGlow(Vocoder[Architecture]):
 
     Args:
         features: How mels are made. They travel in the checkpoint.
+        mel_format: The convention of the mels that you give and get, if it is another program's. A new or fine-tuned
+            model takes its frames and bands; a trained one must have them already.
         flows: The number of flows.
         layers: The dilated convolutions in each flow.
         channels: Their width.
         kernel_size: Their taps.
-        group: How many consecutive samples are folded into one step.
+        group: How many consecutive samples are folded into one step. If the hop is no multiple of it, a near size
+            is used.
         early_every: Some channels leave as output after every so many flows.
         early_size: How many leave.
         upsample_kernel: The length of the upsampler's kernel. Null means `features.win_length`.
         encoder_channels: Replace the original's upsampler with a small encoder of this width, and model the audio
             relative to the mel's loudness. A small network then learns far sooner. Null is the original's network.
+        shaping: Filter the noise with the mel's harmonics, and the flows' result with its envelope. A small network
+            then starts from shaped noise, and not from nothing.
+        objective: `likelihood` is the original's. `energy` is the spectral energy distance between generated audio and
+            the recording, which a short run gains far more from.
         recompute: Gradient checkpointing: each flow runs again in the backward pass, which keeps a tenth
             of the activations.
         training_sigma: The standard deviation of the noise that the loss assumes.
@@ -57,7 +63,8 @@ class WaveGlow(Vocoder[Architecture]):
         sampling_seed: The seed of the noise in inference.
         optimizer: The optimiser.
         schedule: The learning rate schedule.
-        monitor: The validation score that picks `best.ckpt` and stops training: val/loss or val/mel_distance.
+        monitor: The validation score that picks `best.ckpt` and stops training: val/loss, val/mel_distance,
+            val/stoi or val/pesq.
         monitor_mode: Whether less or more of it is better. It is needed only for a score of your own.
         previews: How many evaluated clips are saved as sound and images.
         init_from: A checkpoint to fine-tune. Its architecture and features are used.
@@ -65,7 +72,7 @@ class WaveGlow(Vocoder[Architecture]):
     """
 
     name = "waveglow"
-    usage_settings = ("training_sigma", "sigma", "denoise")
+    usage_settings = ("mel_format", "objective", "training_sigma", "sigma", "denoise")
     hub_task = "text-to-speech"
     export_formats = ("onnx", "safetensors")
     adamw_parts = ("mix", "start", "end")
@@ -76,6 +83,7 @@ class WaveGlow(Vocoder[Architecture]):
         self,
         *,
         features: WaveGlowFeatures = _FEATURES,
+        mel_format: MelFormat = OWN_FORMAT,
         flows: int = Architecture.flows,
         layers: int = Architecture.layers,
         channels: int = Architecture.channels,
@@ -85,6 +93,8 @@ class WaveGlow(Vocoder[Architecture]):
         early_size: int = Architecture.early_size,
         upsample_kernel: int | None = None,
         encoder_channels: int | None = None,
+        shaping: bool = False,
+        objective: Literal["likelihood", "energy"] = "likelihood",
         recompute: bool = False,
         training_sigma: float = 1.0,
         sigma: float = Sampling.sigma,
@@ -98,20 +108,11 @@ class WaveGlow(Vocoder[Architecture]):
         init_from: str | Path | None = None,
         freeze: Sequence[str] = (),
     ) -> None:
-        architecture = Architecture(
-            features=with_changes(_FEATURES, features),
-            flows=flows,
-            layers=layers,
-            channels=channels,
-            kernel_size=kernel_size,
-            group=group,
-            early_every=early_every,
-            early_size=early_size,
-            upsample_kernel=upsample_kernel,
-            encoder_channels=encoder_channels,
-        )
+        features = with_changes(_FEATURES, features)
+        architecture = Architecture(**fields_among(Architecture, locals()))
         super().__init__(
             architecture,
+            mel_format=mel_format,
             optimizer=with_changes(_OPTIMIZER, optimizer),
             schedule=with_changes(_SCHEDULE, schedule),
             monitor=monitor,
@@ -119,8 +120,11 @@ class WaveGlow(Vocoder[Architecture]):
             init_from=init_from,
             freeze=freeze,
         )
-        self.pin_hparams(features=self.features)
+        self.pin_hparams(group=self.architecture.group)
         self.recompute, self.training_sigma, self.previews = recompute, training_sigma, previews
+        if objective not in ("likelihood", "energy"):
+            raise InputError(f"objective must be likelihood or energy, not {objective!r}.")
+        self.objective = objective
         check_range(self, "training_sigma", low=1e-6)
         check_range(self, "previews", low=0)
         self.sampling = Sampling(sigma=sigma, denoise=denoise, seed=sampling_seed)
@@ -139,12 +143,12 @@ class WaveGlow(Vocoder[Architecture]):
 
     def _float32_parts(self) -> list[nn.Module | Tensor]:
         flows = self.network.each_flow()  # Rounding in these goes straight into the audio.
-        return [part for flow in flows for part in (flow.mix, flow.wavenet.end)]
+        return [*(part for flow in flows for part in (flow.mix, flow.wavenet.end)), *self.network.buffers()]
 
     @property
     def collate_fn(self) -> Callable[[Sequence[Any]], Segments]:
-        """`collate` with this model's features, for a `DataLoader` of your own."""
-        return partial(collate, features=self.architecture.features)
+        """`collate` with this model's features and `mel_format`, for a `DataLoader` of your own."""
+        return partial(collate_given, mel_input=self.mel_input)
 
     def forward(self, audio: Tensor, mel: Tensor) -> Encoded:
         """The noise `z` for [batch, samples] and [batch, bands, frames], with `log_det` and `loss(sigma)`."""
@@ -162,17 +166,28 @@ class WaveGlow(Vocoder[Architecture]):
     def compiled_parts(self) -> list[nn.Module]:
         return [flow.wavenet for flow in self.network.each_flow()]
 
+    def _loss(self, audio: Tensor, mel: Tensor) -> Tensor:
+        if self.objective == "likelihood":
+            return self.forward(audio, mel).loss(self.training_sigma)
+        group = self.architecture.group
+        shape = 2 * len(audio), audio.shape[1] // group, group
+        if self.training:
+            z = torch.randn(shape, device=audio.device)
+        else:
+            z = seeded_noise(self.sampling.seed, 1.0, group)(shape[0] * shape[1]).view(shape).to(audio.device)
+        draws = self.network.inverse(self.training_sigma * z.mT, mel.repeat(2, 1, 1)).view(2, len(audio), -1)
+        return energy_distance(draws, audio[:, : draws.shape[2]], self.architecture.features).mean()
+
     def training_step(self, batch: Segments, batch_idx: int) -> Tensor:
         check_batch(batch, Segments)
-        loss = self.forward(batch.target, batch.mel).loss(self.training_sigma)
-        return self.mean_loss(loss * len(batch.mel), len(batch.mel))
+        return self.mean_loss(self._loss(batch.target, batch.mel) * len(batch.mel), len(batch.mel))
 
     def validation_step(self, batch: Clip | Segments, batch_idx: int, dataloader_idx: int = 0) -> list[Tensor]:  # type: ignore[override]
         """Updates the loss and the mel distance, and returns each clip's resynthesis."""
         results, resyntheses = self.evaluation[dataloader_idx], []
         for clip in self._clips(batch, dataloader_idx):
             audio = torch.as_tensor(clip.audio, device=self.device)
-            loss = self.forward(audio[None], clip.mel[None]).loss(self.training_sigma)
+            loss = self._loss(audio[None], clip.mel[None])
             resyntheses.append(self._score_clip(clip, loss, len(audio), results))
         results.log(self)
         return resyntheses
@@ -185,10 +200,12 @@ class WaveGlow(Vocoder[Architecture]):
 
     on_test_start = on_predict_start = on_validation_end = on_test_end = on_predict_end = on_validation_start
 
-    def _resynthesise(self, mel: Tensor) -> Tensor:
-        synthesizer = self._synthesizer = self._synthesizer or Synthesizer(self.network)
-        samples = mel.shape[1] * self.features.hop_length
-        return self._joined([mel], samples, lambda _, clip: synthesizer.whole(clip, self.sampling))[0]
+    def _count_samples(self, frames: int) -> int:
+        return frames * self.features.hop_length
+
+    def _pieces(self, mel: Tensor) -> Iterable[Tensor]:
+        self._synthesizer = self._synthesizer or Synthesizer(self.network)
+        return self._synthesizer.whole(mel, self.sampling)
 
     def _sampling(self, **given: float | None) -> Sampling:
         return with_changes(self.sampling, {name: value for name, value in given.items() if value is not None})
@@ -214,7 +231,7 @@ class WaveGlow(Vocoder[Architecture]):
         z, synthesizer = None if noise is None else self._as_z(noise, len(clips), frames), Synthesizer(self.network)
         audio = self._joined(
             clips,
-            frames * self.features.hop_length,
+            self._count_samples(frames),
             lambda row, clip: synthesizer.whole(clip, sampling, None if z is None else z[row]),
         )
         return audio if is_batch else audio[0]
@@ -231,24 +248,18 @@ class WaveGlow(Vocoder[Architecture]):
         return torch.cat(draws[::-1], dim=1).mT
 
     def stream(
-        self, mel: Any, *, sigma: float | None = None, denoise: float | None = None, seed: int | None = None
+        self,
+        mel: Any,
+        *,
+        sigma: float | None = None,
+        denoise: float | None = None,
+        seed: int | None = None,
+        gather: int = 256,
     ) -> Iterator[Tensor]:
         """Yield pieces of audio that join, along their last axis, to what `vocode` gives.
 
-        `mel` is a whole mel, or an iterable of its consecutive chunks, which is read only as far as is needed.
+        `mel` is a whole mel, or an iterable of its consecutive chunks. The first piece comes as soon as it can. Later
+        chunks are gathered, up to `gather` frames, which is much faster; 1 suits a source that only just keeps up.
         """
         sampling = self._sampling(sigma=sigma, denoise=denoise, seed=seed)
-        if isinstance(mel, Tensor | np.ndarray):
-            self._checked_clips(mel, None)
-            mel = as_mel(mel, self.features.n_mels).split(_STREAMED_FRAMES, dim=-1)
-        return Synthesizer(self.network).stream(self._checked_chunks(mel), sampling)
-
-    def _checked_chunks(self, chunks: Iterable[Any]) -> Iterator[Tensor]:
-        shape = None
-        for number, given in enumerate(chunks):
-            chunk = as_mel(given, self.features.n_mels, f"Chunk {number}")
-            if (shape := shape or chunk.shape[:-1]) != chunk.shape[:-1]:
-                raise InputError(f"Chunk {number} is {list(chunk.shape)}, but the first began with {list(shape)}.")
-            if chunk.numel():
-                check_mel(chunk, f"Chunk {number}")
-                yield chunk
+        return Synthesizer(self.network).stream(self._checked_chunks(mel), sampling, gather)

@@ -1,7 +1,8 @@
 """WaveGlow (Prenger, Valle and Catanzaro, 2019) as a plain module."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from lightning_models import kernels
 from lightning_models.errors import InputError
 from lightning_models.waveglow.architecture import Architecture
 from lightning_models.waveglow.conditioning import Conditioner, FrameEncoder, Upsampler
+from lightning_models.waveglow.shaping import LogGains, Shaping, filtered
 from lightning_models.waveglow.wavenet import WaveNet
 
 
@@ -66,7 +68,8 @@ def mixed(signal: Tensor, matrix: Tensor) -> Tensor:
 class WaveGlowNetwork(nn.Module):
     """An invertible map from audio to noise, given the audio's mel.
 
-    With `recompute`, the backward pass runs each flow again instead of keeping its activations.
+    With `recompute`, the backward pass runs each flow again instead of keeping its activations. With `shaping`,
+    `forward` undoes `inverse` only roughly, since the filters' windows overlap.
     """
 
     def __init__(self, architecture: Architecture | None = None, *, recompute: bool = False) -> None:
@@ -78,6 +81,7 @@ class WaveGlowNetwork(nn.Module):
         self.flows = nn.ModuleList(
             Flow(architecture, width, self.conditioner.channels) for width in architecture.widths
         )
+        self.shaping = Shaping(architecture.features) if architecture.shaping else None
 
     def each_flow(self) -> list[Flow]:
         return cast(list[Flow], list(self.flows))
@@ -85,6 +89,10 @@ class WaveGlowNetwork(nn.Module):
     def mixes(self) -> Tensor:
         """[flows, group, group], stacked because an NPU sends each determinant or inverse to the host."""
         return torch.stack([flow.matrix() for flow in self.each_flow()])
+
+    def log_gains(self, frames: Tensor) -> LogGains | None:
+        """The shaping filters, if there are any, for [batch, frames, bands]."""
+        return None if self.shaping is None else self.shaping.forward(frames)
 
     def _conditions(self, mel: Tensor, groups: int) -> tuple[Tensor, Tensor]:
         conditions = self.conditioner(mel.mT)
@@ -109,19 +117,26 @@ class WaveGlowNetwork(nn.Module):
         conditions, log_gain = self._conditions(mel, groups)
         signal = audio[:, : groups * group].reshape(-1, groups, group) * (-log_gain).exp()
         log_det = groups * torch.linalg.slogdet(self.mixes()).logabsdet.sum() - group * log_gain.sum((1, 2))
+        if (gains := self.log_gains(mel.mT)) is not None:
+            signal = filtered(signal, -gains.output)
+            log_det = log_det - groups * group * (gains.output + gains.noise).mean((1, 2))
         for flow in self.flows:
-            if self.recompute and torch.is_grad_enabled():
-                signal, log_scale = checkpoint(flow, signal, conditions, use_reentrant=False, preserve_rng_state=False)
-            else:
-                signal, log_scale = flow(signal, conditions)
+            signal, log_scale = self._run(flow, signal, conditions)
             log_det = log_det + log_scale
-        return Encoded(signal.mT, log_det)
+        return Encoded((signal if gains is None else filtered(signal, -gains.noise)).mT, log_det)
+
+    def _run(self, part: Callable[..., Any], *inputs: Tensor) -> Any:
+        if self.recompute and torch.is_grad_enabled():
+            return checkpoint(part, *inputs, use_reentrant=False, preserve_rng_state=False)
+        return part(*inputs)
 
     def inverse(self, z: Tensor, mel: Tensor) -> Tensor:
         """The audio [batch, samples] that `forward` maps to `z`. It is differentiable, and holds the whole clip."""
         with self.autocast():
-            conditions, log_gain = self._conditions(kernels.at_least_float32(mel), z.shape[2])
-            signal, unmixes = kernels.at_least_float32(z).mT, torch.linalg.inv(self.mixes()).unbind()
-            for flow, unmix in zip(self.each_flow()[::-1], unmixes[::-1], strict=True):
-                signal = mixed(flow.uncouple(signal, flow.wavenet(flow.passed(signal), conditions)), unmix)
-        return (signal * log_gain.exp()).flatten(1)
+            mel, signal = kernels.at_least_float32(mel), kernels.at_least_float32(z).mT
+            conditions, log_gain = self._conditions(mel, z.shape[2])
+            if (gains := self.log_gains(mel.mT)) is not None:
+                signal = filtered(signal, gains.noise)
+            for flow, unmix in zip(self.each_flow()[::-1], torch.linalg.inv(self.mixes()).unbind()[::-1], strict=True):
+                signal = mixed(flow.uncouple(signal, self._run(flow.wavenet, flow.passed(signal), conditions)), unmix)
+        return (signal * log_gain.exp() if gains is None else filtered(signal, gains.output)).flatten(1)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lightning_models import kernels
 from lightning_models.waveglow.network import Flow, WaveGlowNetwork, mixed
+from lightning_models.waveglow.shaping import GAIN_CONTEXT, REACH, filter_hops, filtered, with_context
 from lightning_models.waveglow.wavenet import FoldedWaveNet, with_ones
 
 Noise = Callable[[int], Tensor]
@@ -81,12 +82,32 @@ class _FlowStream:
         return mixed(self.flow.uncouple(self.signal.pop(ready), self.outputs.pop(ready)), self.unmix)
 
 
+class _FilterStream:
+    def __init__(self, groups_per_frame: int) -> None:
+        self.steps, self.signal, self.gains = groups_per_frame, _Queue(), _Queue()
+
+    def push(self, signal: Tensor, log_gains: Tensor, is_last: bool) -> Tensor:
+        is_first = self.gains.start + len(self.gains) == 0
+        self.gains.append(with_context(log_gains, start=is_first, end=False))
+        if is_last:
+            self.gains.values = with_context(self.gains.values, start=False)
+        self.signal.append(F.pad(signal, (0, 0, REACH * self.steps * is_first, REACH * self.steps * is_last)))
+        if (count := min(len(self.signal) // self.steps - 2 * REACH, len(self.gains) - sum(GAIN_CONTEXT))) <= 0:
+            return signal[:, :0]
+        hops = self.signal.values[:, : (count + 2 * REACH) * self.steps].reshape(len(signal), count + 2 * REACH, -1)
+        result = filter_hops(hops, self.gains.values[:, : count + sum(GAIN_CONTEXT)])
+        self.signal.pop(count * self.steps)
+        self.gains.pop(count)
+        return result.reshape(len(signal), -1, signal.shape[2])
+
+
 class FoldedNetwork:
     """A network's weights as inference wants them. It is made for one job, so it cannot go stale."""
 
     @torch.no_grad()
     def __init__(self, network: WaveGlowNetwork) -> None:
         self.architecture, self.conditioner = network.architecture, network.conditioner
+        self.log_gains = network.log_gains
         self.condition, self.autocast = network.conditioner.folded(), network.autocast
         mixes, flows = network.mixes(), network.each_flow()
         self.device = mixes.device
@@ -97,9 +118,12 @@ class FoldedNetwork:
         """[batch, samples] for [batch, bands, frames] and noise [batch, frames, hop], with the whole clip in memory."""
         conditions = self.condition(self.conditioner.padded(mel.mT, start=True, end=True))
         signal = torch.unflatten(noise, 2, (-1, self.architecture.group)).flatten(1, 2)
+        if (gains := self.log_gains(mel.mT)) is not None:
+            signal = filtered(signal, gains.noise)
         for flow, wavenet, unmix in self.flows:
             signal = mixed(flow.uncouple(signal, wavenet(flow.passed(signal), conditions)), unmix)
-        return (signal * self.conditioner.log_gain(conditions).exp()).flatten(1)
+        signal = signal * self.conditioner.log_gain(conditions).exp()
+        return (signal if gains is None else filtered(signal, gains.output)).flatten(1)
 
 
 class Synthesis:
@@ -109,6 +133,7 @@ class Synthesis:
         self.network, self.noise = network, noise
         self.flows = [_FlowStream(*parts) for parts in network.flows]
         self.frames, self.conditions = _Queue(), _Queue()
+        self.noise_filter, self.output_filter = (_FilterStream(network.architecture.groups_per_frame) for _ in range(2))
 
     @torch.no_grad()
     def push(self, mel: Tensor, is_last: bool) -> Tensor:
@@ -128,8 +153,10 @@ class Synthesis:
             self.frames.pop(count)
             self.conditions.append(conditions)
             signal = self.noise(conditions.shape[1]).to(frames).expand(len(frames), -1, -1)
+        if (gains := self.network.log_gains(frames)) is not None:
+            signal = self.noise_filter.push(signal, gains.noise, is_last)
         for flow in self.flows:
             signal = flow.push(signal, self.conditions, is_last)
         if signal.shape[1]:
             signal = signal * conditioner.log_gain(self.conditions.pop(signal.shape[1])).exp()
-        return signal.flatten(1)
+        return (signal if gains is None else self.output_filter.push(signal, gains.output, is_last)).flatten(1)

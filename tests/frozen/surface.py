@@ -29,7 +29,7 @@ _OF_EVERY_MODEL = (
 _MEMBERS = {
     "Transformer": f"{_OF_EVERY_MODEL} translate translate_nbest generate score_pairs languages",
     "WaveGlow": f"{_OF_EVERY_MODEL} mel vocode stream sample_rate features",
-    "PostNet": f"{_OF_EVERY_MODEL} mel vocode sample_rate features",
+    "PostNet": f"{_OF_EVERY_MODEL} mel vocode stream sample_rate features",
     "RawNet2": f"{_OF_EVERY_MODEL} embed embed_differentiable verify cluster calibrate threshold sample_rate",
     "BigGAN": f"{_OF_EVERY_MODEL} sample interpolate take_standing_statistics make_extractor class_names"
     " generator_loss discriminator_loss",
@@ -37,6 +37,7 @@ _MEMBERS = {
     "Schedule": "seek observe",
     **dict.fromkeys(("BLEU", "CHRF"), "update signature"),
     "EER": "update threshold",
+    **dict.fromkeys(("STOI", "PESQ"), "update"),
     **dict.fromkeys(
         ["MinDCF", "GaussianEER", "FrechetDistance", "Diversity", "InceptionScore", "MelDistance", "WeightedMean"],
         "update",

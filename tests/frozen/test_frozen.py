@@ -1,5 +1,6 @@
 """What a release has promised. `format_1/` holds run folders as version 0.1.0 wrote them: never write them again."""
 
+import csv
 import json
 import shutil
 from pathlib import Path
@@ -50,7 +51,10 @@ def test_a_run_folder_of_format_1_goes_on(name, tmp_path):
     folder = shutil.copytree(FORMAT_1 / name, tmp_path / "run")
     said = run("fit", "--config", folder / "config.yaml", "--trainer.max_steps", 7).succeeded().err
     assert "Resuming at step 6" in said and "applied: trainer.max_steps: 6 -> 7\n" in said
-    assert (folder / "metrics.csv").read_text().startswith((FORMAT_1 / name / "metrics.csv").read_text())
+    old, new = (
+        list(csv.DictReader((one / "metrics.csv").read_text().splitlines())) for one in (FORMAT_1 / name, folder)
+    )
+    assert all(row.items() <= kept.items() for row, kept in zip(old, new[: len(old)], strict=True))
     steps = [state["step"] for state in load(folder)["optimizer_states"][0]["state"].values() if "step" in state]
     assert set(map(int, steps)) == {7}
 

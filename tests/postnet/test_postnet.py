@@ -1,5 +1,6 @@
 import copy
 import pickle
+import re
 
 import pytest
 import torch
@@ -99,6 +100,16 @@ def test_parakeets_weights_give_its_output(reference, tmp_path, protocol):
     model = PostNet.load_from_checkpoint("new.ckpt") if protocol else PostNet.from_original(path)
     output, expected = model.eval()(case["mel"]), load_file(folder / "parakeet/case.safetensors")
     torch.testing.assert_close({"output": output, "loss": (output - case["mag"]).abs().mean()}, expected)
+
+
+def test_parakeets_first_release_has_plainer_names_for_the_same_weights(reference, tmp_path):
+    path = reference / "parity/postnet/parakeet/weights.safetensors"
+    arrays = {re.sub(r"\.(conv|linear)\b", "", name): x.numpy() for name, x in load_file(path).items()}
+    assert {"pre_proj.weight", "cbhg.fc_forward1.bias", "cbhg.gru_forward1.gru_unit.weight"} < arrays.keys()
+    (tmp_path / "step-70.pdparams").write_bytes(pickle.dumps(arrays, 2))
+    assert "step 70," in run("import", "postnet", "step-70.pdparams", "new.ckpt").succeeded().err
+    expected = PostNet.from_original(path).state_dict()
+    torch.testing.assert_close(PostNet.load_from_checkpoint("new.ckpt").state_dict(), expected)
 
 
 def test_transformer_tts_files_bring_their_weights_and_adams_state(reference, tmp_path):

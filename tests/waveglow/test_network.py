@@ -130,7 +130,7 @@ def test_a_padded_batch_gives_what_its_clips_give_alone(model):
         (lambda model: model.vocode(mels(9), sigma=-1), "sigma"),
         (lambda model: list(model.stream([mels(9), mels(2, 9)])), "Chunk 1"),
         (lambda model: model.mel(np.zeros((500, 2))), "2 channels"),
-        (lambda model: WaveGlow(features={"hop_length": 275}), "hop_length.*group"),
+        (lambda model: WaveGlow(features={"hop_length": 257}), "hop_length.*group"),
         (lambda model: WaveGlow(flows=20), "early_every"),
     ],
 )

@@ -1,0 +1,26 @@
+# A small post-net with a skip path, on LJ Speech or your own recordings: about ten minutes on two cores.
+model:
+  class_path: lightning_models.PostNet
+  init_args:
+    channels: 16
+    bank_size: 4
+    highway_layers: 1
+    gru_layers: 1
+    skip_channels: 256
+    skip_layers: 3
+    optimizer: {name: muon, lr: 0.003, momentum: 0.9, weight_decay: 0.05, no_decay: [bias, norm, output]}
+    schedule: {name: linear, warmup_steps: 30, decay_fraction: 0.8}
+data:
+  class_path: lightning_models.datamodules.PostNetDataModule
+  init_args:
+    dataset: ljspeech
+    segment_frames: 32
+    speed_change: 0.08
+    batch_size: 32
+    val_fraction: 0.05
+    test_fraction: 0.1
+trainer:
+  max_steps: 3200
+  val_check_interval: 1600
+  check_val_every_n_epoch: null
+  gradient_clip_val: 1.0

@@ -1,0 +1,18 @@
+# NVIDIA's WaveGlow at 256 channels for your own recordings at 24 kHz, with mels of the whole band. It needs accelerators.
+model:
+  class_path: lightning_models.WaveGlow
+  init_args:
+    features: {sample_rate: 24000, n_fft: 2048, hop_length: 300, win_length: 1200, fmax: null}
+    channels: 256
+    group: 12
+    optimizer: {name: adam, lr: 0.0001}
+data:
+  class_path: lightning_models.datamodules.WaveGlowDataModule
+  init_args:
+    segment_samples: 18000
+    batch_size: 12
+    num_workers: 2
+trainer:
+  max_steps: 580000
+  val_check_interval: 2000
+  check_val_every_n_epoch: null
