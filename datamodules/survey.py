@@ -33,18 +33,18 @@ def stamp(root: Path, names: Sequence[str]) -> str:
     return hashlib.sha256(os.fsencode("\0".join([prefix, *names])) + np.array(facts).tobytes()).hexdigest()
 
 
+def write_rows(folder: Path, rows: Iterable[np.ndarray]) -> None:
+    """Stream the bytes of `rows` into a cache entry, with their checksum."""
+    checksum = hashlib.sha256()
+    with (folder / ROWS).open("wb") as stream:
+        for row in rows:
+            stream.write(contents := row.tobytes())
+            checksum.update(contents)
+    (folder / CHECKSUM).write_text(checksum.hexdigest())
+
+
 def cached_rows(cache: Path, key: Sequence[object], rows: Callable[[], Iterable[np.ndarray]]) -> Path:
-    """A cache entry that holds the bytes of `rows`, which are streamed into it, and their checksum."""
-
-    def build(folder: Path) -> None:
-        checksum = hashlib.sha256()
-        with (folder / ROWS).open("wb") as stream:
-            for row in rows():
-                stream.write(contents := row.tobytes())
-                checksum.update(contents)
-        (folder / CHECKSUM).write_text(checksum.hexdigest())
-
-    return cached_folder(cache / digest(ROWS, *key), build)
+    return cached_folder(cache / digest(ROWS, *key), lambda folder: write_rows(folder, rows()))
 
 
 def survey_to_cache(

@@ -1,20 +1,21 @@
 """BigGAN's LightningDataModule."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 
 from lightning_models.biggan import BigGAN
 from lightning_models.biggan.batch import Draws
 from lightning_models.datamodules.base import AnyPath, BaseDataModule, absolute
-from lightning_models.datamodules.biggan import folders, packed, prediction
+from lightning_models.datamodules.biggan import archives, folders, packed, prediction
 from lightning_models.datamodules.biggan.batches import DrawBatches, TrainingBatches, labels_like
-from lightning_models.datamodules.biggan.decoding import IMAGE_SUFFIXES
+from lightning_models.datamodules.biggan.decoding import IMAGE_SUFFIXES, Resize, Square
 from lightning_models.datamodules.biggan.sets import ImageSet
+from lightning_models.datamodules.biggan.targets import TargetBatches
 from lightning_models.datamodules.loader import ResumableLoader
 from lightning_models.errors import InputError
 from lightning_models.reporting import say
@@ -23,14 +24,15 @@ from lightning_models.storage.download import download_and_unpack
 from lightning_models.storage.listing import SPLIT_KINDS
 
 _SIDE_WITHOUT_MODEL = 32
+_NOTABLE_LOSS = 0.02
 
 
 class BigGANDataModule(BaseDataModule):
-    """Images, cut square and resized once into a cache, and the lists of images to generate.
+    """Images, made square and resized once into a cache, and the lists of images to generate.
 
     Args:
-        data_dir: A folder for each class, one flat folder, CIFAR-10's binary files, or the original's HDF5 file.
-            In a folder, `train`, `val` and `test` are the splits.
+        data_dir: A folder for each class, one flat folder, a zip or tar of either, CIFAR-10's binary files, or the
+            original's HDF5 file. In a folder or an archive, `train`, `val` and `test` are the splits.
         train_path: The training set, in any of those forms.
         val_path: The images that validation compares with. With none here or in `data_dir`, the training set.
         test_path: The images that `test` compares with, likewise.
@@ -38,10 +40,12 @@ class BigGANDataModule(BaseDataModule):
         download: Download CIFAR-10 (170 MB) into `data_dir`, or else into the cache.
         download_url: Where that archive is.
         resolution: The side of an image, for use without a BigGAN. Null means the model's, or else 32.
+        resize: How an image becomes square: `crop` keeps its centre, `pad` adds white, and `stretch` distorts it.
         flips: Mirror half of the training images.
         crop_padding: Crop each training image at random, after mirroring this many pixels out on every side.
         val_samples: How many images a validation generates. Scores compare only at equal numbers.
         test_samples: How many `test` generates.
+        task: What `predict` does: `sample` draws images, and `project` finds the latents of those under `--input`.
         samples_per_class: How many `predict` draws of each class, when no `--input` lists the classes.
         batch_size: The real images in one of the discriminator's batches, on one device.
         cache_dir: Where prepared data is kept. Null means `LIGHTNING_MODELS_CACHE` or the user's cache.
@@ -61,10 +65,12 @@ class BigGANDataModule(BaseDataModule):
         download: bool = False,
         download_url: str = packed.CIFAR_URL,
         resolution: int | None = None,
+        resize: Resize = "crop",
         flips: bool = False,
         crop_padding: int = 0,
         val_samples: int = 2000,
         test_samples: int = 50_000,
+        task: Literal["sample", "project"] = "sample",
         samples_per_class: int = 10,
         batch_size: int = 64,
         cache_dir: str | Path | None = None,
@@ -79,12 +85,17 @@ class BigGANDataModule(BaseDataModule):
         check_range(self, "val_samples", "test_samples", low=2, below=prediction.MAX_IMAGES)
         check_range(self, "samples_per_class", "resolution", low=1)
         check_range(self, "crop_padding", low=0, below=512)
+        self.resize, self.task = resize, task
+        for name, value, choices in (("resize", resize, get_args(Resize)), ("task", task, ("sample", "project"))):
+            if value not in choices:
+                raise InputError(f"{name} cannot be {value!r}. {suggest(str(value), choices)}")
         if dataset not in (None, "digits", "cifar10"):
             raise InputError(f"dataset cannot be {dataset!r}. {suggest(str(dataset), ['digits', 'cifar10'])}")
         if download and dataset != "cifar10":
             raise InputError("download needs a public data set to fetch. Set --data.dataset cifar10.")
         self._sets: dict[str, ImageSet] = {}
         self._requested: np.ndarray | None = None
+        self._targets: TargetBatches | None = None
 
     @property
     def _model(self) -> BigGAN | None:
@@ -97,6 +108,14 @@ class BigGANDataModule(BaseDataModule):
         if self.resolution not in (None, side):
             raise InputError(f"data.resolution is {self.resolution}, but the model's is {side}. Set only the model's.")
         return side
+
+    @property
+    def _square(self) -> Square:
+        return Square(self._side, self.resize)
+
+    @property
+    def _known_classes(self) -> list[str]:
+        return self._model.class_names if self._model and self._model.assets else []
 
     @property
     def batch_budget(self) -> tuple[int, str]:
@@ -137,6 +156,12 @@ class BigGANDataModule(BaseDataModule):
         self.fingerprint = images.digest()
         classes = "1 class" if len(images.names) == 1 else f"{len(images.names):,} classes"
         say(f"Training on {len(images):,} images of {classes}, at {images.side} px.")
+        if self.resize == "crop" and images.lost is not None and (lost := images.lost()).max() > _NOTABLE_LOSS:
+            cut = lost[lost > 0]
+            say(
+                f"{len(cut):,} images are cut to their central squares, and lose {cut.mean():.0%} of their area on "
+                f"average, {cut.max():.0%} at most. To keep them whole, set --data.resize to pad or stretch."
+            )
 
     def _open_training(self, wanted: str) -> ImageSet:
         if (images := self._open("train")) is not None:
@@ -144,7 +169,7 @@ class BigGANDataModule(BaseDataModule):
         if self.data_dir is not None:
             raise InputError(
                 f"There are no {wanted} images in {self.data_dir}. We read {', '.join(IMAGE_SUFFIXES)}, "
-                "CIFAR-10's binary files and HDF5; unpack an archive first. Or give --data.train_path."
+                "zips and tars of those, CIFAR-10's binary files and HDF5. Or give --data.train_path."
             )
         fetch = " To fetch CIFAR-10, add --data.download true." if self.dataset == "cifar10" else ""
         raise InputError(f"There is no {wanted} data. Give --data.data_dir.{fetch}")
@@ -159,6 +184,8 @@ class BigGANDataModule(BaseDataModule):
                 raise InputError(f"There are no {SPLIT_KINDS[split]} images in {place}. Add some, or check the path.")
         elif self.data_dir is None:
             images = packed.read_digits(side, cache) if (split, self.dataset) == ("train", "digits") else None
+        elif archives.is_archive(self.data_dir):
+            images = archives.read_archive(self.data_dir, split, self._square, cache, self._known_classes)
         elif split == "train":
             images = self._read(self.data_dir, split)
         else:
@@ -170,16 +197,19 @@ class BigGANDataModule(BaseDataModule):
         side, cache = self._side, self.cache_dir / "pictures"
         if not place.exists():
             raise InputError(f"{place} does not exist. Check the path.")
+        if archives.is_archive(place):
+            return archives.read_archive(place, split, self._square, cache, self._known_classes, or_all=True)
         if files := [place] if place.suffix.lower() == ".bin" and place.is_file() else packed.cifar_files(place, split):
             return packed.read_cifar(files, side, cache)
         entries = [path for path in place.glob("[!.]*") if path.is_file()] if place.is_dir() else [place]
         if len(files := sorted(path for path in entries if path.suffix.lower() in packed.HDF5_SUFFIXES)) > 1:
             raise InputError(f"{place} has both {files[0].name} and {files[1].name}. Give the path of one.")
         if files:
-            return packed.read_hdf5(files[0], side, cache)
+            return packed.read_hdf5(files[0], self._square, cache)
         others = [path for name in SPLIT_KINDS if name != split and (path := self._place(name)) is not None]
         run = [Path(self.trainer.default_root_dir)] if self.trainer else []
-        return folders.read_folder(place, side, cache, [*others, *run, self.cache_dir]) if place.is_dir() else None
+        skipped = [*others, *run, self.cache_dir]
+        return folders.read_folder(place, self._square, cache, skipped, self._known_classes) if place.is_dir() else None
 
     def class_names(self) -> tuple[list[str], bool] | None:
         images = self._sets.get("train")
@@ -213,10 +243,16 @@ class BigGANDataModule(BaseDataModule):
     def test_dataloader(self) -> ResumableLoader[Draws]:
         return self._draws("test", self.test_samples)
 
-    def predict_dataloader(self) -> ResumableLoader[Draws]:
+    def predict_dataloader(self) -> ResumableLoader[Any]:
         if self._model is None or self.predict_output == "-":
             raise InputError("Images need a BigGAN, and go to files. Give --output a folder or an .npz file.")
         names = self._model.class_names
+        if self.task == "project":
+            if self.predict_input in (None, "-"):
+                raise InputError("There is nothing to project. Give --input an image or a folder of them.")
+            output = None if self.predict_output is None else absolute(self.predict_output)
+            self._targets = TargetBatches(absolute(str(self.predict_input)), self._square, names, output)
+            return self.loader(self._targets)
         if self.predict_input is not None:
             source = self.predict_input
             self._requested = prediction.read_labels("-" if source == "-" else absolute(source), names)
@@ -229,7 +265,12 @@ class BigGANDataModule(BaseDataModule):
         return self.loader(DrawBatches(self._requested))
 
     @contextmanager
-    def prediction_writer(self, output: AnyPath) -> Iterator[prediction.Write]:
+    def prediction_writer(self, output: AnyPath) -> Iterator[Callable[[Any], object]]:
+        if self.task == "project" and self._targets is not None:
+            with self._targets.writer(absolute(output)) as write_latents:
+                yield write_latents
+            say(f"Wrote the latents and reconstructions of {len(self._targets.files):,} images to {output}.")
+            return
         assert self._model is not None and self._requested is not None
         with prediction.image_writer(absolute(output), self._requested, self._model.class_names, self._side) as write:
             yield write

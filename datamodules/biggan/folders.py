@@ -1,47 +1,43 @@
 """Images in a folder for each class, or in one flat folder."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from lightning_models.biggan.sampling import clean_name
-from lightning_models.datamodules.biggan.decoding import IMAGE_SUFFIXES, read_image
+from lightning_models.datamodules.biggan.archives import ARCHIVE_SUFFIXES
+from lightning_models.datamodules.biggan.classes import LABELS_FILE, classes_of
+from lightning_models.datamodules.biggan.decoding import IMAGE_SUFFIXES, Square, lost_share, read_image
 from lightning_models.datamodules.biggan.sets import ImageSet
-from lightning_models.datamodules.survey import survey_to_cache
+from lightning_models.datamodules.survey import survey, survey_to_cache
 from lightning_models.errors import InputError
 from lightning_models.storage.listing import SPLIT_NAMES, find_files, find_named, subfolders
 
-_FLAT_CLASS = "pictures"
-
 
 def find_split(data_dir: Path, split: str) -> Path | None:
-    """The folder that is named for `split`. One that holds images itself, beside `car` and `ship`, is a class."""
+    """The folder or archive that is named for `split`. A folder of images beside `car` and `ship` is a class."""
     found, of_splits = find_named(data_dir, SPLIT_NAMES[split]), {x for names in SPLIT_NAMES.values() for x in names}
     if found is None or not found.is_dir():
-        return None
+        return find_named(data_dir, [name + suffix for name in SPLIT_NAMES[split] for suffix in ARCHIVE_SUFFIXES])
     is_among_classes = any(path.name.lower() not in of_splits for path in subfolders(data_dir))
     return None if is_among_classes and not subfolders(found) else found
 
 
-def read_folder(folder: Path, side: int, cache: Path, skip: Collection[Path]) -> ImageSet | None:
+def read_folder(
+    folder: Path, square: Square, cache: Path, skip: Collection[Path], known: Sequence[str]
+) -> ImageSet | None:
     """None if there are no images."""
     files = find_files(folder, IMAGE_SUFFIXES, skip=skip)
     if not files:
         return None
-    owners = [name.partition("/")[0] if "/" in name else "" for name in files]
-    if "" in owners and any(owners):
-        raise InputError(
-            f"{folder / files[owners.index('')]} is in no class's folder, though other images are. "
-            "Move it into one, or move all into one folder to have a single class."
-        )
-    used, spared = set(owners), {above for path in skip for above in (path.resolve(), *path.resolve().parents)}
-    for path in subfolders(folder) if any(owners) else ():
+    listing = (folder / LABELS_FILE).read_bytes() if (folder / LABELS_FILE).is_file() else None
+    labels, names, named = classes_of(folder, files, listing, known)
+    used = {name.partition("/")[0] for name in files if "/" in name}
+    spared = {above for path in skip for above in (path.resolve(), *path.resolve().parents)}
+    for path in subfolders(folder) if used and listing is None else ():
         if path.name not in used and path.resolve() not in spared:
             raise InputError(f"The class {path} has no images ({', '.join(IMAGE_SUFFIXES)}). Add some, or remove it.")
-    names = sorted({clean_name(owner) or _FLAT_CLASS for owner in used})
-    numbers = {name: number for number, name in enumerate(names)}
-    labels = np.array([numbers[clean_name(owner) or _FLAT_CLASS] for owner in owners], np.int32)
-    entries = survey_to_cache(folder, files, partial(read_image, side=side), np.uint8, cache, side)
-    return ImageSet(folder, side, entries, labels, names)
+    entries = survey_to_cache(folder, files, lambda path: read_image(path, *square), np.uint8, cache, *square)
+    lost = partial(survey, folder, files, lost_share, np.float32, cache, "lost")
+    return ImageSet(folder, square.side, entries, labels, names, named, lost=lost)

@@ -9,7 +9,8 @@ import numpy as np
 from PIL import Image
 
 from lightning_models.biggan.sampling import read_class_names
-from lightning_models.datamodules.biggan.decoding import squared
+from lightning_models.datamodules.biggan.classes import MAX_CLASSES
+from lightning_models.datamodules.biggan.decoding import Square, squared
 from lightning_models.datamodules.biggan.sets import ImageSet
 from lightning_models.datamodules.survey import cached_rows, stamp
 from lightning_models.errors import InputError
@@ -21,24 +22,24 @@ CIFAR_URL = "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz"
 CIFAR_MD5 = "c32a1d4ab5d03f1284b67883e8d87530"
 CIFAR_FOLDER = "cifar-10-batches-bin"
 HDF5_SUFFIXES = (".hdf5", ".h5")
-MAX_CLASSES = 100_000
 _CIFAR_CLASSES = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
 _CIFAR_RECORD = np.dtype([("label", np.uint8), ("planes", np.uint8, (3, 32, 32))])
 _DIGITS = Path(__file__).with_name("digits.npz")
 _BLOCK = 500
 
 
-def _cached(path: Path, planes: Any, side: int, cache: Path) -> Path:
+def _cached(path: Path, planes: Any, square: Square, cache: Path) -> Path:
     """`planes` is like an array of [count, 3, height, width] bytes, and is read in blocks."""
+    side = square.side
 
     def rows() -> Iterator[np.ndarray]:
         with progress_bar(f"Reading {path.name}", len(planes), "images") as bar:
             for start in range(0, len(planes), _BLOCK):
                 for image in planes[start : start + _BLOCK].transpose(0, 2, 3, 1):
-                    yield image if image.shape[:2] == (side, side) else squared(Image.fromarray(image), side)
+                    yield image if image.shape[:2] == (side, side) else squared(Image.fromarray(image), *square)
                     bar.update()
 
-    return cached_rows(cache, [stamp(path.parent, [path.name]), side], rows)
+    return cached_rows(cache, [stamp(path.parent, [path.name]), *square], rows)
 
 
 def cifar_files(folder: Path, split: str) -> list[Path]:
@@ -64,11 +65,11 @@ def read_cifar(files: list[Path], side: int, cache: Path) -> ImageSet:
                 f"{path}, record {strays[0] + 1:,}: the label is {labels[-1][strays[0]]}, but there are {len(names)} "
                 "classes. Download it again, or name all classes in batches.meta.txt."
             )
-        entries.append(_cached(path, records["planes"], side, cache))
+        entries.append(_cached(path, records["planes"], Square(side), cache))
     return ImageSet(files[0].parent, side, entries, np.concatenate(labels), names)
 
 
-def read_hdf5(path: Path, side: int, cache: Path) -> ImageSet:
+def read_hdf5(path: Path, square: Square, cache: Path) -> ImageSet:
     h5py = require("h5py", "hdf5", path)
     try:
         with h5py.File(path, "r") as file:
@@ -79,7 +80,7 @@ def read_hdf5(path: Path, side: int, cache: Path) -> ImageSet:
             labels = labels[:]
             if not 0 <= labels.min() <= labels.max() < MAX_CLASSES:
                 raise InputError(f"{path} has labels outside 0 to {MAX_CLASSES - 1:,}. Number the classes from 0.")
-            entry = _cached(path, planes, side, cache)
+            entry, sides = _cached(path, planes, square, cache), planes.shape[2:]
     except (OSError, KeyError, AttributeError) as error:
         if getattr(error, "errno", None):  # The disk's trouble, and not the file's.
             raise
@@ -88,7 +89,8 @@ def read_hdf5(path: Path, side: int, cache: Path) -> ImageSet:
             "Write it again, or give the folder of images."
         ) from None
     names = [str(number) for number in range(labels.max() + 1)]
-    return ImageSet(path, side, [entry], labels.astype(np.int32), names, named=False)
+    lost = partial(np.full, len(labels), 1 - min(sides) / max(sides))
+    return ImageSet(path, square.side, [entry], labels.astype(np.int32), names, named=False, lost=lost)
 
 
 def _enlarged(digits: Iterable[np.ndarray], side: int) -> Iterator[np.ndarray]:

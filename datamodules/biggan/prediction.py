@@ -20,7 +20,8 @@ from lightning_models.storage.text import decode_lines, read_lines
 
 Write = Callable[[np.ndarray], object]
 MAX_IMAGES = 10_000_000
-_INDEX, _SHEET, _AUTHOR = "index.json", "sheet.png", "lightning-models"
+SHEET, LATENTS = "sheet.png", "latents.npz"
+_INDEX, _AUTHOR = "index.json", "lightning-models"
 
 
 def read_labels(source: str | Path, names: Sequence[str]) -> np.ndarray:
@@ -43,7 +44,7 @@ def _file_name(number: int) -> str:
     return f"{number:06d}.png"
 
 
-def _is_archive(output: Path) -> bool:
+def is_npz(output: Path) -> bool:
     return output.suffix.lower() == ".npz" and not output.is_dir()
 
 
@@ -58,19 +59,19 @@ def _earlier_count(output: Path) -> int:
 
 def check_output(output: Path, count: int) -> None:
     """Nothing is replaced but our own earlier results."""
-    if _is_archive(output):
+    if is_npz(output):
         return
     if output.is_file() or (output.suffix.lower() in (".png", ".jpg", ".jpeg", ".npy") and not output.is_dir()):
         raise InputError(f"--output {output} must be a folder, or a file that ends in .npz.")
     earlier = _earlier_count(output)
-    for name in [*map(_file_name, range(earlier, count)), *(() if earlier else (_INDEX, _SHEET))]:
+    for name in [*map(_file_name, range(earlier, count)), *(() if earlier else (_INDEX, SHEET, LATENTS))]:
         if (output / name).exists():
             raise InputError(
                 f"--output {output} would overwrite {output / name}, which is not an earlier result. Give another path."
             )
 
 
-def _save(path: Path, pixels: np.ndarray) -> None:
+def save_png(path: Path, pixels: np.ndarray) -> None:
     with atomic_write(path) as stream:
         Image.fromarray(pixels).save(stream, "PNG")
 
@@ -81,7 +82,7 @@ def _folder_writer(output: Path, labels: np.ndarray, names: Sequence[str]) -> It
     numbers, rows = itertools.count(), defaultdict[int, list[np.ndarray]](list)
 
     def start() -> None:
-        for name in [*map(_file_name, range(_earlier_count(output))), _SHEET]:
+        for name in [*map(_file_name, range(_earlier_count(output))), SHEET, LATENTS]:
             (output / name).unlink(missing_ok=True)
         images = {_file_name(number): names[label] for number, label in enumerate(labels)}
         write_text(output / _INDEX, json.dumps({"written_by": _AUTHOR, "pictures": images}, indent=1) + "\n")
@@ -90,12 +91,12 @@ def _folder_writer(output: Path, labels: np.ndarray, names: Sequence[str]) -> It
         for image, number in zip(images, numbers, strict=False):
             if number == 0:
                 start()
-            _save(output / _file_name(number), image.transpose(1, 2, 0))
+            save_png(output / _file_name(number), image.transpose(1, 2, 0))
             if (labels[number] in rows or len(rows) < MAX_ROWS) and len(row := rows[labels[number]]) < COLUMNS:
                 row.append(image.copy())
 
     yield write
-    _save(output / _SHEET, sheet(list(rows.values()), [names[label] for label in rows]))
+    save_png(output / SHEET, sheet(list(rows.values()), [names[label] for label in rows]))
 
 
 @contextmanager
@@ -114,6 +115,6 @@ def _archive_writer(output: Path, labels: np.ndarray, names: Sequence[str], side
 @contextmanager
 def image_writer(output: Path, labels: np.ndarray, names: Sequence[str], side: int) -> Iterator[Write]:
     check_output(output, len(labels))
-    is_archive = _is_archive(output)
+    is_archive = is_npz(output)
     with _archive_writer(output, labels, names, side) if is_archive else _folder_writer(output, labels, names) as write:
         yield write

@@ -1,6 +1,6 @@
 """A split's images, memory-mapped from the cache."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,22 +24,28 @@ class ImageSet:
     named: bool = True
     """Whether the names are more than numbers that we gave."""
     kind: str = "training"
+    rows: np.ndarray | None = None
+    """Each image's place in the entries, if they hold others too, or have another order."""
+    lost: Callable[[], np.ndarray] | None = None
+    """Gives how much of each image lies outside its central square."""
     _maps: list[np.ndarray] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_maps": []}  # Pickling a map would copy all that is in it.
+        return vars(self) | {"_maps": [], "lost": None}  # Pickling a map would copy all that is in it.
 
     def digest(self) -> str:
-        return digest(self.side, [(entry / CHECKSUM).read_text() for entry in self.entries], self.labels.tolist())
+        checksums = [(entry / CHECKSUM).read_text() for entry in self.entries]
+        return digest(self.side, checksums, self.labels.tolist(), *([] if self.rows is None else [self.rows.tolist()]))
 
     def read(self, numbers: np.ndarray) -> np.ndarray:
         """[count, side, side, 3] bytes."""
         if not self._maps:
             shape = -1, self.side, self.side, 3
             self._maps = [np.asarray(np.memmap(entry / ROWS, np.uint8, "r")).reshape(shape) for entry in self.entries]
+        numbers = numbers if self.rows is None else self.rows[numbers]
         ends = np.cumsum([len(part) for part in self._maps])
         parts = np.searchsorted(ends, numbers, side="right")
         return np.stack([self._maps[part][n - ends[part]] for n, part in zip(numbers, parts, strict=True)])

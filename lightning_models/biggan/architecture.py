@@ -60,6 +60,7 @@ class Architecture:
     g_spectral_norm: bool = True
     norm_eps: float = 1e-5
     spectral_eps: float = 1e-6
+    g_output_norm: bool = True
 
     def __post_init__(self) -> None:
         check_choices(self)

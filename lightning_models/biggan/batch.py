@@ -61,6 +61,24 @@ class Draws(NamedTuple):
     """For each, how many of its class come before it."""
 
 
+class Targets(NamedTuple):
+    """What our datamodule gives for projection."""
+
+    pixels: Tensor
+    """[count, 3, side, side] bytes."""
+    labels: np.ndarray
+    """Negative where the class is to be found."""
+
+
+class Projected(NamedTuple):
+    """The result for `Targets`."""
+
+    pixels: np.ndarray
+    z: np.ndarray
+    labels: np.ndarray
+    error: np.ndarray
+
+
 class Reference(Protocol):
     """Real images to compare generated ones with."""
 

@@ -95,7 +95,7 @@ class Generator(nn.Module):
                 self.blocks.append(Block(stage.inputs, stage.outputs, eps, norm, sizes.g_activation))
             if has_attention(stage, sizes.g_attention):
                 self.blocks.append(Attention(stage.outputs, eps))
-        self.output_norm = OutputNorm(stages[-1].outputs)
+        self.output_norm = OutputNorm(stages[-1].outputs) if sizes.g_output_norm else nn.Identity()
         self.output = Convolution(stages[-1].outputs, 3, 3, eps)
         initialise(self, init)
 

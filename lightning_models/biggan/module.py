@@ -2,6 +2,7 @@
 
 import copy
 import os
+import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -16,15 +17,16 @@ from torch import Tensor, nn
 from lightning_models.biggan import checkpoint_import, sampling
 from lightning_models.biggan.architecture import Activation, Architecture, Conditioning, Initialisation
 from lightning_models.biggan.augment import Augmentation
-from lightning_models.biggan.batch import Draws, ImageData, Images, collate
+from lightning_models.biggan.batch import Draws, ImageData, Images, Projected, Targets, collate
 from lightning_models.biggan.discriminator import Discriminator
 from lightning_models.biggan.evaluation import Features, score_name, shipped_extractor
 from lightning_models.biggan.extractors import Extractor
 from lightning_models.biggan.generator import Generator
+from lightning_models.biggan.inference import BigGANInference
 from lightning_models.biggan.iteration import Iteration, IterationSettings, LabelPrior
 from lightning_models.biggan.layers import INITIALISERS, initialise
 from lightning_models.biggan.losses import LECAM_DECAY, add_orthogonal_gradients, hinges
-from lightning_models.biggan.sampling import Classes, Label, Labels, class_assets
+from lightning_models.biggan.sampling import class_assets
 from lightning_models.biggan.sheets import progress_sheets
 from lightning_models.biggan.spectral import ClassTable, Spectral
 from lightning_models.distributed import all_ranks_together, average_over_ranks_, rank_and_count
@@ -36,7 +38,7 @@ from lightning_models.metrics import Diversity, FrechetDistance, InceptionScore
 from lightning_models.optim import OptimizerSettings, ScheduleSettings
 from lightning_models.randomness import seeded_cpu
 from lightning_models.reporting import warn
-from lightning_models.settings import check_range, suggest, with_changes
+from lightning_models.settings import check_range, fields_among, suggest, with_changes
 from lightning_models.storage.cache import default_cache_dir
 from lightning_models.storage.onnx_graphs import Graph, write_onnx
 from lightning_models.storage.remote import Location
@@ -46,17 +48,14 @@ from lightning_models.training.fine_tuning import RowNames
 from lightning_models.training.importing import continuation
 from lightning_models.training.module import Mode
 from lightning_models.training.network_module import Assets
-from lightning_models.training.persistent import PersistentModule
 from lightning_models.training.stock_tools import refuse_one_optimizer_tools
 
 _OPTIMIZER = OptimizerSettings(name="adam", lr=1e-4, betas=(0.0, 0.999), eps=1e-6)
 _SCHEDULE = ScheduleSettings()
 _COLLAPSED = 0.25
-_STANDING_BATCH = 64
-_Noise = Tensor | np.ndarray
 
 
-class BigGAN(PersistentModule[Architecture]):
+class BigGAN(BigGANInference):
     """Class-conditional images, after Brock et al. (2019). One Trainer step is one update of the generator (G).
 
     Args:
@@ -76,6 +75,7 @@ class BigGAN(PersistentModule[Architecture]):
         d_activation: D's activation.
         d_wide: Whether D's blocks widen in their first convolution, and not in their second.
         g_spectral_norm: Whether G's weights are normalised, as D's always are.
+        g_output_norm: Whether G has a batch norm before its last convolution. The Ascend port's has none.
         norm_eps: The constant added to a batch norm's variance.
         spectral_eps: The floor of the norms in the power iteration.
         init: How the weights start. `normal` has a standard deviation of 0.02.
@@ -101,6 +101,7 @@ class BigGAN(PersistentModule[Architecture]):
         truncation: For `predict` and scoring, cut z at this many standard deviations. Less gives cleaner, more
             alike images.
         sampling_seed: The seed of the images that `predict` and scoring draw.
+        projection_steps: The steps in which `predict` finds each latent, with `data.task: project`.
         previews: How many classes each evaluation's sheets show. With 0, no sheets are drawn.
         monitor: The validation score that picks `best.ckpt` and stops training. Null means the Fréchet distance.
         monitor_mode: Whether less or more of it is better. It is needed only for a score of your own.
@@ -117,7 +118,6 @@ class BigGAN(PersistentModule[Architecture]):
     needs_input = False
     generator: Generator
     discriminator: Discriminator
-    averaged: Generator
     lecam_anchors: Tensor
 
     def __init__(
@@ -139,6 +139,7 @@ class BigGAN(PersistentModule[Architecture]):
         d_activation: Activation = "relu",
         d_wide: bool = True,
         g_spectral_norm: bool = True,
+        g_output_norm: bool = True,
         norm_eps: float = Architecture.norm_eps,
         spectral_eps: float = Architecture.spectral_eps,
         init: Initialisation = "orthogonal",
@@ -163,31 +164,15 @@ class BigGAN(PersistentModule[Architecture]):
         extractor_weights: str | Path | None = None,
         truncation: float | None = None,
         sampling_seed: int = 0,
+        projection_steps: int = 300,
         previews: int = 50,
         monitor: str | None = None,
         monitor_mode: Mode | None = None,
         init_from: str | Path | None = None,
         freeze: Sequence[str] = (),
     ) -> None:
-        architecture = Architecture(
-            resolution=resolution,
-            deep=deep,
-            g_channels=g_channels,
-            d_channels=d_channels,
-            g_depth=g_depth,
-            d_depth=d_depth,
-            z_size=z_size,
-            embedding_size=embedding_size,
-            conditioning=conditioning,
-            g_attention=None if g_attention is None else tuple(g_attention),
-            d_attention=None if d_attention is None else tuple(d_attention),
-            g_activation=g_activation,
-            d_activation=d_activation,
-            d_wide=d_wide,
-            g_spectral_norm=g_spectral_norm,
-            norm_eps=norm_eps,
-            spectral_eps=spectral_eps,
-        )
+        g_attention, d_attention = (None if sizes is None else tuple(sizes) for sizes in (g_attention, d_attention))
+        architecture = Architecture(**fields_among(Architecture, locals()))
         modes: dict[str, Mode] = {"fid": "min", "diversity": "max"}
         modes |= {} if extractor == "pixels" else {"inception_score": "max"}
         self.score_modes = {
@@ -218,9 +203,9 @@ class BigGAN(PersistentModule[Architecture]):
         self.lecam, self.lecam_start, self.ema_decay, self.ema_start = lecam, lecam_start, ema_decay, ema_start
         self.standing_batches, self.previews = standing_batches, previews
         self.extractor, self.extractor_weights = extractor, extractor_weights
-        self.truncation, self.sampling_seed = truncation, sampling_seed
+        self.truncation, self.sampling_seed, self.projection_steps = truncation, sampling_seed, projection_steps
         check_range(self, "d_lr", "gradient_clip_val", "g_orthogonal", "d_orthogonal", "lecam", "truncation", low=0)
-        check_range(self, "lecam_start", "ema_start", "standing_batches", "previews", low=0)
+        check_range(self, "lecam_start", "ema_start", "standing_batches", "projection_steps", "previews", low=0)
         check_range(self, "ema_decay", low=0, below=1)
         if init not in INITIALISERS:
             raise InputError(f"init cannot be {init!r}. {suggest(init, INITIALISERS)}")
@@ -254,7 +239,7 @@ class BigGAN(PersistentModule[Architecture]):
     def _create_network(self, assets: Assets, fresh: bool) -> None:
         self.generator = Generator(self.architecture, len(assets["classes"]), init=None)
         self.discriminator = Discriminator(self.architecture, len(assets["classes"]), init=None)
-        self.averaged = copy.deepcopy(self.generator).requires_grad_(False)
+        self.averaged = copy.deepcopy(self.generator).requires_grad_(False).eval()
         self.register_buffer("lecam_anchors", torch.zeros(2))
         if fresh:  # Orthogonal weights are slow to draw.
             initialise(self.generator, self.init)
@@ -270,12 +255,6 @@ class BigGAN(PersistentModule[Architecture]):
         """In 16 bits, a slow average would stand still."""
         is_training = self.attached_trainer is not None and self.trainer.state.fn == "fit"
         return [self.averaged, self.lecam_anchors] if is_training and not self.trainer.state.stopped else []
-
-    @property
-    def class_names(self) -> list[str]:
-        self.require_network()
-        assert self.assets is not None
-        return list(self.assets["classes"])
 
     @property
     def collate_fn(self) -> Callable[[Sequence[Any]], Images]:
@@ -299,6 +278,10 @@ class BigGAN(PersistentModule[Architecture]):
 
     def configure_optimizers(self) -> Any:
         return [self.optimizer_for("generator."), self.optimizer_for("discriminator.", self.d_lr)]
+
+    def on_fit_start(self) -> None:
+        """Lightning warns of modules in eval mode. That stays for any number but the averaged generator's."""
+        warnings.filterwarnings("ignore", rf"Found {len(list(self.averaged.modules()))} module\(s\) in eval mode")
 
     def on_train_start(self) -> None:
         for norm in self.generator.batch_norms():
@@ -465,61 +448,15 @@ class BigGAN(PersistentModule[Architecture]):
             sheets = progress_sheets(self._generate, self.class_names, self.architecture.latent_size, self.previews)
             results.samples.images = {name: pixels.copy for name, pixels in sheets.items()}
 
-    def predict_step(self, batch: Draws | Images, batch_idx: int, dataloader_idx: int = 0) -> np.ndarray:
-        """An image for each label, as [count, 3, side, side] bytes."""
+    def predict_step(
+        self, batch: Draws | Images | Targets, batch_idx: int, dataloader_idx: int = 0
+    ) -> np.ndarray | Projected:
+        """An image for each label, as [count, 3, side, side] bytes; or the projection of `Targets`."""
+        if isinstance(batch, Targets):
+            found = self._project(batch.pixels / 127.5 - 1, batch.labels, self.projection_steps, self.sampling_seed)
+            pixels = sampling.as_bytes(self._generate(found.z, found.labels))
+            return Projected(*(part.cpu().contiguous().numpy() for part in (pixels, *found)))
         labels, variants = (
             (batch.labels, batch.variants) if isinstance(batch, Draws) else (batch[1].cpu().numpy(), None)
         )
         return self._draw(labels, variants, self.sampling_seed).cpu().contiguous().numpy()
-
-    def _generate(self, z: Tensor, labels: Tensor) -> Tensor:
-        with self.inference():
-            return sampling.generate(self.averaged, z, labels)
-
-    def sample(
-        self, labels: Labels, *, z: _Noise | None = None, truncation: float | None = None, seed: int | None = None
-    ) -> Tensor:
-        """An image of the averaged generator for each label, as [count, 3, side, side] in [-1, 1].
-
-        Args:
-            labels: Classes, by name or number.
-            z: The latents, in place of drawing them: a row for each label, or one for all.
-            truncation: Draw z from within this many standard deviations. Less gives cleaner, more alike images.
-            seed: With it, the n-th image of a class is always the same. Without, each call gives new ones.
-        """
-        numbers = Classes(self.class_names).numbers(labels)
-        return self._generate(
-            sampling.given_or_drawn(z, numbers, self.architecture.latent_size, truncation, seed),
-            torch.from_numpy(numbers),
-        )
-
-    def interpolate(
-        self,
-        start: Label,
-        end: Label,
-        steps: int = 10,
-        *,
-        z: _Noise | None = None,
-        truncation: float | None = None,
-        seed: int | None = None,
-    ) -> Tensor:
-        """`steps` images along the straight line between the two of `sample([start, end], ...)`.
-
-        The same class twice moves z alone, and one row of `z` moves the class alone.
-        """
-        if steps < 2:
-            raise InputError(f"steps counts both ends, so it must be at least 2, but it is {steps}.")
-        numbers = Classes(self.class_names).numbers([start, end])
-        ends = sampling.given_or_drawn(z, numbers, self.architecture.latent_size, truncation, seed).float().cpu()
-        return self._generate(*sampling.between(ends, numbers, len(self.class_names), steps))
-
-    def take_standing_statistics(self, batches: int = 16) -> None:
-        """Give the averaged generator the batch-norm statistics of its own images, in place of averaged ones."""
-        if batches < 1:
-            raise InputError(f"Standing statistics need at least one batch, not {batches}.")
-        count, size = self.iteration_settings.g_batch_size or _STANDING_BATCH, self.architecture.latent_size
-        random = torch.Generator().manual_seed(0)
-        z = torch.randn(batches, count, size, generator=random).to(self.averaged.output.weight)
-        labels = torch.randint(len(self.class_names), (batches, count), generator=random).to(self.device)
-        with self.inference():
-            self.averaged.take_standing_statistics(zip(z, labels, strict=True))

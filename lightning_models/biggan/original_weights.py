@@ -18,7 +18,7 @@ _RENAMES = {
     r"\.stored_": ".running_",
     r"^output_layer\.0\.bias": "output_norm.shift",
     r"^output_layer\.0": "output_norm",
-    r"^output_layer\.2": "output",
+    r"^output_layer\.[12]": "output",  # The Ascend port has no batch norm before it.
     r"^(shared|embed)\.": "embedding.",
     r"^input_conv": "input",
     r"\.conv_sc\.": ".shortcut.",
@@ -64,12 +64,14 @@ def generator_sizes(tensors: _Tensors, depth: int) -> tuple[dict[str, Any], int]
     depth = depth if deep else 1
     resolution = START_SIZE << blocks // depth
     inputs, gain = tensors["linear.weight"].shape[1], tensors["blocks.0.0.bn1.gain.weight"]
+    has_norm = "output_layer.1.weight" not in tensors
     sizes = {
         "resolution": resolution,
         "deep": deep,
-        "g_channels": tensors["output_layer.2.weight"].shape[1] // GENERATOR_WIDTHS[resolution][-1],
+        "g_channels": tensors[f"output_layer.{1 + has_norm}.weight"].shape[1] // GENERATOR_WIDTHS[resolution][-1],
         "g_attention": [2 * START_SIZE << block // depth for block, _ in _places(tensors, "gamma")],
         "g_spectral_norm": "linear.u0" in tensors,
+        "g_output_norm": has_norm,
     }
     if "shared.weight" not in tensors:
         return sizes | {"conditioning": "per_layer", "z_size": inputs}, len(gain)

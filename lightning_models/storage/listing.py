@@ -18,18 +18,18 @@ def without_suffix(name: str) -> str:
     return stem if dot and "/" not in suffix else name
 
 
-def _is_visible(name: str) -> bool:
+def is_visible(name: str) -> bool:
     return not name.startswith(".") and name not in _CLUTTER
 
 
 def subfolders(folder: Path) -> list[Path]:
     with os.scandir(folder) as scan:
-        return sorted(Path(entry.path) for entry in scan if _is_visible(entry.name) and entry.is_dir())
+        return sorted(Path(entry.path) for entry in scan if is_visible(entry.name) and entry.is_dir())
 
 
 def _walk(folder: str, prefix: str, above: tuple[str, ...], skipped: Collection[str]) -> Iterator[str]:
     with os.scandir(folder) as scan:
-        entries = [entry for entry in scan if _is_visible(entry.name)]
+        entries = [entry for entry in scan if is_visible(entry.name)]
     for entry in entries:
         if not entry.is_dir():
             yield prefix + entry.name

@@ -18,6 +18,7 @@ _IMPLIED: dict[int, dict[str, dict[str, dict[str, Any]]]] = {
         },
         "waveglow": {"architecture": {"features": _FILTERS, "shaping": False}},
         "postnet": {"architecture": {"features": _FILTERS}},
+        "biggan": {"architecture": {"g_output_norm": True}},
         "rawnet2": {
             "architecture": {"max_frequency": None, "energy_floor": 1e-11},
             "hyper_parameters": {"min_speech": 0.25},

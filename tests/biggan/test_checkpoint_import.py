@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from lightning_models import BigGAN, InputError
+from lightning_models import BigGAN, InputError, load_recipe
 from lightning_models.biggan.original_weights import parameters_of
 from tests.biggan.parity import close
 from tests.commands import load, run
@@ -39,6 +39,21 @@ def write_run(fixture, folder, suffix="", **config):
 def check_samples(model, fixture):
     case = load_file(fixture / "case.safetensors")
     close(model.sample(case["y"], z=case["z"]), case["g_eval"])
+
+
+def test_the_ascend_ports_generator_has_no_last_batch_norm(reference, tmp_path):
+    fixture = reference / "parity/biggan"
+    folder, case = write_run(fixture, tmp_path / "weights"), load_file(fixture / "case.safetensors")
+    for name in ("G_ema", "G_optim"):
+        (folder / f"{name}.pth").unlink()
+    expected = BigGAN.from_original(folder)
+    expected.averaged.output_norm = torch.nn.Identity()
+    weights = {name: x for name, x in torch.load(folder / "G.pth").items() if not name.startswith("output_layer.0")}
+    torch.save({name.replace("output_layer.2", "output_layer.1"): x for name, x in weights.items()}, folder / "G.pth")
+    run("import", "biggan", folder, "port.ckpt").succeeded()
+    model = BigGAN.load_from_checkpoint("port.ckpt")
+    assert model.architecture.g_output_norm is load_recipe("biggan/imagenet128_8npu")["model"]["g_output_norm"] is False
+    assert torch.equal(model.sample(case["y"], z=case["z"]), expected.sample(case["y"], z=case["z"]))
 
 
 def test_an_old_run_continues(fixture, tmp_path):

@@ -74,6 +74,26 @@ def test_an_image_is_the_same_however_it_was_saved(tmp_path, style):
     assert np.array_equal(read_image(next(tmp_path.iterdir()), 32), np.stack([levels] * 3, 2))
 
 
+@pytest.mark.parametrize("white", [255, 65_535])
+def test_a_tiff_of_32_bits_has_levels_of_8_bits_or_16(tmp_path, white):
+    levels = PLANES[0, 0]
+    Image.fromarray(levels.astype(np.int32) * (white // 255)).save("deep.tif")
+    assert np.array_equal(read_image(tmp_path / "deep.tif", 32)[..., 0], levels)
+
+
+def test_wide_images_are_cut_with_a_word_or_padded_or_stretched(tmp_path, messages):
+    stripes = np.full((48, 96, 3), 100, np.uint8)
+    stripes[:, :12] = 0
+    (tmp_path / "data").mkdir()
+    for number in range(3):
+        Image.fromarray(stripes[:, : 96 if number else 48]).save(f"data/{number}.png")
+    found = {resize: contents(prepared("data", resize=resize))[0][1, 0] for resize in ("crop", "pad", "stretch")}
+    (said,) = [message for message in messages if "--data.resize" in message]
+    assert "2 images" in said and "50%" in said
+    assert (found["crop"] == 100).all() and (found["stretch"][:, :3] == 0).all()
+    assert (found["pad"][:8] == 255).all() and np.array_equal(found["pad"][8:24], found["stretch"][:16])
+
+
 def test_transparency_is_white_and_sizes_are_free(tmp_path):
     Image.new("RGBA", (1, 77), (255, 0, 0, 128)).save("half.png")
     Image.new("LA", (301, 5), (9, 0)).save("clear.png")

@@ -1,0 +1,51 @@
+"""Each image file's class: its folder, or its number in StyleGAN's `dataset.json`."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from lightning_models.biggan.sampling import clean_name
+from lightning_models.errors import InputError
+
+LABELS_FILE = "dataset.json"
+MAX_CLASSES = 100_000
+_FLAT_CLASS = "pictures"
+
+Classes = tuple[np.ndarray, list[str], bool]
+"""Each file's label, the classes' names, and whether those are more than numbers."""
+
+
+def classes_of(folder: Path, files: Sequence[str], listing: bytes | None, known: Sequence[str]) -> Classes:
+    """`listing` is the labels' file, if any. A model that has the folders as its `known` classes keeps them."""
+    owners = [clean_name(name.partition("/")[0]) if "/" in name else "" for name in files]
+    names = sorted({owner or _FLAT_CLASS for owner in owners})
+    if listing is not None and names != list(known) and (listed := _listed(folder / LABELS_FILE, listing, files)):
+        return listed
+    if "" in owners and any(owners):
+        raise InputError(
+            f"{folder / files[owners.index('')]} is in no class's folder, though other images are. "
+            "Move it into one, or move all into one folder to have a single class."
+        )
+    numbers = {name: number for number, name in enumerate(names)}
+    return np.array([numbers[owner or _FLAT_CLASS] for owner in owners], np.int32), names, True
+
+
+def _listed(path: Path, listing: bytes, files: Sequence[str]) -> Classes | None:
+    """None if the file is another program's of the same name."""
+    try:
+        if not isinstance(contents := json.loads(listing), dict) or "labels" not in contents:
+            return None
+        if contents["labels"] is None:
+            return np.zeros(len(files), np.int32), [_FLAT_CLASS], True
+        labels = {clean_name(name.replace("\\", "/")): label for name, label in dict(contents["labels"]).items()}
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise InputError(f"{path} is not JSON whose labels are [file, number] pairs ({error}). Correct it.") from None
+    found = [labels.get(clean_name(name)) for name in files]
+    for name, label in zip(files, found, strict=True):
+        if type(label) is not int or not 0 <= label < MAX_CLASSES:
+            given = "no label" if label is None else f"the label {label!r:.40}"
+            raise InputError(f"{path} has {given} for {name}. Give each image a whole number below {MAX_CLASSES:,}.")
+    numbers = np.array(found, np.int32)
+    return numbers, [str(number) for number in range(numbers.max() + 1)], False

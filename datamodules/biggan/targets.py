@@ -1,0 +1,66 @@
+"""The images that `predict` is to find latents for, and the files that it writes of them."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from lightning_models.biggan.batch import Projected, Targets
+from lightning_models.biggan.projection import UNKNOWN
+from lightning_models.biggan.sampling import clean_name
+from lightning_models.biggan.sheets import MAX_ROWS, sheet
+from lightning_models.datamodules.biggan import prediction
+from lightning_models.datamodules.biggan.decoding import IMAGE_SUFFIXES, Square, read_image
+from lightning_models.errors import InputError
+from lightning_models.storage.atomic import atomic_write
+from lightning_models.storage.listing import find_files
+
+_BATCH = 16
+
+
+class TargetBatches:
+    """An image, or all under a folder. One in a subfolder that is named for a class has that class."""
+
+    def __init__(self, path: Path, square: Square, names: Sequence[str], output: Path | None) -> None:
+        if path.is_dir():
+            root, self.files = path, find_files(path, IMAGE_SUFFIXES, skip=[output] if output else [])
+        else:
+            root, self.files = path.parent, [path.name] * (path.is_file() and path.suffix.lower() in IMAGE_SUFFIXES)
+        if not self.files:
+            raise InputError(f"There is no image of {', '.join(IMAGE_SUFFIXES)} at {path}. Check --input.")
+        if output is not None:
+            if output.resolve() == root.resolve():
+                raise InputError(f"--output {output} is the folder of the images. Give another.")
+            prediction.check_output(output, len(self.files))
+        self.names, numbers = names, {name: number for number, name in enumerate(names)}
+        self.labels = np.array([numbers.get(clean_name(name.partition("/")[0]), UNKNOWN) for name in self.files])
+        self.pixels = np.stack([read_image(root / name, *square).transpose(2, 0, 1) for name in self.files])
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.files) / _BATCH)
+
+    def plan(self, random: np.random.Generator) -> range:
+        return range(len(self))
+
+    def load(self, entry: int, random: object = None) -> Targets:
+        part = slice(entry * _BATCH, (entry + 1) * _BATCH)
+        return Targets(torch.from_numpy(self.pixels[part]), self.labels[part])
+
+    @contextmanager
+    def writer(self, output: Path) -> Iterator[Callable[[Projected], object]]:
+        results: list[Projected] = []
+        yield results.append
+        x, z, y, error = (np.concatenate(parts) for parts in zip(*results, strict=True))
+        arrays = {"z": z, "y": y, "error": error, "files": np.array(self.files), "classes": np.array(self.names)}
+        if prediction.is_npz(output):
+            arrays["x"] = x
+        else:
+            with prediction.image_writer(output, y, self.names, x.shape[2]) as write:
+                write(x)
+            pairs = np.stack([self.pixels[:MAX_ROWS], x[:MAX_ROWS]], axis=1)
+            prediction.save_png(output / prediction.SHEET, sheet(list(pairs), self.files[:MAX_ROWS]))
+        with atomic_write(output if prediction.is_npz(output) else output / prediction.LATENTS) as stream:
+            np.savez(stream, **arrays)

@@ -1,0 +1,88 @@
+"""Finding the latents and classes whose images lie nearest to given ones."""
+
+import math
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_models import kernels
+from lightning_models.biggan import sampling
+from lightning_models.biggan.generator import Generator
+from lightning_models.reporting import progress_bar
+
+UNKNOWN = -1
+"""The label of an image whose class is to be found."""
+_DRAWS, _DRAWS_OF_A_CLASS = 512, 64
+_STARTS = 8
+_HALVINGS = (0.1, 0.2, 0.35)  # At these shares of the steps, the worse half of an image's starts is dropped.
+_RATE = 0.3
+_PRIOR = 1e-3  # Keeps z among the latents that the generator knows, so that the images between two look right.
+
+
+class Projection(NamedTuple):
+    """`model.sample(labels, z=z)` gives the images."""
+
+    z: Tensor
+    labels: Tensor
+    error: Tensor
+    """Each image's mean squared error, for levels in [-1, 1]."""
+
+
+def _starts(generator: Generator, classes: int, images: Tensor, labels: Tensor, seed: int) -> tuple[Tensor, Tensor]:
+    """z [images, starts, size] and labels [images, starts]: the nearest of many draws, of several classes if it may."""
+    size, starts = generator.architecture.latent_size, {}
+    for label in labels.unique().tolist():
+        drawn = np.arange(max(_DRAWS, classes)) % classes if label == UNKNOWN else np.full(_DRAWS_OF_A_CLASS, label)
+        z, of_z = sampling.noise(drawn, sampling.count_variants(drawn), size, seed), torch.from_numpy(drawn)
+        parts = zip(z.split(_DRAWS_OF_A_CLASS), of_z.split(_DRAWS_OF_A_CLASS), strict=True)
+        small = torch.cat([_thumbnails(sampling.generate(generator, *part)) for part in parts])
+        for row in (labels == label).nonzero()[:, 0].tolist():
+            order = (small - _thumbnails(images[row, None])).square().sum(1).argsort()
+            best = order[np.argsort(sampling.count_variants(drawn[order.numpy()]), kind="stable")[:_STARTS]]
+            starts[row] = z[best], of_z[best]
+    z, found = (torch.stack([starts[row][part] for row in range(len(images))]) for part in range(2))
+    return z, found
+
+
+def _thumbnails(images: Tensor) -> Tensor:
+    return F.avg_pool2d(images, images.shape[2] // 16).flatten(1).cpu()
+
+
+def _descend(generator: Generator, images: Tensor, z: Tensor, labels: Tensor, steps: int) -> Projection:
+    weight, rows = generator.output.weight, torch.arange(len(images), device=images.device)[:, None]
+
+    def errors(z: Tensor, labels: Tensor) -> Tensor:
+        drawn = generator(z.flatten(0, 1).to(weight), labels.flatten()).float()
+        return (drawn.unflatten(0, labels.shape) - images[:, None]).square().mean((2, 3, 4))  # type: ignore[no-any-return]
+
+    ends = [round(share * steps) for share in (0, *_HALVINGS, 1)]
+    for first, stop in pairwise(ends):
+        optimizer = torch.optim.Adam([z := z.clone().requires_grad_()], betas=(0.9, 0.99))
+        for step in range(first, stop):
+            optimizer.param_groups[0]["lr"] = _RATE * math.cos(math.pi / 2 * step / steps) ** 2
+            optimizer.zero_grad()
+            (errors(z, labels) + _PRIOR * z.square().mean(2)).sum().backward()  # type: ignore[no-untyped-call]
+            optimizer.step()
+        error = errors(z := z.detach(), labels)
+        kept = error.argsort(1)[:, : max(labels.shape[1] // 2, 1)]
+        z, labels, error = z[rows, kept], labels[rows, kept], error[rows, kept]
+    return Projection(z[:, 0].cpu(), labels[:, 0].cpu(), error[:, 0].cpu())
+
+
+def project(generator: Generator, classes: int, images: Tensor, labels: Tensor, steps: int, seed: int) -> Projection:
+    """For [count, 3, side, side] in [-1, 1]. The generator is in eval mode, and no image sways another's result."""
+    sizes, device, found = generator.architecture, generator.output.weight.device, []
+    largest = max(stage.outputs * stage.size**2 for stage in sizes.generator_stages)
+    count = max(kernels.scratch_elements(device) // largest // _STARTS, 1)
+    with torch.inference_mode(False), torch.enable_grad():  # A Trainer predicts in inference mode.
+        images = images.to(device, torch.float32, copy=True)
+        parts = (x.to(device).split(count) for x in (images, *_starts(generator, classes, images, labels.cpu(), seed)))
+        with generator.fixed_weights(), progress_bar("Projecting", len(images), "images") as bar:
+            for some, z, of_z in zip(*parts, strict=True):
+                found.append(_descend(generator, some, z, of_z, steps))
+                bar.update(len(some))
+    return Projection(*(torch.cat(parts) for parts in zip(*found, strict=True)))
