@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from lightning_models.biggan.batch import Draws, Images
+from lightning_models.biggan.images.sets import ImageSet
 from lightning_models.biggan.sampling import count_variants
-from lightning_models.datamodules.biggan.sets import ImageSet
 from lightning_models.datamodules.shuffled import ShuffledBatches
 
 _DRAWS = 50

@@ -4,17 +4,19 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import numpy as np
 
 from lightning_models.biggan import BigGAN
 from lightning_models.biggan.batch import Draws
+from lightning_models.biggan.images import archives, folders, packed
+from lightning_models.biggan.images.decoding import Resize, Square
+from lightning_models.biggan.images.reading import FORMS, read_images
+from lightning_models.biggan.images.sets import ImageSet
 from lightning_models.datamodules.base import AnyPath, BaseDataModule, absolute
-from lightning_models.datamodules.biggan import archives, folders, packed, prediction
+from lightning_models.datamodules.biggan import digits, prediction
 from lightning_models.datamodules.biggan.batches import DrawBatches, TrainingBatches, labels_like
-from lightning_models.datamodules.biggan.decoding import IMAGE_SUFFIXES, Resize, Square
-from lightning_models.datamodules.biggan.sets import ImageSet
 from lightning_models.datamodules.biggan.targets import TargetBatches
 from lightning_models.datamodules.loader import ResumableLoader
 from lightning_models.errors import InputError
@@ -31,8 +33,8 @@ class BigGANDataModule(BaseDataModule):
     """Images, made square and resized once into a cache, and the lists of images to generate.
 
     Args:
-        data_dir: A folder for each class, one flat folder, a zip or tar of either, CIFAR-10's binary files, or the
-            original's HDF5 file. In a folder or an archive, `train`, `val` and `test` are the splits.
+        data_dir: A folder for each class, one flat folder, a zip or tar of either, an .npz, CIFAR-10's binary files,
+            or the original's HDF5 file. In a folder or an archive, `train`, `val` and `test` are the splits.
         train_path: The training set, in any of those forms.
         val_path: The images that validation compares with. With none here or in `data_dir`, the training set.
         test_path: The images that `test` compares with, likewise.
@@ -85,10 +87,9 @@ class BigGANDataModule(BaseDataModule):
         check_range(self, "val_samples", "test_samples", low=2, below=prediction.MAX_IMAGES)
         check_range(self, "samples_per_class", "resolution", low=1)
         check_range(self, "crop_padding", low=0, below=512)
-        self.resize, self.task = resize, task
-        for name, value, choices in (("resize", resize, get_args(Resize)), ("task", task, ("sample", "project"))):
-            if value not in choices:
-                raise InputError(f"{name} cannot be {value!r}. {suggest(str(value), choices)}")
+        self.resize, self.task = Square.checked(0, resize).resize, task
+        if task not in ("sample", "project"):
+            raise InputError(f"task must be sample or project, not {task!r}.")
         if dataset not in (None, "digits", "cifar10"):
             raise InputError(f"dataset cannot be {dataset!r}. {suggest(str(dataset), ['digits', 'cifar10'])}")
         if download and dataset != "cifar10":
@@ -168,8 +169,7 @@ class BigGANDataModule(BaseDataModule):
             return images
         if self.data_dir is not None:
             raise InputError(
-                f"There are no {wanted} images in {self.data_dir}. We read {', '.join(IMAGE_SUFFIXES)}, "
-                "zips and tars of those, CIFAR-10's binary files and HDF5. Or give --data.train_path."
+                f"There are no {wanted} images in {self.data_dir}. We read {FORMS}. Or give --data.train_path."
             )
         fetch = " To fetch CIFAR-10, add --data.download true." if self.dataset == "cifar10" else ""
         raise InputError(f"There is no {wanted} data. Give --data.data_dir.{fetch}")
@@ -183,7 +183,7 @@ class BigGANDataModule(BaseDataModule):
             if (images := self._read(place, split)) is None:
                 raise InputError(f"There are no {SPLIT_KINDS[split]} images in {place}. Add some, or check the path.")
         elif self.data_dir is None:
-            images = packed.read_digits(side, cache) if (split, self.dataset) == ("train", "digits") else None
+            images = digits.read_digits(side, cache) if (split, self.dataset) == ("train", "digits") else None
         elif archives.is_archive(self.data_dir):
             images = archives.read_archive(self.data_dir, split, self._square, cache, self._known_classes)
         elif split == "train":
@@ -194,22 +194,10 @@ class BigGANDataModule(BaseDataModule):
         return images and replace(images, kind=SPLIT_KINDS[split])
 
     def _read(self, place: Path, split: str) -> ImageSet | None:
-        side, cache = self._side, self.cache_dir / "pictures"
-        if not place.exists():
-            raise InputError(f"{place} does not exist. Check the path.")
-        if archives.is_archive(place):
-            return archives.read_archive(place, split, self._square, cache, self._known_classes, or_all=True)
-        if files := [place] if place.suffix.lower() == ".bin" and place.is_file() else packed.cifar_files(place, split):
-            return packed.read_cifar(files, side, cache)
-        entries = [path for path in place.glob("[!.]*") if path.is_file()] if place.is_dir() else [place]
-        if len(files := sorted(path for path in entries if path.suffix.lower() in packed.HDF5_SUFFIXES)) > 1:
-            raise InputError(f"{place} has both {files[0].name} and {files[1].name}. Give the path of one.")
-        if files:
-            return packed.read_hdf5(files[0], self._square, cache)
         others = [path for name in SPLIT_KINDS if name != split and (path := self._place(name)) is not None]
         run = [Path(self.trainer.default_root_dir)] if self.trainer else []
         skipped = [*others, *run, self.cache_dir]
-        return folders.read_folder(place, self._square, cache, skipped, self._known_classes) if place.is_dir() else None
+        return read_images(place, split, self._square, self.cache_dir / "pictures", self._known_classes, skipped)
 
     def class_names(self) -> tuple[list[str], bool] | None:
         images = self._sets.get("train")
@@ -217,6 +205,10 @@ class BigGANDataModule(BaseDataModule):
 
     def reference(self, split: str) -> ImageSet:
         return self._sets[split]
+
+    def training_images(self) -> tuple[ImageSet, np.ndarray] | None:
+        split = next((name for name, images in self._sets.items() if images.kind == SPLIT_KINDS["train"]), None)
+        return None if split is None else (self._sets[split], self._labels(split))
 
     def _labels(self, split: str) -> np.ndarray:
         """The split's labels, as the model numbers its classes."""

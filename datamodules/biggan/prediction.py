@@ -10,17 +10,17 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
+from lightning_models.biggan.images.classes import SHEET
 from lightning_models.biggan.sampling import Classes
-from lightning_models.biggan.sheets import COLUMNS, MAX_ROWS, sheet
+from lightning_models.biggan.sheets import COLUMNS, MAX_ROWS, save_png, sheet
 from lightning_models.errors import InputError
 from lightning_models.storage.atomic import atomic_write, write_text
 from lightning_models.storage.text import decode_lines, read_lines
 
 Write = Callable[[np.ndarray], object]
 MAX_IMAGES = 10_000_000
-SHEET, LATENTS = "sheet.png", "latents.npz"
+LATENTS = "latents.npz"
 _INDEX, _AUTHOR = "index.json", "lightning-models"
 
 
@@ -69,11 +69,6 @@ def check_output(output: Path, count: int) -> None:
             raise InputError(
                 f"--output {output} would overwrite {output / name}, which is not an earlier result. Give another path."
             )
-
-
-def save_png(path: Path, pixels: np.ndarray) -> None:
-    with atomic_write(path) as stream:
-        Image.fromarray(pixels).save(stream, "PNG")
 
 
 @contextmanager

@@ -4,16 +4,18 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from lightning_models.biggan.batch import Projected, Targets
+from lightning_models.biggan.images.classes import SHEET
+from lightning_models.biggan.images.decoding import IMAGE_SUFFIXES, Square, read_image
 from lightning_models.biggan.projection import UNKNOWN
 from lightning_models.biggan.sampling import clean_name
-from lightning_models.biggan.sheets import MAX_ROWS, sheet
+from lightning_models.biggan.sheets import MAX_ROWS, save_png, sheet
 from lightning_models.datamodules.biggan import prediction
-from lightning_models.datamodules.biggan.decoding import IMAGE_SUFFIXES, Square, read_image
 from lightning_models.errors import InputError
 from lightning_models.storage.atomic import atomic_write
 from lightning_models.storage.listing import find_files
@@ -54,13 +56,19 @@ class TargetBatches:
         results: list[Projected] = []
         yield results.append
         x, z, y, error = (np.concatenate(parts) for parts in zip(*results, strict=True))
-        arrays = {"z": z, "y": y, "error": error, "files": np.array(self.files), "classes": np.array(self.names)}
+        arrays: dict[str, Any] = {
+            "z": z,
+            "y": y,
+            "error": error,
+            "files": np.array(self.files),
+            "classes": np.array(self.names),
+        }
         if prediction.is_npz(output):
             arrays["x"] = x
         else:
             with prediction.image_writer(output, y, self.names, x.shape[2]) as write:
                 write(x)
             pairs = np.stack([self.pixels[:MAX_ROWS], x[:MAX_ROWS]], axis=1)
-            prediction.save_png(output / prediction.SHEET, sheet(list(pairs), self.files[:MAX_ROWS]))
+            save_png(output / SHEET, sheet(list(pairs), self.files[:MAX_ROWS]))
         with atomic_write(output if prediction.is_npz(output) else output / prediction.LATENTS) as stream:
             np.savez(stream, **arrays)

@@ -10,8 +10,8 @@ import numpy as np
 
 from lightning_models.audio.excerpts import split_excerpt
 from lightning_models.audio.files import SEEKABLE_SUFFIXES, examine, read_crop
-from lightning_models.datamodules.survey import survey
 from lightning_models.reporting import say, warn
+from lightning_models.survey import survey
 
 _FACTS = np.dtype([("frames", "i8"), ("rate", "i4"), ("peak", "f4"), ("checksum", "u8")])
 _SLOW_SECONDS, _CACHE_VERSION = 180, 2

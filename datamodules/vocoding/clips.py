@@ -14,11 +14,11 @@ from torch import Tensor
 from lightning_models.audio.arrays import MEL_SUFFIXES
 from lightning_models.audio.files import AUDIO_SUFFIXES
 from lightning_models.datamodules.recordings.index import Recordings
-from lightning_models.datamodules.survey import survey
 from lightning_models.errors import InputError
 from lightning_models.reporting import warn
 from lightning_models.settings import plain
 from lightning_models.storage.listing import find_files, without_suffix
+from lightning_models.survey import survey
 from lightning_models.vocoding.batch import Clip
 from lightning_models.vocoding.inputs import OTHER_SETTINGS, MelInput
 

@@ -6,6 +6,7 @@ from lightning_models.biggan.discriminator import Discriminator
 from lightning_models.biggan.extractors import Extractor
 from lightning_models.biggan.generator import Generator
 from lightning_models.biggan.module import BigGAN
+from lightning_models.biggan.scoring import score_images
 
 __all__ = [
     "Architecture",
@@ -17,4 +18,5 @@ __all__ = [
     "Images",
     "Pictures",
     "collate",
+    "score_images",
 ]

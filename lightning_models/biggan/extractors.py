@@ -43,7 +43,7 @@ class Pretrained(Extractor):
             except InputError as error:
                 raise InputError(
                     f"The extractor for scoring is missing. {error} Or give its file as --model.extractor_weights, "
-                    "or score without one by --model.extractor pixels."
+                    "or score without one by --model.extractor pixels. The command `score` has them without `model.`"
                 ) from None
         ours = {name: tensor for name, tensor in self.state_dict().items() if "num_batches" in name}
         weights = named_tensors(read_inert(path, "an extractor's weights")) | ours

@@ -27,7 +27,8 @@ from lightning_models.biggan.iteration import Iteration, IterationSettings, Labe
 from lightning_models.biggan.layers import INITIALISERS, initialise
 from lightning_models.biggan.losses import LECAM_DECAY, add_orthogonal_gradients, hinges
 from lightning_models.biggan.sampling import class_assets
-from lightning_models.biggan.sheets import progress_sheets
+from lightning_models.biggan.scoring import score_images
+from lightning_models.biggan.sheets import nearest_to_fixed_samples, progress_sheets
 from lightning_models.biggan.spectral import ClassTable, Spectral
 from lightning_models.distributed import all_ranks_together, average_over_ranks_, rank_and_count
 from lightning_models.errors import InputError
@@ -361,6 +362,18 @@ class BigGAN(BigGANInference):
         weights = None if self.extractor_weights is None else Path(self.extractor_weights).expanduser()
         return shipped_extractor(self.extractor, weights, getattr(datamodule, "cache_dir", default_cache_dir()))
 
+    def score(self, real: Any, samples: int = 2000, **settings: Any) -> dict[str, float]:
+        """`score_images` of so many `samples`, of all classes in turn, against a folder, archive or array of images."""
+        if samples < 1:
+            raise InputError(f"samples must be above 0, but it is {samples}.")
+        labels = np.resize(np.arange(len(self.class_names)), samples)
+        blocks = (np.array_split(x, range(500, samples, 500)) for x in (labels, sampling.count_variants(labels)))
+        images = torch.cat(
+            [self._draw(some, variants, self.sampling_seed).cpu() for some, variants in zip(*blocks, strict=True)]
+        )
+        own = {} if "extractor" in settings else {"extractor": Features(self.extractor, self.make_extractor())}
+        return score_images(images, real, **{"device": self.device, **own, **settings})
+
     def setup(self, stage: str) -> None:
         super().setup(stage)
         is_scored = stage != "predict" and (stage == "test" or self.trainer.limit_val_batches != 0)
@@ -445,7 +458,10 @@ class BigGAN(BigGANInference):
             )
         # They are drawn now, because a weight average is swapped out again before they are written.
         if self.previews and self.trainer.is_global_zero and not self.trainer.sanity_checking:
-            sheets = progress_sheets(self._generate, self.class_names, self.architecture.latent_size, self.previews)
+            drawing = self._generate, self.class_names, self.architecture.latent_size
+            sheets = progress_sheets(*drawing, self.previews)
+            if training := getattr(getattr(self.trainer, "datamodule", None), "training_images", lambda: None)():
+                sheets["nearest"] = nearest_to_fixed_samples(*drawing, *training)
             results.samples.images = {name: pixels.copy for name, pixels in sheets.items()}
 
     def predict_step(

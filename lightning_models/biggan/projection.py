@@ -57,7 +57,7 @@ def _descend(generator: Generator, images: Tensor, z: Tensor, labels: Tensor, st
 
     def errors(z: Tensor, labels: Tensor) -> Tensor:
         drawn = generator(z.flatten(0, 1).to(weight), labels.flatten()).float()
-        return (drawn.unflatten(0, labels.shape) - images[:, None]).square().mean((2, 3, 4))  # type: ignore[no-any-return]
+        return (drawn.unflatten(0, labels.shape) - images[:, None]).square().mean((2, 3, 4))
 
     ends = [round(share * steps) for share in (0, *_HALVINGS, 1)]
     for first, stop in pairwise(ends):

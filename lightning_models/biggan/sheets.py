@@ -1,16 +1,22 @@
 """Many images on one, to look at."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
+from lightning_models.biggan.batch import Reference
 from lightning_models.biggan.sampling import as_bytes, between, count_variants, noise
+from lightning_models.storage.atomic import atomic_write
 
 COLUMNS = 10
 MAX_ROWS = 50
+NEAREST_ROWS = 16
+_NEAREST, _THUMBNAIL, _BLOCK = 5, 16, 500
 _GRID_SIDE, _INTERPOLATION_ROWS = 8, 16
 _GAP, _FONT_SIZE, _MAX_CAPTION = 2, 11, 24
 
@@ -28,6 +34,49 @@ def sheet(rows: Sequence[Sequence[np.ndarray] | np.ndarray], captions: Sequence[
     for row, text in enumerate(captions):
         ImageDraw.Draw(canvas).text((_GAP, row * pitch + (pitch - _FONT_SIZE) // 2), text, "black", font)
     return np.array(canvas)
+
+
+def save_png(path: Path, pixels: np.ndarray) -> None:
+    with atomic_write(path) as stream:
+        Image.fromarray(pixels).save(stream, "PNG")
+
+
+def _thumbnails(planes: np.ndarray) -> Tensor:
+    return F.adaptive_avg_pool2d(torch.from_numpy(planes).float(), _THUMBNAIL)
+
+
+def nearest_sheet(
+    samples: np.ndarray, real: Reference, numbers: np.ndarray, captions: Sequence[str] = ()
+) -> np.ndarray:
+    """Each of [count, 3, side, side] bytes, a gap, and the real images among `numbers` that are most like it.
+
+    They are compared by their pixels at 16 px, also mirrored, since a memorised image is a copy.
+    """
+    small, distances = _thumbnails(samples), []
+    queries = torch.stack([small, small.flip(3)]).flatten(2)
+    for block in np.array_split(numbers, range(_BLOCK, len(numbers), _BLOCK)):
+        distances.append(torch.cdist(queries, _thumbnails(real.read(block).transpose(0, 3, 1, 2)).flatten(1)).amin(0))
+    nearest = numbers[torch.cat(distances, dim=1).argsort(1)[:, :_NEAREST].numpy()]
+    gap = np.full_like(samples[0], 255)
+    rows = [[one, gap, *real.read(found).transpose(0, 3, 1, 2)] for one, found in zip(samples, nearest, strict=True)]
+    return sheet(rows, captions)
+
+
+def nearest_to_fixed_samples(
+    generate: Callable[[Tensor, Tensor], Tensor],
+    names: Sequence[str],
+    latent_size: int,
+    real: Reference,
+    classes: np.ndarray,
+) -> np.ndarray:
+    """From the same noise at every step. Only the real images whose `classes` are shown are searched."""
+    present = np.unique(classes)
+    labels = present[np.arange(NEAREST_ROWS) * len(present) // NEAREST_ROWS].astype(np.int64)
+    samples = as_bytes(
+        generate(noise(labels, count_variants(labels), latent_size, "nearest"), torch.from_numpy(labels))
+    )
+    captions = [names[label] for label in labels.tolist()]
+    return nearest_sheet(samples.cpu().numpy(), real, np.flatnonzero(np.isin(classes, labels)), captions)
 
 
 def progress_sheets(

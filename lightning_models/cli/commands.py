@@ -11,6 +11,7 @@ SUMMARIES = {
     "test": "score a checkpoint on the test data",
     "predict": "run a checkpoint on new input",
     "mels": "write a vocoder's mels, as [bands, frames], under the recordings' relative paths",
+    "score": "score one set of images against another, with no checkpoint",
     "import": "convert an original's checkpoint, running no code from it",
     "export": "write a checkpoint's model for another runtime, or without its training state",
     "info": "say what a checkpoint holds, how it scored, and how to use it",
@@ -59,6 +60,16 @@ def command_parser(command: str) -> ArgumentParser:
         add("--input", required=True, help="a recording, a folder or a list")
         add("--output", required=True, help="a folder, or for one recording a .pt or .npy file")
         add("--format", choices=["pt", "npy"], help="by default the output's own ending, or else pt")
+    elif command == "score":
+        add("generated", help="a folder, a zip or tar, or an .npz")
+        add("real", help="likewise")
+        add("--extractor", choices=["inception", "resnet18", "pixels"], default="inception", help="as for BigGAN")
+        add("--extractor_weights", metavar="FILE", help="its file, in place of the download")
+        add("--resolution", type=int, help="the side that both are brought to; by default the generated images'")
+        add("--resize", choices=["crop", "pad", "stretch"], default="crop", help="how an image becomes square")
+        add("--nearest", metavar="PNG", help="write generated images beside the real ones that they are most like")
+        add("--device", help="by default the accelerator that torch finds")
+        add("--json", action="store_true", help="print the scores as JSON")
     elif command == "import":
         add("model", choices=catalog.model_names())
         add("original", type=Path, help="the original's file or folder")

@@ -52,7 +52,7 @@ def _run(command: str, args: list[str]) -> None:
     # Without CANN, torch-npu's automatic loading would break `import torch`. We import it when an NPU is wanted.
     if importlib.util.find_spec("torch_npu") is not None:
         os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
-    from lightning_models.cli import CLI, comparing, doctor, exporting, importing, info, mels
+    from lightning_models.cli import CLI, comparing, doctor, exporting, importing, info, mels, scoring
     from lightning_models.cli.quiet import without_chatter
 
     keep_freed_memory()
@@ -63,6 +63,8 @@ def _run(command: str, args: list[str]) -> None:
             exporting.run(options)
         elif command == "mels":
             mels.run(options, rest)
+        elif command == "score":
+            scoring.run(options)
         elif command == "info":
             info.run(options.checkpoint)
         elif command == "compare":

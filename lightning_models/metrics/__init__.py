@@ -6,6 +6,7 @@ is NaN. Where `update` takes `ids`, an item that several ranks saw counts once.
 
 from lightning_models.metrics.images import Diversity, FrechetDistance, InceptionScore
 from lightning_models.metrics.means import MelDistance, WeightedMean
+from lightning_models.metrics.neighbours import KernelDistance, Precision, Recall
 from lightning_models.metrics.speech import PESQ, STOI
 from lightning_models.metrics.translation import BLEU, CHRF
 from lightning_models.metrics.verification import EER, GaussianEER, MinDCF
@@ -20,7 +21,10 @@ __all__ = [
     "FrechetDistance",
     "GaussianEER",
     "InceptionScore",
+    "KernelDistance",
     "MelDistance",
     "MinDCF",
+    "Precision",
+    "Recall",
     "WeightedMean",
 ]

@@ -39,7 +39,9 @@ def _walk(folder: str, prefix: str, above: tuple[str, ...], skipped: Collection[
             yield from _walk(entry.path, f"{prefix}{entry.name}/", (*above, real), skipped)
 
 
-def find_files(folder: Path, suffixes: tuple[str, ...], *, skip: Collection[Path] = ()) -> list[str]:
+def find_files(
+    folder: Path, suffixes: tuple[str, ...], *, skip: Collection[Path] = (), is_quiet: bool = False
+) -> list[str]:
     """The relative names of the files at any depth that end in `suffixes`, in an order that their endings do not sway.
 
     Hidden files and the folders `skip` are passed over. Other files are counted and reported.
@@ -50,7 +52,7 @@ def find_files(folder: Path, suffixes: tuple[str, ...], *, skip: Collection[Path
             names.append(name)
         else:
             others[name[len(without_suffix(name)) :] or "no ending"] += 1
-    if others:
+    if others and not is_quiet:
         say(f"Passing over {others.total():,} files of other kinds in {folder} ({first_few(sorted(others), 5)}).")
     return sorted(names, key=lambda name: (without_suffix(name), name))
 

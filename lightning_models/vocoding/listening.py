@@ -58,9 +58,8 @@ def verdict(scores: Mapping[str, float]) -> str:
     if not pairs:
         return "No STOI or PESQ: they need recordings of speech."
     wins = [name for name, (ours, theirs) in pairs.items() if ours > theirs]
-    listed = ", ".join(f"{name} {ours:.3f} against {theirs:.3f}" for name, (ours, theirs) in pairs.items())
     if len(wins) == len(pairs):
-        return f"The model beats Griffin-Lim with no training: {listed}."
+        return f"The model beats the baseline, Griffin-Lim with no training, in {' and '.join(wins)}."
     if wins:
-        return f"The model beats Griffin-Lim with no training in {wins[0]} alone: {listed}."
-    return f"The model does not beat Griffin-Lim with no training yet: {listed}."
+        return f"The model beats the baseline, Griffin-Lim with no training, in {wins[0]} alone."
+    return "The model does not beat the baseline yet: Griffin-Lim with no training sounds better."

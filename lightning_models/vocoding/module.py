@@ -134,8 +134,8 @@ class Vocoder(VocoderInference[_Architecture]):
                 results.samples.images |= {f"{number}-{label}": draw for label, draw in clip.images.items()}
 
     def _log_heard(self, prefix: str, scores: dict[str, float]) -> None:
-        for name, score in scores.items():  # All ranks have them already.
-            self.log(f"{prefix}/{name}", score, add_dataloader_idx=False)
+        for name, score in scores.items():  # The ranks agree already, but Lightning warns without `sync_dist`.
+            self.log(f"{prefix}/{name}", score, add_dataloader_idx=False, sync_dist=True)
         steering = [name for name in self._listener.judges if self.monitor == f"{prefix}/{name}"]
         if (
             steering

@@ -79,7 +79,8 @@ def test_a_clips_baseline_is_computed_once(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("stoi", "pesq", "words"), [(0.9, 3, "beats .* no training:"), (0.7, 3, "in PESQ alone"), (0.8, 1, "does not beat")]
+    ("stoi", "pesq", "words"),
+    [(0.9, 3, "beats .* STOI and PESQ"), (0.7, 3, "in PESQ alone"), (0.8, 1, "does not beat")],
 )
 def test_the_verdict_says_who_wins(stoi, pesq, words):
     scores = {"stoi": stoi, "pesq": pesq, "baseline_stoi": 0.8, "baseline_pesq": 2.0}

@@ -158,7 +158,7 @@ def test_a_run_logs_its_losses_singular_values_and_sheets(tmp_path):
         assert len(rows) == 2 and all(float(row[name]) > 0 for row in rows)
     assert all(float(row["train/d_real_loss"]) + float(row["train/d_fake_loss"]) > 0 for row in rows)
     names = {path.stem.removeprefix("val-00000004-") for path in tmp_path.glob("run/samples/*.png")}
-    assert names == {"grid", "classes", "interpolation-z", "interpolation-class", "interpolation-both"}
+    assert names == {"grid", "nearest", "classes", "interpolation-z", "interpolation-class", "interpolation-both"}
 
 
 def test_fine_tuning_keeps_the_rows_of_classes_with_the_same_name(tmp_path):

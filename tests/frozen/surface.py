@@ -31,13 +31,13 @@ _MEMBERS = {
     "WaveGlow": f"{_OF_EVERY_MODEL} mel vocode stream sample_rate features",
     "PostNet": f"{_OF_EVERY_MODEL} mel vocode stream sample_rate features",
     "RawNet2": f"{_OF_EVERY_MODEL} embed embed_differentiable verify cluster calibrate threshold sample_rate",
-    "BigGAN": f"{_OF_EVERY_MODEL} sample interpolate project take_standing_statistics make_extractor class_names"
+    "BigGAN": f"{_OF_EVERY_MODEL} sample interpolate project score take_standing_statistics make_extractor class_names"
     " generator_loss discriminator_loss",
     "BaseModule": "mean_loss optimizer_for monitor monitor_mode score_modes adamw_parts learning_rate",
     "Schedule": "seek observe",
     **dict.fromkeys(("BLEU", "CHRF"), "update signature"),
     "EER": "update threshold",
-    **dict.fromkeys(("STOI", "PESQ"), "update"),
+    **dict.fromkeys(("STOI", "PESQ", "KernelDistance", "Precision", "Recall"), "update"),
     **dict.fromkeys(
         ["MinDCF", "GaussianEER", "FrechetDistance", "Diversity", "InceptionScore", "MelDistance", "WeightedMean"],
         "update",

@@ -55,7 +55,7 @@ for command in ([], *([name] for name in lightning_models.cli.commands.SUMMARIES
         lightning_models.cli.main([*command, "--help"])
 print("torch" in sys.modules)
 """
-    assert (printed := _python(code)).count("usage:") == 12 and printed.endswith("False\n")
+    assert (printed := _python(code)).count("usage:") == 13 and printed.endswith("False\n")
 
 
 def test_importing_everything_changes_no_global_state():

@@ -21,31 +21,34 @@ WORDS = np.random.default_rng(0).choice(["a", "dog", "runs", "in", "snow"], (2, 
 TEXT = [[" ".join(words) for words in side] for side in WORDS]
 LABELS, VALUES = torch.arange(21) % 3, torch.randn(21, 4, 6, generator=RANDOM)
 TRIALS = VALUES[:, 0, 0] + (LABELS == 0), LABELS == 0
+SOUNDS = torch.randn(21, 5000, generator=RANDOM) / 10
 COLUMNS = {
     **dict.fromkeys(("BLEU", "CHRF"), TEXT),
     **dict.fromkeys(("EER", "MinDCF", "GaussianEER"), TRIALS),
     "MelDistance": (VALUES, VALUES.flip(0)),
     "WeightedMean": (VALUES[:, 0, 0], LABELS),
+    "STOI": (SOUNDS + SOUNDS.flip(0), SOUNDS),
     **dict.fromkeys(("FrechetDistance", "Diversity"), (VALUES[:, 0], 2 * VALUES[:, 1] + 1, LABELS)),
+    **dict.fromkeys(("KernelDistance", "Precision", "Recall"), (VALUES[:, 0], 2 * VALUES[:, 1] + 1)),
     "InceptionScore": (3 * VALUES[:, 0], LABELS),
 }
-WITH_IDS = list(COLUMNS)[:7]
+WITH_IDS = list(COLUMNS)[:8]
 
 
 def fed(name, *parts, ids=False):
-    metric = getattr(metrics, name)()
+    metric = getattr(metrics, name)(*[10_000] * (name == "STOI"))
     for part in parts:
         columns = [column[part] for column in COLUMNS[name]]
-        if len(columns) == 3:
-            metric.update(columns[0], True, columns[2])
-            metric.update(columns[1], False, columns[2])
+        if name not in (*WITH_IDS, "InceptionScore"):
+            metric.update(columns[0], True, *columns[2:])
+            metric.update(columns[1], False, *columns[2:])
         else:
             metric.update(*columns, **({"ids": range(21)[part]} if ids else {}))
     return metric
 
 
 def test_every_public_metric_is_tried():
-    assert set(COLUMNS) == set(metrics.__all__)
+    assert {*COLUMNS, "PESQ"} == set(metrics.__all__)  # PESQ needs an extra, and shares all of this with STOI.
 
 
 @pytest.mark.parametrize("name", COLUMNS)

@@ -19,7 +19,7 @@ import torch
 from lightning_models import InputError, catalog, load_recipe
 from lightning_models.audio.arrays import read_mel
 from lightning_models.audio.files import AUDIO_SUFFIXES
-from lightning_models.datamodules.biggan.packed import read_cifar
+from lightning_models.biggan.images.packed import read_cifar
 from lightning_models.datamodules.recordings.lists import read_list
 from lightning_models.datamodules.transformer.corpora import TabSeparated
 from lightning_models.datamodules.transformer.indexed import IndexedFile

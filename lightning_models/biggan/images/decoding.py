@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Literal, NamedTuple
+from typing import IO, Literal, NamedTuple, Self, get_args
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from lightning_models.errors import InputError
+from lightning_models.settings import suggest
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".webp", ".avif", ".tif", ".tiff", ".ppm", ".pgm")
 MAX_PIXELS = 150_000_000
@@ -23,6 +24,12 @@ class Square(NamedTuple):
 
     side: int
     resize: Resize = "crop"
+
+    @classmethod
+    def checked(cls, side: int, resize: Resize) -> Self:
+        if resize not in get_args(Resize):
+            raise InputError(f"resize cannot be {resize!r}. {suggest(str(resize), get_args(Resize))}")
+        return cls(side, resize)
 
 
 def squared(image: Image.Image, side: int, resize: Resize = "crop") -> np.ndarray:
@@ -82,7 +89,12 @@ def read_image(path: Path, side: int, resize: Resize = "crop", stream: IO[bytes]
         return squared(_in_rgb(image, path), side, resize)
 
 
+def image_size(path: Path, stream: IO[bytes] | None = None) -> tuple[int, int]:
+    with _opened(path, stream) as image:
+        return image.size
+
+
 def lost_share(path: Path, stream: IO[bytes] | None = None) -> float:
     """How much of an image lies outside its central square."""
-    with _opened(path, stream) as image:
-        return 1 - min(image.size) / max(image.size)
+    size = image_size(path, stream)
+    return 1 - min(size) / max(size)

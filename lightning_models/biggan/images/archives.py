@@ -16,14 +16,14 @@ from typing import IO
 
 import numpy as np
 
-from lightning_models.datamodules.biggan.classes import LABELS_FILE, classes_of
-from lightning_models.datamodules.biggan.decoding import IMAGE_SUFFIXES, Square, lost_share, read_image
-from lightning_models.datamodules.biggan.sets import ImageSet
-from lightning_models.datamodules.survey import stamp, write_rows
+from lightning_models.biggan.images.classes import LABELS_FILE, SHEET, classes_of
+from lightning_models.biggan.images.decoding import IMAGE_SUFFIXES, Square, image_size, lost_share, read_image
+from lightning_models.biggan.images.sets import ImageSet
 from lightning_models.errors import InputError
 from lightning_models.reporting import progress_bar
 from lightning_models.storage.cache import cached_folder, digest
 from lightning_models.storage.listing import SPLIT_NAMES, is_visible, without_suffix
+from lightning_models.survey import stamp, write_rows
 
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _LARGEST_MEMBER = 1 << 30
@@ -73,6 +73,11 @@ def _files(path: Path) -> Iterator[tuple[str, bytes]]:
         raise InputError(f"{path} is damaged, cut short or no archive. Download or pack it again.") from None
 
 
+def first_side(path: Path) -> int | None:
+    images = (file for file in _files(path) if posixpath.basename(file[0]) not in (LABELS_FILE, SHEET))
+    return next((min(image_size(path / name, io.BytesIO(contents))) for name, contents in images), None)
+
+
 def _decode(path: Path, square: Square, folder: Path) -> None:
     lost, texts = list[tuple[str, float]](), dict[str, str]()
 
@@ -117,7 +122,7 @@ def _split_folders(names: Sequence[str], texts: Sequence[str]) -> dict[str, str]
 
 
 def read_archive(
-    path: Path, split: str, square: Square, cache: Path, known: Sequence[str] = (), *, or_all: bool = False
+    path: Path, split: str, square: Square, cache: Path, known: Sequence[str] | None, *, or_all: bool = False
 ) -> ImageSet | None:
     """The images of a `split`, or None. With `or_all`, an archive without that split gives its training images."""
     entry = cached_folder(
@@ -125,7 +130,10 @@ def read_archive(
     )
     contents = json.loads((entry / _CONTENTS).read_text())
     rows = {name: row for row, (name, _) in enumerate(contents["lost"])}  # Of two of one name, the later counts.
-    folders = _split_folders(list(rows), list(contents["texts"]))
+    if known is None:
+        rows, folders = {name: row for name, row in rows.items() if posixpath.basename(name) != SHEET}, {"train": ""}
+    else:
+        folders = _split_folders(list(rows), list(contents["texts"]))
     if (prefix := folders.get(split, folders["train"] if or_all else None)) is None:
         return None
     others = tuple(other for other in folders.values() if other != prefix and other.startswith(prefix))

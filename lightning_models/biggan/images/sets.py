@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from lightning_models.datamodules.survey import CHECKSUM, ROWS
 from lightning_models.errors import InputError
 from lightning_models.reporting import first_few
 from lightning_models.storage.cache import digest
+from lightning_models.survey import CHECKSUM, ROWS
 
 
 @dataclass

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from lightning_models.datamodules.biggan.archives import ARCHIVE_SUFFIXES
-from lightning_models.datamodules.biggan.classes import LABELS_FILE, classes_of
-from lightning_models.datamodules.biggan.decoding import IMAGE_SUFFIXES, Square, lost_share, read_image
-from lightning_models.datamodules.biggan.sets import ImageSet
-from lightning_models.datamodules.survey import survey, survey_to_cache
+from lightning_models.biggan.images.archives import ARCHIVE_SUFFIXES
+from lightning_models.biggan.images.classes import LABELS_FILE, SHEET, classes_of
+from lightning_models.biggan.images.decoding import IMAGE_SUFFIXES, Square, lost_share, read_image
+from lightning_models.biggan.images.sets import ImageSet
 from lightning_models.errors import InputError
 from lightning_models.storage.listing import SPLIT_NAMES, find_files, find_named, subfolders
+from lightning_models.survey import survey, survey_to_cache
 
 
 def find_split(data_dir: Path, split: str) -> Path | None:
@@ -25,17 +25,17 @@ def find_split(data_dir: Path, split: str) -> Path | None:
 
 
 def read_folder(
-    folder: Path, square: Square, cache: Path, skip: Collection[Path], known: Sequence[str]
+    folder: Path, square: Square, cache: Path, skip: Collection[Path], known: Sequence[str] | None
 ) -> ImageSet | None:
     """None if there are no images."""
-    files = find_files(folder, IMAGE_SUFFIXES, skip=skip)
+    files = [name for name in find_files(folder, IMAGE_SUFFIXES, skip=skip) if known is not None or name != SHEET]
     if not files:
         return None
     listing = (folder / LABELS_FILE).read_bytes() if (folder / LABELS_FILE).is_file() else None
     labels, names, named = classes_of(folder, files, listing, known)
     used = {name.partition("/")[0] for name in files if "/" in name}
     spared = {above for path in skip for above in (path.resolve(), *path.resolve().parents)}
-    for path in subfolders(folder) if used and listing is None else ():
+    for path in subfolders(folder) if used and listing is None and known is not None else ():
         if path.name not in used and path.resolve() not in spared:
             raise InputError(f"The class {path} has no images ({', '.join(IMAGE_SUFFIXES)}). Add some, or remove it.")
     entries = survey_to_cache(folder, files, lambda path: read_image(path, *square), np.uint8, cache, *square)

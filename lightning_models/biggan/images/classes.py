@@ -11,14 +11,22 @@ from lightning_models.errors import InputError
 
 LABELS_FILE = "dataset.json"
 MAX_CLASSES = 100_000
+SHEET = "sheet.png"
+"""The overview that `predict` writes beside its images, which is not one of them."""
 _FLAT_CLASS = "pictures"
 
 Classes = tuple[np.ndarray, list[str], bool]
 """Each file's label, the classes' names, and whether those are more than numbers."""
 
 
-def classes_of(folder: Path, files: Sequence[str], listing: bytes | None, known: Sequence[str]) -> Classes:
+def one_class(count: int) -> Classes:
+    return np.zeros(count, np.int32), [_FLAT_CLASS], True
+
+
+def classes_of(folder: Path, files: Sequence[str], listing: bytes | None, known: Sequence[str] | None) -> Classes:
     """`listing` is the labels' file, if any. A model that has the folders as its `known` classes keeps them."""
+    if known is None:
+        return one_class(len(files))
     owners = [clean_name(name.partition("/")[0]) if "/" in name else "" for name in files]
     names = sorted({owner or _FLAT_CLASS for owner in owners})
     if listing is not None and names != list(known) and (listed := _listed(folder / LABELS_FILE, listing, files)):
@@ -38,7 +46,7 @@ def _listed(path: Path, listing: bytes, files: Sequence[str]) -> Classes | None:
         if not isinstance(contents := json.loads(listing), dict) or "labels" not in contents:
             return None
         if contents["labels"] is None:
-            return np.zeros(len(files), np.int32), [_FLAT_CLASS], True
+            return one_class(len(files))
         labels = {clean_name(name.replace("\\", "/")): label for name, label in dict(contents["labels"]).items()}
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(f"{path} is not JSON whose labels are [file, number] pairs ({error}). Correct it.") from None

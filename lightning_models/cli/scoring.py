@@ -1,0 +1,25 @@
+"""The `score` command."""
+
+import argparse
+import json
+
+import torch
+
+from lightning_models.callbacks.report import as_table
+from lightning_models.errors import InputError
+
+
+def run(options: argparse.Namespace) -> None:
+    from lightning_models.biggan import score_images  # Other commands load only their own model.
+
+    settings = vars(options)
+    is_json, device = (
+        settings.pop("json"),
+        settings.pop("device") or torch.accelerator.current_accelerator(True) or "cpu",
+    )
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError, ImportError):
+        raise InputError(f"There is no device {device} here. Give --device cpu.") from None
+    scores = score_images(**settings, device=device)
+    print(json.dumps(scores, indent=2) if is_json else as_table(scores))
