@@ -21,7 +21,7 @@ data:
     val_fraction: 0.05
     test_fraction: 0.1
 trainer:
-  max_steps: 5000
+  max_steps: 4000
   val_check_interval: 1000
   check_val_every_n_epoch: null
   gradient_clip_val: 1.0

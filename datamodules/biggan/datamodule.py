@@ -157,7 +157,7 @@ class BigGANDataModule(BaseDataModule):
         self.fingerprint = images.digest()
         classes = "1 class" if len(images.names) == 1 else f"{len(images.names):,} classes"
         say(f"Training on {len(images):,} images of {classes}, at {images.side} px.")
-        if self.resize == "crop" and images.lost is not None and (lost := images.lost()).max() > _NOTABLE_LOSS:
+        if self.resize == "crop" and (lost := images.lost) is not None and lost.max() > _NOTABLE_LOSS:
             cut = lost[lost > 0]
             say(
                 f"{len(cut):,} images are cut to their central squares, and lose {cut.mean():.0%} of their area on "

@@ -56,8 +56,8 @@ def _descend(generator: Generator, images: Tensor, z: Tensor, labels: Tensor, st
     weight, rows = generator.output.weight, torch.arange(len(images), device=images.device)[:, None]
 
     def errors(z: Tensor, labels: Tensor) -> Tensor:
-        drawn = generator(z.flatten(0, 1).to(weight), labels.flatten()).float()
-        return (drawn.unflatten(0, labels.shape) - images[:, None]).square().mean((2, 3, 4))
+        drawn: Tensor = generator(z.flatten(0, 1).to(weight), labels.flatten()).float()
+        return (torch.unflatten(drawn, 0, labels.shape) - images[:, None]).square().mean((2, 3, 4))
 
     ends = [round(share * steps) for share in (0, *_HALVINGS, 1)]
     for first, stop in pairwise(ends):
@@ -65,7 +65,7 @@ def _descend(generator: Generator, images: Tensor, z: Tensor, labels: Tensor, st
         for step in range(first, stop):
             optimizer.param_groups[0]["lr"] = _RATE * math.cos(math.pi / 2 * step / steps) ** 2
             optimizer.zero_grad()
-            (errors(z, labels) + _PRIOR * z.square().mean(2)).sum().backward()  # type: ignore[no-untyped-call]
+            (errors(z, labels) + _PRIOR * z.square().mean(2)).sum().backward()
             optimizer.step()
         error = errors(z := z.detach(), labels)
         kept = error.argsort(1)[:, : max(labels.shape[1] // 2, 1)]

@@ -22,6 +22,7 @@ from lightning_models.storage.cache import default_cache_dir
 
 _AnyPath = str | os.PathLike[str]
 _BATCH, _FEWEST_IMAGES = 50, 4
+_COMPARISONS: dict[str, Any] = {"fid": FrechetDistance, "kid": KernelDistance, "precision": Precision, "recall": Recall}
 _SIDES = range(8, 1025)
 
 
@@ -91,18 +92,13 @@ def score_images(
     if nearest is not None and Path(nearest).suffix.lower() != ".png":
         raise InputError(f"nearest must name a .png file, not {nearest}.")
     square, extract = Square.checked(resolution, resize), _features(extractor, extractor_weights, cache)
-    ours, theirs = (
-        _image_set(x, square, cache / "pictures", role) for x, role in ((generated, "generated"), (real, "real"))
-    )
+    ours = _image_set(generated, square, cache / "pictures", "generated")
+    theirs = _image_set(real, square, cache / "pictures", "real")
     (fake, logits), (true, _) = (_describe(images, extract, torch.device(device)) for images in (ours, theirs))
 
     scores = {}
-    for score, metric in {
-        "fid": FrechetDistance(),
-        "kid": KernelDistance(),
-        "precision": Precision(),
-        "recall": Recall(),
-    }.items():
+    for score, kind in _COMPARISONS.items():
+        metric = kind()
         metric.update(true, real=True)
         metric.update(fake, real=False)
         scores[score] = float(metric.compute())

@@ -48,8 +48,9 @@ def test_python_and_the_command_line_read_each_others_checkpoints(kit, data, bes
 def test_inference_leaves_the_mode_and_the_random_state_alone(kit, best):
     state = torch.get_rng_state()
     model = catalog.model_class(kit.name).load_from_checkpoint(best).train()
+    modes = [module.training for module in model.modules()]
     assert kit.infer(model, [4]) == kit.infer(model, [4])
-    assert all(module.training for module in model.modules())
+    assert model.training and [module.training for module in model.modules()] == modes
     assert torch.equal(torch.get_rng_state(), state)
 
 

@@ -6,6 +6,11 @@ from tests.commands import assert_same_weights, load, snapshot
 _INDEX_BYTES_PER_ITEM = 100
 
 
+def _is_intern_table(trace):
+    """Pathlib interns names, and Python now and then replaces its one table of them, whatever we hold."""
+    return trace.size > 1 << 20 and "pathlib" in trace.traceback[0].filename
+
+
 def test_memory_grows_only_by_the_index(kit, tmp_path):
     held = []
     sizes = (kit.many_items // 10, kit.many_items // 10, kit.many_items)  # The first pass fills import-time caches.
@@ -17,7 +22,7 @@ def test_memory_grows_only_by_the_index(kit, tmp_path):
         batches = iter(datamodule.train_dataloader())
         next(batches)
         gc.collect()
-        held.append(tracemalloc.get_traced_memory()[0])
+        held.append(sum(trace.size for trace in tracemalloc.take_snapshot().traces if not _is_intern_table(trace)))
         tracemalloc.stop()
     assert held[2] - held[1] < _INDEX_BYTES_PER_ITEM * (sizes[2] - sizes[1])
 

@@ -144,4 +144,4 @@ def read_archive(
     text, chosen = contents["texts"].get(prefix + LABELS_FILE), np.array([rows[prefix + name] for name in files])
     classes = classes_of(path / prefix, files, None if text is None else text.encode("latin-1"), known)
     lost = np.array([share for _, share in contents["lost"]])[chosen]
-    return ImageSet(path / prefix, square.side, [entry], *classes, rows=chosen, lost=lambda: lost)
+    return ImageSet(path / prefix, square.side, [entry], *classes, rows=chosen, lost=lost)

@@ -1,7 +1,6 @@
 """Images in a folder for each class, or in one flat folder."""
 
 from collections.abc import Collection, Sequence
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -39,5 +38,5 @@ def read_folder(
         if path.name not in used and path.resolve() not in spared:
             raise InputError(f"The class {path} has no images ({', '.join(IMAGE_SUFFIXES)}). Add some, or remove it.")
     entries = survey_to_cache(folder, files, lambda path: read_image(path, *square), np.uint8, cache, *square)
-    lost = partial(survey, folder, files, lost_share, np.float32, cache, "lost")
+    lost = survey(folder, files, lost_share, np.float32, cache, "lost")
     return ImageSet(folder, square.side, entries, labels, names, named, lost=lost)

@@ -3,7 +3,6 @@
 import hashlib
 import zlib
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -94,7 +93,7 @@ def read_hdf5(path: Path, square: Square, cache: Path) -> ImageSet:
             "Write it again, or give the folder of images."
         ) from None
     names = [str(number) for number in range(labels.max() + 1)]
-    lost = partial(np.full, len(labels), 1 - min(sides) / max(sides))
+    lost = np.full(len(labels), 1 - min(sides) / max(sides))
     return ImageSet(path, square.side, [entry], labels.astype(np.int32), names, named=False, lost=lost)
 
 
@@ -134,7 +133,7 @@ def read_npz(path: Path, square: Square, cache: Path) -> ImageSet:
     """Its labels, if any, are `y`, `labels` or `arr_1`, and their names `classes`."""
     planes, others = _npz_arrays(path)
     entries, sides = [_cached(path, planes, square, cache)], planes.shape[2:]
-    lost = partial(np.full, len(planes), 1 - min(sides) / max(sides))
+    lost = np.full(len(planes), 1 - min(sides) / max(sides))
     if (labels := next((others[name].flatten() for name in ("y", "labels", "arr_1") if name in others), None)) is None:
         return ImageSet(path, square.side, entries, *one_class(len(planes)), lost=lost)
     names = [str(name) for name in np.ravel(others.get("classes", []))]

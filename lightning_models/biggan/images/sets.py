@@ -1,6 +1,6 @@
 """A split's images, memory-mapped from the cache."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -26,15 +26,15 @@ class ImageSet:
     kind: str = "training"
     rows: np.ndarray | None = None
     """Each image's place in the entries, if they hold others too, or have another order."""
-    lost: Callable[[], np.ndarray] | None = None
-    """Gives how much of each image lies outside its central square."""
+    lost: np.ndarray | None = None
+    """How much of each image lies outside its central square."""
     _maps: list[np.ndarray] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_maps": [], "lost": None}  # Pickling a map would copy all that is in it.
+        return vars(self) | {"_maps": []}  # Pickling a map would copy all that is in it.
 
     def digest(self) -> str:
         checksums = [(entry / CHECKSUM).read_text() for entry in self.entries]
