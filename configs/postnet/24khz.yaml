@@ -1,4 +1,4 @@
-# The small post-net for your own recordings at 24 kHz: about ten minutes on two cores.
+# The small post-net for your own recordings at 24 kHz: minutes on two cores.
 model:
   class_path: lightning_models.PostNet
   init_args:

@@ -1,4 +1,4 @@
-# A small post-net with a skip path, on LJ Speech or your own recordings: about ten minutes on two cores.
+# A small post-net with a skip path, on LJ Speech or your own recordings: up to ten minutes on two cores.
 model:
   class_path: lightning_models.PostNet
   init_args:

@@ -1,4 +1,4 @@
-# A larger WaveGlow of the same kind as ljspeech_small: about two hours on two cores.
+# A larger WaveGlow of the same kind as ljspeech_small: up to two hours on two cores.
 model:
   class_path: lightning_models.WaveGlow
   init_args:

@@ -1,4 +1,4 @@
-# A small WaveGlow on LJ Speech or your own recordings: about ten minutes on two cores.
+# A small WaveGlow on LJ Speech or your own recordings: up to ten minutes on two cores.
 model:
   class_path: lightning_models.WaveGlow
   init_args:
@@ -21,7 +21,7 @@ data:
     val_fraction: 0.05
     test_fraction: 0.1
 trainer:
-  max_steps: 4000
-  val_check_interval: 1000
+  max_steps: 6000
+  val_check_interval: 1500
   check_val_every_n_epoch: null
   gradient_clip_val: 1.0

@@ -14,6 +14,8 @@ from lightning_models.waveglow.denoiser import Denoiser, bias_spectrum
 from lightning_models.waveglow.network import WaveGlowNetwork
 from lightning_models.waveglow.synthesis import FoldedNetwork, Synthesis, given_noise, seeded_noise
 
+_GROWTH = 4
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -59,7 +61,7 @@ class Synthesizer:
         """The chunks all have a batch axis, or none has.
 
         A pass over a few frames costs nearly as much as one over many. So once there is sound to play, chunks wait
-        until they are twice as long as all that sound, or have `gather` frames.
+        until they are four times as long as all that sound, or have `gather` frames.
         """
         push, waiting, given, wanted = self._start(sampling), list[Tensor](), 0, self.architecture.lookahead + 1
 
@@ -75,6 +77,6 @@ class Synthesizer:
                 for piece in pieces(torch.cat(waiting, dim=-1), is_last=False):
                     given += piece.shape[-1] // self.architecture.features.hop_length
                     yield piece
-                waiting, wanted = [chunk[..., :0]], min(2 * given, gather)
+                waiting, wanted = [chunk[..., :0]], min(_GROWTH * given, gather)
         if waiting:
             yield from pieces(torch.cat(waiting, dim=-1), is_last=True)
