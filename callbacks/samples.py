@@ -1,12 +1,11 @@
 """Putting what a model produced during evaluation where people can look at it."""
 
-from PIL import Image
-
 from lightning_models.audio.files import write_wav
 from lightning_models.evaluation import Samples, samples_of
 from lightning_models.framework import Callback, LightningModule, Trainer
 from lightning_models.loops import is_dry_run
-from lightning_models.storage.atomic import atomic_write, write_text
+from lightning_models.storage.atomic import write_text
+from lightning_models.storage.pictures import save_png
 from lightning_models.storage.remote import Location
 
 
@@ -23,8 +22,7 @@ def write_samples(trainer: Trainer, folder: Location, prefix: str, samples: Samp
     for label, sound in samples.sounds.items():
         write_wav(folder / f"{name if sound.is_fixed else stem}-{label}.wav", sound.samples, sound.rate)
     for label, pixels in samples.drawn.items():
-        with atomic_write(folder / f"{stem}-{label}.png") as stream:
-            Image.fromarray(pixels).save(stream, "PNG")
+        save_png(folder / f"{stem}-{label}.png", pixels)
 
 
 class SampleWriter(Callback):

@@ -13,9 +13,10 @@ import numpy as np
 
 from lightning_models.biggan.images.classes import SHEET
 from lightning_models.biggan.sampling import Classes
-from lightning_models.biggan.sheets import COLUMNS, MAX_ROWS, save_png, sheet
+from lightning_models.biggan.sheets import COLUMNS, MAX_ROWS, sheet
 from lightning_models.errors import InputError
 from lightning_models.storage.atomic import atomic_write, write_text
+from lightning_models.storage.pictures import save_png
 from lightning_models.storage.text import decode_lines, read_lines
 
 Write = Callable[[np.ndarray], object]

@@ -14,11 +14,12 @@ from lightning_models.biggan.images.classes import SHEET
 from lightning_models.biggan.images.decoding import IMAGE_SUFFIXES, Square, read_image
 from lightning_models.biggan.projection import UNKNOWN
 from lightning_models.biggan.sampling import clean_name
-from lightning_models.biggan.sheets import MAX_ROWS, save_png, sheet
+from lightning_models.biggan.sheets import MAX_ROWS, sheet
 from lightning_models.datamodules.biggan import prediction
 from lightning_models.errors import InputError
 from lightning_models.storage.atomic import atomic_write
 from lightning_models.storage.listing import find_files
+from lightning_models.storage.pictures import save_png
 
 _BATCH = 16
 

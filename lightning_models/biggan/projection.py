@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_models import kernels
 from lightning_models.biggan import sampling
 from lightning_models.biggan.generator import Generator
 from lightning_models.reporting import progress_bar
@@ -75,9 +74,8 @@ def _descend(generator: Generator, images: Tensor, z: Tensor, labels: Tensor, st
 
 def project(generator: Generator, classes: int, images: Tensor, labels: Tensor, steps: int, seed: int) -> Projection:
     """For [count, 3, side, side] in [-1, 1]. The generator is in eval mode, and no image sways another's result."""
-    sizes, device, found = generator.architecture, generator.output.weight.device, []
-    largest = max(stage.outputs * stage.size**2 for stage in sizes.generator_stages)
-    count = max(kernels.scratch_elements(device) // largest // _STARTS, 1)
+    device, found = generator.output.weight.device, []
+    count = max(sampling.images_at_once(generator) // _STARTS, 1)
     with torch.inference_mode(False), torch.enable_grad():  # A Trainer predicts in inference mode.
         images = images.to(device, torch.float32, copy=True)
         parts = (x.to(device).split(count) for x in (images, *_starts(generator, classes, images, labels.cpu(), seed)))

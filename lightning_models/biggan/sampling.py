@@ -117,11 +117,16 @@ def given_or_drawn(
     return given.expand(len(labels), size)
 
 
+def images_at_once(generator: Generator) -> int:
+    """How many suit its device."""
+    largest = max(stage.outputs * stage.size**2 for stage in generator.architecture.generator_stages)
+    return max(kernels.scratch_elements(generator.output.weight.device) // largest, 1)
+
+
 def generate(generator: Generator, z: Tensor, labels: Tensor) -> Tensor:
     """Any number of images, as many at a time as suit the device. The generator is in eval mode."""
     sizes, weight, parts = generator.architecture, generator.output.weight, []
-    largest = max(stage.outputs * stage.size**2 for stage in sizes.generator_stages)
-    count = max(kernels.scratch_elements(weight.device) // largest, 1)
+    count = images_at_once(generator)
     labels = labels.to(weight) if labels.is_floating_point() else labels.to(weight.device)
     with generator.fixed_weights(), progress_bar("Sampling", len(z), "images") as bar:
         for start in range(0, len(z), count):

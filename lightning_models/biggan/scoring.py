@@ -14,11 +14,12 @@ from lightning_models.biggan.images import packed
 from lightning_models.biggan.images.decoding import Resize, Square
 from lightning_models.biggan.images.reading import FORMS, own_side, read_images
 from lightning_models.biggan.images.sets import ImageSet
-from lightning_models.biggan.sheets import NEAREST_ROWS, nearest_sheet, save_png
+from lightning_models.biggan.sheets import NEAREST_ROWS, nearest_sheet
 from lightning_models.errors import InputError
 from lightning_models.metrics import FrechetDistance, InceptionScore, KernelDistance, Precision, Recall
 from lightning_models.reporting import progress_bar
 from lightning_models.storage.cache import default_cache_dir
+from lightning_models.storage.pictures import save_png
 
 _AnyPath = str | os.PathLike[str]
 _BATCH, _FEWEST_IMAGES = 50, 4

@@ -1,7 +1,6 @@
 """Many images on one, to look at."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -11,7 +10,6 @@ from torch import Tensor
 
 from lightning_models.biggan.batch import Reference
 from lightning_models.biggan.sampling import as_bytes, between, count_variants, noise
-from lightning_models.storage.atomic import atomic_write
 
 COLUMNS = 10
 MAX_ROWS = 50
@@ -34,11 +32,6 @@ def sheet(rows: Sequence[Sequence[np.ndarray] | np.ndarray], captions: Sequence[
     for row, text in enumerate(captions):
         ImageDraw.Draw(canvas).text((_GAP, row * pitch + (pitch - _FONT_SIZE) // 2), text, "black", font)
     return np.array(canvas)
-
-
-def save_png(path: Path, pixels: np.ndarray) -> None:
-    with atomic_write(path) as stream:
-        Image.fromarray(pixels).save(stream, "PNG")
 
 
 def _thumbnails(planes: np.ndarray) -> Tensor:
