@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from lightning_models.biggan.batch import Projected, Targets
+from lightning_models.biggan.images import archives
 from lightning_models.biggan.images.classes import SHEET
 from lightning_models.biggan.images.decoding import IMAGE_SUFFIXES, Square, read_image
 from lightning_models.biggan.projection import UNKNOWN
@@ -18,29 +19,37 @@ from lightning_models.biggan.sheets import MAX_ROWS, sheet
 from lightning_models.datamodules.biggan import prediction
 from lightning_models.errors import InputError
 from lightning_models.storage.atomic import atomic_write
-from lightning_models.storage.listing import find_files
+from lightning_models.storage.listing import find_files, without_suffix
 from lightning_models.storage.pictures import save_png
 
 _BATCH = 16
 
 
+def _read(path: Path, square: Square, output: Path | None) -> dict[str, np.ndarray]:
+    if archives.is_archive(path):
+        return {name: read_image(path / name, *square, stream) for name, stream in archives.image_files(path)}
+    if path.is_dir():
+        names = find_files(path, IMAGE_SUFFIXES, skip=[output] if output else [])
+        return {name: read_image(path / name, *square) for name in names if name != SHEET}
+    return {path.name: read_image(path, *square)} if path.is_file() and path.suffix.lower() in IMAGE_SUFFIXES else {}
+
+
 class TargetBatches:
-    """An image, or all under a folder. One in a subfolder that is named for a class has that class."""
+    """An image, or all in a folder or an archive. One under a folder that is named for a class has that class."""
 
     def __init__(self, path: Path, square: Square, names: Sequence[str], output: Path | None) -> None:
-        if path.is_dir():
-            root, self.files = path, find_files(path, IMAGE_SUFFIXES, skip=[output] if output else [])
-        else:
-            root, self.files = path.parent, [path.name] * (path.is_file() and path.suffix.lower() in IMAGE_SUFFIXES)
-        if not self.files:
+        if output is not None and output.resolve() == (path if path.is_dir() else path.parent).resolve():
+            raise InputError(f"--output {output} is the folder of the images. Give another.")
+        images = _read(path, square, output)
+        if not images:
             raise InputError(f"There is no image of {', '.join(IMAGE_SUFFIXES)} at {path}. Check --input.")
         if output is not None:
-            if output.resolve() == root.resolve():
-                raise InputError(f"--output {output} is the folder of the images. Give another.")
-            prediction.check_output(output, len(self.files))
+            prediction.check_output(output, len(images))
+        self.files = sorted(images, key=lambda name: (without_suffix(name), name))
+        self.pixels = np.stack([images[name].transpose(2, 0, 1) for name in self.files])
         self.names, numbers = names, {name: number for number, name in enumerate(names)}
-        self.labels = np.array([numbers.get(clean_name(name.partition("/")[0]), UNKNOWN) for name in self.files])
-        self.pixels = np.stack([read_image(root / name, *square).transpose(2, 0, 1) for name in self.files])
+        folders = ([clean_name(folder) for folder in name.split("/")[:-1]] for name in self.files)
+        self.labels = np.array([next((numbers[x] for x in above if x in numbers), UNKNOWN) for above in folders])
 
     def __len__(self) -> int:
         return math.ceil(len(self.files) / _BATCH)

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -91,3 +92,15 @@ def test_predict_projects_a_folder(model, tmp_path, device):
     assert np.abs(np.asarray(Image.open("in/out/000003.png")).transpose(2, 0, 1) - drawn[3]).max() <= 1
     assert np.abs(packed["x"] - drawn).max() <= 1
     run(*flags, "--output", "in").refused("--output")
+
+
+@pytest.mark.parametrize("kind", ["zip", "gztar"])
+def test_predict_projects_an_archive_as_it_does_the_folder(model, tmp_path, kind):
+    model.save_checkpoint("a.ckpt")
+    write_folders(tmp_path / "in" / "train", ["dog", "other"])
+    flags = "predict", "--ckpt_path", "a.ckpt", "--data.task", "project", "--model.projection_steps", 1
+    for source, output in ("in", "a.npz"), (shutil.make_archive("packed", kind, "in"), "b.npz"):
+        run(*flags, "--input", source, "--output", output).succeeded()
+    folder, archive = np.load("a.npz"), np.load("b.npz")
+    assert all(np.array_equal(folder[name], archive[name]) for name in folder)
+    assert archive["files"][0] == "train/dog/0.png" and archive["y"][:2].tolist() == [1, 1]

@@ -73,9 +73,13 @@ def _files(path: Path) -> Iterator[tuple[str, bytes]]:
         raise InputError(f"{path} is damaged, cut short or no archive. Download or pack it again.") from None
 
 
+def image_files(path: Path) -> Iterator[tuple[str, IO[bytes]]]:
+    """The images' names and contents, without a prediction's sheet."""
+    return ((name, io.BytesIO(x)) for name, x in _files(path) if posixpath.basename(name) not in (LABELS_FILE, SHEET))
+
+
 def first_side(path: Path) -> int | None:
-    images = (file for file in _files(path) if posixpath.basename(file[0]) not in (LABELS_FILE, SHEET))
-    return next((min(image_size(path / name, io.BytesIO(contents))) for name, contents in images), None)
+    return next((min(image_size(path / name, stream)) for name, stream in image_files(path)), None)
 
 
 def _decode(path: Path, square: Square, folder: Path) -> None:
