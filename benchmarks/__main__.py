@@ -9,6 +9,7 @@ from benchmarks import (
     biggan,
     corpus,
     faults,
+    loaders,
     overhead,
     postnet,
     rawnet2,
@@ -27,6 +28,7 @@ _TABLE = ["translation", *_MODELS]
 _DEFAULT = [*_TABLE, "streaming"]
 _FURTHER = {
     "overhead": overhead.run,
+    "loaders": loaders.run,
     "faults": faults.run,
     "scale": scale.run,
     "corpus": corpus.run,

@@ -62,12 +62,15 @@ def trainer_arguments(
     folder = locate(default_root_dir).absolute()
     averaging = with_changes(AveragingSettings(), averaging or {})
     own = as_list(trainer.pop("callbacks", None))
+    is_left_to_us = trainer.get("benchmark") is None and not trainer.get("deterministic")
     callbacks: list[Callback] = [
         ExactResume(),
         ScheduleSync(),
         OverflowRecovery(),
         RunFolder(folder),
-        CompileAndTF32(compile=compile, tf32=tf32),
+        CompileAndTF32(
+            compile=compile, tf32=tf32, benchmark=is_left_to_us and getattr(model, "has_fixed_shapes", False)
+        ),
     ]
     if averaging.mode != "none":
         if stock := [one for one in own if isinstance(one, WeightAveraging | StochasticWeightAveraging)]:

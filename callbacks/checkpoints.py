@@ -12,7 +12,8 @@ from lightning_models.callbacks.divergence import DivergenceWatch
 from lightning_models.callbacks.resume import ExactResume
 from lightning_models.callbacks.signals import SafeStop
 from lightning_models.framework import LightningModule, ModelCheckpoint, Trainer
-from lightning_models.loops import Position, callbacks_of, is_dry_run, resumed_from
+from lightning_models.kernels import runs_behind_host
+from lightning_models.loops import Position, callbacks_of, is_dry_run, is_logged_step, resumed_from
 from lightning_models.reporting import warn
 from lightning_models.settings import check_range
 from lightning_models.storage.atomic import copy_file
@@ -143,24 +144,25 @@ class LastCheckpoint(SafeStop):
             self._watch.skipped.close()
             self._watch = None
 
-    def _check(self, trainer: Trainer) -> tuple[int, bool]:
-        """Raise if any rank has diverged. Otherwise give any rank's signal, and whether any rank's timer is due."""
+    def _check(self, trainer: Trainer) -> bool:
         assert self._watch is not None
-        minutes = self.settings.every_minutes
-        is_due = minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
-        number, is_any_due, bad_loss = self.agree(trainer, is_due, on_device=self._watch.bad_loss)
-        if error := self._watch.error(bool(bad_loss), trainer.global_step, self.folder / "last.ckpt", self._saved_step):
-            raise error
-        return number, bool(is_any_due)
+        return self._watch.check(trainer.global_step, self.folder / "last.ckpt", self._saved_step)
 
     def between_updates(self, trainer: Trainer) -> None:
-        assert self._watch is not None
-        number, is_due = self._check(trainer)
-        is_routine = self._validated or (is_due and trainer.global_step > self._saved_step) or self._wants_copy(trainer)
-        if number:
-            self.stop(trainer, number)
-        if is_routine and not self._watch.skipped.count:  # While updates are skipped, see if the run recovers.
-            self.save(trainer)
+        minutes = self.settings.every_minutes
+        is_late = minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
+        number, is_due = self.agree(trainer, is_late and trainer.global_step > self._saved_step)
+        is_routine = self._validated or is_due or self._wants_copy(trainer)
+        # A device is asked only where the host waits for it anyway: for a save, or for the log.
+        if number or is_routine or is_logged_step(trainer) or not runs_behind_host(trainer.strategy.root_device):
+            is_updating = self._check(trainer)
+            if number:
+                self.stop(trainer, number)
+            if is_routine and is_updating:  # While updates are skipped, see if the run recovers.
+                self.save(trainer)
+
+    def save_for_requeue(self, trainer: Trainer) -> None:
+        self.save(trainer)
 
     def _wants_copy(self, trainer: Trainer) -> bool:
         is_new = trainer.global_step > self._saved_step

@@ -1,4 +1,4 @@
-"""Compilation and TensorFloat-32, for training steps alone."""
+"""Compilation, TensorFloat-32 and cuDNN's benchmark mode, for training steps alone."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -36,8 +36,8 @@ def replaced_forwards(forwards: _Forwards) -> Iterator[None]:
 class CompileAndTF32(Callback):
     """Outside a training step the model is as it was, so checkpoints keep their keys and scores stay exact."""
 
-    def __init__(self, *, compile: bool, tf32: bool) -> None:
-        self.compile, self.tf32 = compile, tf32
+    def __init__(self, *, compile: bool, tf32: bool, benchmark: bool = False) -> None:
+        self.compile, self.tf32, self.benchmark = compile, tf32, benchmark
         self._forwards: _Forwards = []
         self._step = ExitStack()
 
@@ -46,6 +46,7 @@ class CompileAndTF32(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         self._step.enter_context(kernels.tensor_float32(pl_module.device, self.tf32))
+        self._step.enter_context(kernels.tuned_convolutions(pl_module.device, self.benchmark))
         self._step.enter_context(replaced_forwards(self._forwards))
 
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:

@@ -72,7 +72,11 @@ class SeededLoader:
         return len(self.loaders)
 
     def reset(self) -> None:
+        """Lightning calls this when training ends, also on an error. It ends only a `DataLoader`'s workers."""
         self.loaders.reset()
+        for loader in self.loaders.flattened:
+            if isinstance(loader, Seekable) and hasattr(loader, "close"):
+                loader.close()
 
     def __iter__(self) -> Iterator[Any]:
         # As a generator, this starts at the first batch, by when Lightning has told the samplers the epoch.

@@ -1,4 +1,4 @@
-"""Stopping at SIGTERM or Ctrl-C without losing an update, or saving half of one."""
+"""Stopping at a signal without losing an update, or saving half of one."""
 
 import os
 import signal
@@ -9,24 +9,26 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader
 
+from lightning_models.callbacks import slurm
+from lightning_models.distributed import from_all_ranks, largest_over_ranks
 from lightning_models.errors import RunInterrupted
 from lightning_models.framework import Callback, LightningModule, Trainer
-from lightning_models.kernels import to_device
-from lightning_models.loops import is_dry_run, starts_update, training_loaders
+from lightning_models.loops import handler_before_fit, is_dry_run, requeue_checkpoint, starts_update, training_loaders
 from lightning_models.reporting import say
 
 
 @dataclass(frozen=True)
 class OutliveSignals:
-    """A `worker_init_fn`. Ctrl-C and a scheduler's SIGTERM reach workers too, which must serve until the save."""
+    """A `worker_init_fn`. A terminal's and a scheduler's signals reach workers too, which must serve until the save."""
 
     then: Callable[[int], object] | None = None
 
     def __call__(self, worker_id: int) -> None:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        for name in ("SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"):
+            if hasattr(signal, name):
+                signal.signal(getattr(signal, name), signal.SIG_IGN)
         if sys.platform == "linux":
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 
@@ -41,10 +43,11 @@ class OutliveSignals:
 
 
 class SafeStop(Callback):
-    """Turns SIGTERM and Ctrl-C into a flag. The ranks agree on it before the next update, save, and exit.
+    """Turns SIGTERM, Ctrl-C, SIGHUP and SIGUSR1 into a flag. The ranks agree on it between updates, save, and exit.
 
     The file is `last.ckpt` in the folder of the Trainer's `ModelCheckpoint`, and the status is 128 plus the signal's
-    number. Lightning's `save_on_exception` would save wherever the signal falls, inside an update too.
+    number. Under SLURM, SIGUSR1 also requeues the job. Lightning's own handler of that, like its `save_on_exception`,
+    would save wherever the signal falls, inside an update too.
     """
 
     def __init__(self) -> None:
@@ -53,14 +56,17 @@ class SafeStop(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._signal = 0
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGTERM, signal.SIGINT):  # Lightning puts the earlier handlers back at the end.
+            others = filter(None, [getattr(signal, "SIGHUP", None), slurm.warning_signal(trainer)])
+            # `nohup` and a program's own handlers keep their signals.
+            free = [number for number in others if handler_before_fit(trainer, number) == signal.SIG_DFL]
+            for number in (signal.SIGTERM, signal.SIGINT, *free):  # Lightning puts the earlier handlers back.
                 signal.signal(number, self._note_signal)
         self._shield_workers(trainer)
 
     def _note_signal(self, number: int, frame: object) -> None:
         if number == self._signal == signal.SIGINT:  # A second Ctrl-C does not wait.
             raise KeyboardInterrupt
-        self._signal = number
+        self._signal = number if number == signal.SIGINT else self._signal or number
 
     def _shield_workers(self, trainer: Trainer) -> None:
         for loader in training_loaders(trainer).flattened:
@@ -76,22 +82,28 @@ class SafeStop(Callback):
         if batch_idx and starts_update(trainer, batch_idx):
             self.between_updates(trainer)
 
-    def agree(self, trainer: Trainer, *flags: float, on_device: torch.Tensor | None = None) -> list[int]:
-        """The largest, over the ranks, of the signal's number, of each flag, and of the scalar `on_device`."""
-        flags = (self._signal or trainer.received_sigterm * signal.SIGTERM, *flags)
-        if trainer.world_size == 1:
-            return [*map(int, flags), *([] if on_device is None else [int(on_device)])]
-        values = to_device(torch.tensor(flags, dtype=torch.float32), trainer.strategy.root_device)
-        values = values if on_device is None else torch.cat([values, on_device[None].float()])
-        return list(map(int, trainer.strategy.reduce(values, reduce_op="max").tolist()))
+    def agree(self, trainer: Trainer, *flags: int) -> list[int]:
+        """The largest, over the ranks, of the signal's number and of each flag."""
+        return largest_over_ranks(self._signal or trainer.received_sigterm * signal.SIGTERM, *flags)
 
     def between_updates(self, trainer: Trainer) -> None:
         if number := self.agree(trainer)[0]:
             self.stop(trainer, number)
 
     def stop(self, trainer: Trainer, number: int) -> None:
-        say(f"Stopped by {signal.Signals(number).name} at step {trainer.global_step}. {self.save(trainer)}")
+        if slurm.requeues_at(trainer, number) and not is_dry_run(trainer):
+            self.save_for_requeue(trainer)
+            # A rank that left before this is done could have SLURM end the job.
+            outcome = "It is saved. " + from_all_ranks(slurm.requeue() if trainer.is_global_zero else "")[0]
+        else:
+            outcome = self.save(trainer)
+        say(f"Stopped by {signal.Signals(number).name} at step {trainer.global_step}. {outcome}")
         raise RunInterrupted(128 + number)
+
+    def save_for_requeue(self, trainer: Trainer) -> None:
+        """A script for a stock Trainer may give no `ckpt_path`, and count on Lightning to find this file."""
+        self.save(trainer)
+        trainer.save_checkpoint(requeue_checkpoint(trainer), weights_only=False)
 
     def save(self, trainer: Trainer) -> str:
         """Gives a sentence on how to go on."""

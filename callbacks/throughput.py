@@ -7,8 +7,11 @@ from typing import Any
 import torch
 
 from lightning_models.framework import Callback, LightningModule, Trainer
-from lightning_models.kernels import peak_memory_bytes
+from lightning_models.kernels import peak_memory_bytes, runs_behind_host
 from lightning_models.loops import ends_update, is_logged_step
+from lightning_models.reporting import warn
+
+_JUDGED_SECONDS, _LARGE_WAIT = 60, 0.2
 
 
 class Throughput(Callback):
@@ -20,6 +23,8 @@ class Throughput(Callback):
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
         self._since = self._paused_at = self._waited = 0.0
+        self._seconds = self._idle = 0.0
+        self._has_advised = False
 
     def _restart(self, trainer: Trainer) -> None:
         self._counts.clear()
@@ -27,6 +32,7 @@ class Throughput(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._restart(trainer)
+        self._seconds = self._idle = 0.0
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._paused_at = time.perf_counter()
@@ -49,7 +55,22 @@ class Throughput(Callback):
         rates = {f"speed/{unit}_per_second": count / seconds for unit, count in zip(self._counts, counts, strict=True)}
         if (waited := getattr(trainer.train_dataloader, "seconds_waited", None)) is not None:
             rates["speed/data_wait_fraction"] = max(waited - self._waited, 0) / seconds
+            self._advise(trainer, seconds, max(waited - self._waited, 0))
         if (peak := peak_memory_bytes(pl_module.device)) is not None:
             rates["speed/peak_memory_mb"] = peak / 1e6
         pl_module.log_dict(rates, batch_size=1)
         self._restart(trainer)
+
+    def _advise(self, trainer: Trainer, seconds: float, idle: float) -> None:
+        self._seconds, self._idle = self._seconds + seconds, self._idle + idle
+        if self._seconds < _JUDGED_SECONDS or self._has_advised:
+            return
+        share, workers = self._idle / self._seconds, getattr(trainer.train_dataloader, "num_workers", 0)
+        self._seconds = self._idle = 0.0
+        # On a CPU, workers would only take their cores from training.
+        if share > _LARGE_WAIT and runs_behind_host(trainer.strategy.root_device):
+            self._has_advised = True
+            warn(
+                f"Training waits for data {share:.0%} of the time. Raise --data.num_workers, now {workers}, as far as "
+                "each device has cores. If that does not help, copy the data to a local disk, and store audio as WAV."
+            )

@@ -1,15 +1,17 @@
 """The loader that every datamodule uses: it shards itself over the ranks, and resumes at any batch."""
 
+import itertools
 import math
 import time
-from collections.abc import Iterator, Sequence
-from typing import Any, Generic, Protocol, Self, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Generic, Protocol, Self, TypeVar, runtime_checkable
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_models.callbacks.signals import OutliveSignals
+from lightning_models.kernels import copy_ahead
 from lightning_models.randomness import derive_seed
 
 _Batch = TypeVar("_Batch", covariant=True)
@@ -29,23 +31,46 @@ class Batches(Protocol[_Batch]):
         """Make the batch for an entry of the plan. This may run in a worker process."""
 
 
-class _Loading(Dataset[_Batch]):
-    def __init__(self, batches: Batches[_Batch]) -> None:
-        self.batches = batches
+@runtime_checkable
+class FinishedOnDevice(Protocol):
+    """Batches whose heavy arithmetic a device can do. `load` gives the same as `finish` does of `load_raw`."""
 
-    def __getitem__(self, request: _Request) -> _Batch:
-        return self.batches.load(request[0], np.random.default_rng(request[1]))
+    def load_raw(self, entry: Any, random: np.random.Generator) -> Any: ...
+
+    def can_finish_on(self, device: torch.device) -> bool: ...
+
+    def finish(self, raw: Any) -> Any:
+        """On the device of its tensors. This draws no random numbers."""
+
+
+class _Loading(Dataset[Any]):
+    def __init__(self, load: Callable[[Any, np.random.Generator], Any]) -> None:
+        self.load = load
+
+    def __getitem__(self, request: _Request) -> Any:
+        return self.load(request[0], np.random.default_rng(request[1]))
 
 
 def _unchanged(batch: Any) -> Any:
     return batch
 
 
+def _requests(
+    batches: Batches[Any], seed: int, epochs: Iterable[int], first: int, rank: int, ranks: int
+) -> Iterator[_Request]:
+    for epoch in epochs:
+        plan = batches.plan(np.random.default_rng(derive_seed(seed, "plan", epoch)))
+        for place in range(first * ranks + rank, math.ceil(len(batches) / ranks) * ranks, ranks):
+            yield plan[place % len(plan)], derive_seed(seed, "batch", epoch, place % len(plan))
+        first = 0
+
+
 class ResumableLoader(Generic[_Batch]):
     """Serves this rank's share of `batches`. Order and content follow from the seed, the epoch and the position.
 
     Every rank gets the same number of batches: where they do not divide evenly, the epoch's first ones come again.
-    With `training` off, each pass is the same and starts at the beginning.
+    With `training` off, each pass is the same and starts at the beginning. With it on, the workers load on into the
+    next epoch, until `close`. Given a `device`, batches come on that.
     """
 
     batch_sampler = None  # Lightning reads this from any loader that has a `sampler`.
@@ -60,12 +85,18 @@ class ResumableLoader(Generic[_Batch]):
         world_size: int = 1,
         num_workers: int = 0,
         pin_memory: bool = False,
+        device: torch.device | None = None,
     ) -> None:
         self.batches, self.training, self.seed = batches, training, seed
         self.rank, self.world_size = rank, world_size
-        self.num_workers, self.pin_memory = num_workers, pin_memory
+        self.num_workers, self.pin_memory, self.device = num_workers, pin_memory, device
         self.epoch = self.position = 0
         self.seconds_waited = 0.0
+        self._stream: Iterator[Any] | None = None
+        self._stream_place: tuple[int, int] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_stream": None}
 
     def __len__(self) -> int:
         return math.ceil(len(self.batches) / self.world_size)
@@ -77,24 +108,43 @@ class ResumableLoader(Generic[_Batch]):
             self.seek(0, 0)
         elif self.position >= len(self):
             self.seek(self.epoch + 1, 0)
-        plan = self.batches.plan(np.random.default_rng(derive_seed(self.seed, "plan", self.epoch)))
-        places = range(self.position * self.world_size + self.rank, len(self) * self.world_size, self.world_size)
-        requests = ((plan[i % len(plan)], derive_seed(self.seed, "batch", self.epoch, i % len(plan))) for i in places)
+        finisher = self._finisher()
+        while self.position < len(self):
+            if self._stream is None or self._stream_place != (self.epoch, self.position):
+                self._stream = self._start(self.batches.load if finisher is None else finisher.load_raw)
+            stream, self._stream = self._stream, None  # One that fails is not used again.
+            batch = next(stream)
+            self.position += 1  # Counts batches handed out; the workers run ahead of it.
+            if self.position < len(self) or (self.training and self.num_workers):
+                self._stream = stream
+                self._stream_place = (self.epoch + self.position // len(self), self.position % len(self))
+            self.seconds_waited += time.perf_counter() - asked
+            batch = batch if self.device is None else copy_ahead(batch, self.device)
+            yield batch if finisher is None else finisher.finish(batch)
+            asked = time.perf_counter()
+
+    def _finisher(self) -> FinishedOnDevice | None:
+        if self.device is None or not isinstance(self.batches, FinishedOnDevice):
+            return None
+        return self.batches if self.batches.can_finish_on(self.device) else None
+
+    def _start(self, load: Callable[[Any, np.random.Generator], Any]) -> Iterator[Any]:
+        epochs = itertools.count(self.epoch) if self.training else [self.epoch]
         loader = DataLoader(
-            _Loading(self.batches),
+            _Loading(load),
             batch_size=None,
-            sampler=requests,
+            sampler=_requests(self.batches, self.seed, epochs, self.position, self.rank, self.world_size),
             collate_fn=_unchanged,
             num_workers=self.num_workers,
             worker_init_fn=OutliveSignals(),
             pin_memory=self.pin_memory,
             generator=torch.Generator(),  # Without one, starting the loader draws from the global generator.
         )
-        for batch in loader:
-            self.position += 1  # Counts batches handed out; the workers run ahead of it.
-            self.seconds_waited += time.perf_counter() - asked
-            yield batch
-            asked = time.perf_counter()
+        return iter(loader)
+
+    def close(self) -> None:
+        """End the workers. They start again when another batch is asked for."""
+        self._stream = None
 
     @property
     def dataset(self) -> range | None:

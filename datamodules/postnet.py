@@ -1,7 +1,7 @@
 """The post-net's LightningDataModule."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -23,15 +23,50 @@ _RESAMPLED_BAND = 0.88  # A resampler's filter falls off above this share of the
 _MIN_FRAMES = 2  # Batch norm needs two.
 
 
-def _segments(clips: Clips, mel: Tensor, magnitude: Tensor, frames: list[int], bins: Tensor | None = None) -> Segments:
-    """`magnitude` is [batch, frames, bins]; its padding is cleared here."""
-    lengths = None if min(frames) == magnitude.shape[1] else np.array(frames)
-    for row, count in enumerate(frames if lengths is not None else ()):
-        magnitude[row, count:] = 0
-    return Segments(mel, magnitude.contiguous(), lengths, sum(frames) * clips.features.hop_length, bins)
+class _Sound(NamedTuple):
+    """A batch before its spectra are taken."""
+
+    samples: Tensor
+    """[batch, samples], as `Features.for_frames` gives them."""
+    own_mel: Tensor | None
+    frames: np.ndarray
+    is_real: Tensor | None
+    """[batch, frames], if there is padding."""
+    bins: Tensor | None
+
+    @classmethod
+    def of(cls, samples: Tensor, own_mel: Tensor | None, frames: list[int], width: int, bins: Tensor | None) -> Self:
+        is_real = torch.arange(width) < torch.tensor(frames)[:, None] if min(frames) < width else None
+        return cls(samples, own_mel, np.array(frames), is_real, bins)
 
 
-class _Buckets(ShuffledBatches):
+class _Spectra(ShuffledBatches):
+    clips: Clips
+
+    def load_raw(self, entry: np.ndarray, random: np.random.Generator) -> _Sound:
+        raise NotImplementedError
+
+    def can_finish_on(self, device: torch.device) -> bool:
+        return True
+
+    def _spectra(self, sound: _Sound) -> tuple[Tensor, Tensor]:
+        """[batch, bands, frames] and [batch, frames, bins]."""
+        mel, magnitude = self.clips.features.spectra_of(sound.samples)
+        return mel, magnitude.mT
+
+    def finish(self, sound: _Sound) -> Segments:
+        mel, magnitude = self._spectra(sound)
+        if sound.is_real is not None:
+            magnitude *= sound.is_real[..., None]
+        lengths, samples = None if sound.is_real is None else sound.frames, int(sound.frames.sum())
+        mel = mel if sound.own_mel is None else sound.own_mel
+        return Segments(mel, magnitude.contiguous(), lengths, samples * self.clips.features.hop_length, sound.bins)
+
+    def load(self, entry: np.ndarray, random: np.random.Generator) -> Segments:
+        return self.finish(self.load_raw(entry, random))
+
+
+class _Buckets(_Spectra):
     """Whole clips. Those of twenty random batches are sorted by length and dealt out again, so little is padding."""
 
     def __init__(self, clips: Clips, batch_size: int) -> None:
@@ -43,18 +78,29 @@ class _Buckets(ShuffledBatches):
         pools = np.arange(len(order)) // (_POOL_BATCHES * self.batch_size)
         return random.permutation(order[np.lexsort((self.clips.lengths[order], pools))].reshape(len(self), -1))
 
-    def load(self, entry: np.ndarray, random: np.random.Generator) -> Segments:
-        clips, mels, magnitudes = self.clips, [], []
-        for index in entry.tolist():
-            length = max(int(clips.lengths[index]), (_MIN_FRAMES - 1) * clips.features.hop_length)
-            mel, magnitude = clips.features.mel_and_magnitude(clips.audio(index, 0, length))
-            mels.append((clips.own_mel(index, 0, mel.shape[1]) if clips.has_own_mels else mel).T)
-            magnitudes.append(magnitude.T)
-        padded = pad_sequence(mels, batch_first=True).mT, pad_sequence(magnitudes, batch_first=True)
-        return _segments(clips, *padded, list(map(len, mels)))
+    def load_raw(self, entry: np.ndarray, random: np.random.Generator) -> _Sound:
+        clips, features = self.clips, self.clips.features
+        lengths = clips.lengths[entry].clip((_MIN_FRAMES - 1) * features.hop_length).tolist()
+        frames, items = list(map(features.count_frames, lengths)), entry.tolist()
+        rows = [
+            features.for_frames(clips.audio(index, 0, length)) for index, length in zip(items, lengths, strict=True)
+        ]
+        own = [clips.own_mel(index, 0, n).T for index, n in zip(items, frames, strict=True) if clips.has_own_mels]
+        own_mel = pad_sequence(own, batch_first=True).mT if own else None
+        return _Sound.of(pad_sequence(rows, batch_first=True), own_mel, frames, max(frames), None)
+
+    def _spectra(self, sound: _Sound) -> tuple[Tensor, Tensor]:
+        features = self.clips.features
+        if not sound.samples.is_cpu:
+            mel, magnitude = super()._spectra(sound)
+            return mel if sound.is_real is None else mel * sound.is_real[:, None], magnitude
+        ends = (sound.frames - 1) * features.hop_length + features.n_fft  # One clip's frames fit in the cache.
+        spectra = [features.spectra_of(row[:end]) for row, end in zip(sound.samples, ends, strict=True)]
+        mel, magnitude = (pad_sequence([x.T for x in part], batch_first=True) for part in zip(*spectra, strict=True))
+        return mel.mT, magnitude
 
 
-class _Crops(ShuffledBatches):
+class _Crops(_Spectra):
     """An epoch has as many random crops of a clip as would cover it."""
 
     def __init__(self, clips: Clips, batch_size: int, frames: int, speed_change: float) -> None:
@@ -62,7 +108,7 @@ class _Crops(ShuffledBatches):
         super().__init__(int(self.ends[-1]), batch_size)
         self.clips, self.frames, self.speed_change = clips, frames, speed_change
 
-    def load(self, entry: np.ndarray, random: np.random.Generator) -> Segments:
+    def load_raw(self, entry: np.ndarray, random: np.random.Generator) -> _Sound:
         clips, features = self.clips, self.clips.features
         hop, span = features.hop_length, (self.frames - 1) * features.hop_length
         grid = hop if clips.has_own_mels else 1  # The user's frames fix where a crop can start.
@@ -76,9 +122,9 @@ class _Crops(ShuffledBatches):
             own_mels += [clips.own_mel(index, place, self.frames)] if clips.has_own_mels else []
             frames.append(min(max(features.count_frames(length), _MIN_FRAMES), self.frames))
             bins.append(int(features.bins * (1 if rate == features.sample_rate else _RESAMPLED_BAND * min(speed, 1))))
-        mel, magnitude = features.mel_and_magnitude(torch.stack(crops), has_margins=True)
+        samples = features.for_frames(torch.stack(crops), has_margins=True)
         wanted = torch.tensor(bins) if self.speed_change else None
-        return _segments(clips, torch.stack(own_mels) if own_mels else mel, magnitude.mT, frames, wanted)
+        return _Sound.of(samples, torch.stack(own_mels) if own_mels else None, frames, self.frames, wanted)
 
 
 class PostNetDataModule(VocoderDataModule):

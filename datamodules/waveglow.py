@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from lightning_models.datamodules.shuffled import ShuffledBatches
 from lightning_models.datamodules.vocoding.clips import Clips
@@ -21,19 +22,31 @@ class _Crops(ShuffledBatches):
         super().__init__(len(clips), batch_size)
         self.clips, self.samples, self.dither = clips, samples, dither
 
-    def load(self, entry: np.ndarray, random: np.random.Generator) -> Segments:
+    def load_raw(self, entry: np.ndarray, random: np.random.Generator) -> tuple[Tensor, Tensor]:
+        """The user's mels or the samples to take mels of, and the audio to learn."""
         clips, features = self.clips, self.clips.features
         grid = features.hop_length if clips.has_own_mels else 1  # The user's frames fix where a crop can start.
         places = random.integers((clips.lengths[entry] - self.samples).clip(0) // grid + 1)
         crops = list(zip(entry.tolist(), places.tolist(), strict=True))
         audio = torch.stack([clips.audio(index, place * grid, self.samples) for index, place in crops])
         if clips.has_own_mels:
-            mel = torch.stack([clips.own_mel(*crop, features.count_frames(self.samples)) for crop in crops])
+            source = torch.stack([clips.own_mel(*crop, features.count_frames(self.samples)) for crop in crops])
         else:
-            mel = features.mel(audio)
+            source = features.for_frames(audio)
         if self.dither:
             audio += _PCM_STEP * (torch.from_numpy(random.random(audio.shape, dtype=np.float32)) - 0.5)
+        return source, audio
+
+    def can_finish_on(self, device: torch.device) -> bool:
+        return True
+
+    def finish(self, raw: tuple[Tensor, Tensor]) -> Segments:
+        source, audio = raw
+        mel = source if self.clips.has_own_mels else self.clips.features.spectra_of(source)[0]
         return Segments(mel, audio, None, audio.numel())
+
+    def load(self, entry: np.ndarray, random: np.random.Generator) -> Segments:
+        return self.finish(self.load_raw(entry, random))
 
 
 class WaveGlowDataModule(VocoderDataModule):

@@ -1,20 +1,49 @@
-"""Exchanges between ranks. Those that go through the host may take any time."""
+"""Exchanges between ranks, on the device and through the host."""
 
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from datetime import timedelta
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from enum import IntEnum
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_models.errors import InputError
+from lightning_models.errors import InputError, RankLostError
 
 _Value = TypeVar("_Value")
-_PATIENCE = timedelta(days=7)  # A rank that dies closes its connections, which ends the wait at once.
-_HOST_GROUPS: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
+_HEARTBEAT_SECONDS = 0.5
+_HOST_GROUPS: "weakref.WeakKeyDictionary[Any, dict[str, Any]]" = weakref.WeakKeyDictionary()
+_BEATING = threading.Lock()
+_UNREACHABLE = (
+    "The ranks cannot reach each other through gloo. On each node, set GLOO_SOCKET_IFNAME to the network interface "
+    "that joins them, such as eth0."
+)
+_LOST = (
+    "Another rank has ended, or has not answered within the strategy's timeout. Checkpoints written earlier are "
+    "whole: run the command again."
+)
+
+
+@contextmanager
+def _explained(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise RankLostError(f"{advice} Torch says: {str(error).partition(chr(10))[0]}") from error
+
+
+def _gloo_group(purpose: str) -> Any:
+    if not (dist.is_available() and dist.is_initialized()):
+        return None
+    world: Any = dist.group.WORLD
+    if purpose not in (groups := _HOST_GROUPS.setdefault(world, {})):
+        with _explained(_UNREACHABLE):  # The store has the timeout that the strategy gave the process group.
+            groups[purpose] = dist.new_group(backend="gloo", timeout=world.get_group_store().timeout)
+    return groups[purpose]
 
 
 def host_group() -> Any:
@@ -22,11 +51,7 @@ def host_group() -> Any:
 
     It takes CPU tensors and float64, which HCCL does not: give it to a torchmetrics metric as `process_group`.
     """
-    if not (dist.is_available() and dist.is_initialized()):
-        return None
-    if dist.group.WORLD not in _HOST_GROUPS:
-        _HOST_GROUPS[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=_PATIENCE)
-    return _HOST_GROUPS[dist.group.WORLD]
+    return _gloo_group("exchanges")
 
 
 def rank_and_count() -> tuple[int, int]:
@@ -38,8 +63,19 @@ def from_all_ranks(value: _Value, group: Any = None) -> list[_Value]:
     if (group := group or host_group()) is None:
         return [value]
     values: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(values, value, group)
+    with _explained(_LOST):
+        dist.all_gather_object(values, value, group)
     return values
+
+
+def largest_over_ranks(*values: int, group: Any = None) -> list[int]:
+    """Of each value. No device is involved, so none is waited for."""
+    if (group := group or host_group()) is None:
+        return list(values)
+    shared = torch.tensor(values, dtype=torch.int64, device="cpu")
+    with _explained(_LOST):
+        dist.all_reduce(shared, dist.ReduceOp.MAX, group)
+    return shared.tolist()
 
 
 def _exchange_as_one(tensors: Sequence[Tensor], exchange: Callable[[Tensor], object]) -> None:
@@ -79,15 +115,46 @@ def stack_over_ranks(values: Tensor) -> Tensor:
     return stacked
 
 
+class _Work(IntEnum):
+    DONE = 0
+    GOING = 1
+    FAILED = 2
+
+
+@contextmanager
+def _heartbeat() -> Iterator[None]:
+    """The ranks keep telling each other how their block stands. So it may outlast the timeout, and silence may not."""
+    group, ended, state = _gloo_group("heartbeat"), threading.Event(), _Work.FAILED
+
+    def beat() -> int:
+        worst: int = _Work.GOING
+        while worst == _Work.GOING:
+            (worst,) = largest_over_ranks(state if ended.wait(_HEARTBEAT_SECONDS) else _Work.GOING, group=group)
+        return worst
+
+    with _BEATING, ThreadPoolExecutor(1) as pool:
+        outcome = pool.submit(beat)
+        try:
+            yield
+            state = _Work.DONE
+        finally:
+            ended.set()
+    if outcome.result() == _Work.FAILED:
+        raise RankLostError("Another rank has failed while it was preparing. Its own output says why.")
+
+
 @contextmanager
 def all_ranks_together() -> Iterator[None]:
     """Every rank leaves the block when the slowest does, and bad input on one of them is an error on all."""
-    host_group()
-    try:
-        yield
-    except InputError as error:
-        from_all_ranks(str(error))
-        raise
-    for rank, problem in enumerate(from_all_ranks(None)):
+    refusal = None
+    with nullcontext() if host_group() is None or _BEATING.locked() else _heartbeat():
+        try:
+            yield
+        except InputError as error:
+            refusal = error
+    problems = from_all_ranks(refusal and str(refusal))
+    if refusal is not None:
+        raise refusal
+    for rank, problem in enumerate(problems):
         if problem is not None:
             raise InputError(f"On rank {rank}: {problem}")

@@ -13,6 +13,10 @@ class TrainingDivergedError(LightningModelsError, RuntimeError):
     """Training stopped because its numbers are no longer finite."""
 
 
+class RankLostError(LightningModelsError, RuntimeError):
+    """Another rank has failed, has stopped answering, or cannot be reached."""
+
+
 class RunInterrupted(SystemExit):
     """A signal stopped training, after `last.ckpt` was saved. The exit status is 128 plus the signal's number."""
 

@@ -14,6 +14,7 @@ from lightning_models.errors import InputError
 
 if TYPE_CHECKING:
     from lightning_fabric.loggers.logger import rank_zero_experiment
+    from lightning_fabric.plugins.environments import SLURMEnvironment
     from lightning_fabric.utilities.data import sized_len
     from lightning_fabric.utilities.exceptions import MisconfigurationException
     from lightning_fabric.utilities.warnings import PossibleUserWarning
@@ -50,6 +51,7 @@ if TYPE_CHECKING:
     from pytorch_lightning.strategies import DDPStrategy, SingleDeviceStrategy, Strategy, StrategyRegistry
     from pytorch_lightning.strategies.launchers import _MultiProcessingLauncher
     from pytorch_lightning.utilities import CombinedLoader, rank_zero_info, rank_zero_only
+    from pytorch_lightning.utilities.model_helpers import is_overridden
 
 VARIABLE = "LIGHTNING_MODELS_PACKAGE"
 _ROOTS = {
@@ -62,7 +64,7 @@ _MODULES = (  # Where the names above are sought, in this order. The command lin
     *("{0}", "{0}.utilities", "{0}.callbacks", "{0}.accelerators", "{0}.loggers", "{0}.loggers.csv_logs"),
     *("{0}.plugins", "{0}.profilers", "{0}.strategies", "{0}.strategies.launchers", "{0}.core.optimizer"),
     *("{0}.core.saving", "{0}.overrides.distributed", "{1}.loggers.logger", "{1}.utilities.data"),
-    *("{1}.utilities.warnings", "{0}.cli"),
+    *("{1}.utilities.warnings", "{0}.plugins.environments", "{0}.utilities.model_helpers", "{0}.cli"),
 )
 
 

@@ -19,6 +19,7 @@ from lightning_models.framework import (
     GradientAccumulationScheduler,
     Trainer,
     _MultiProcessingLauncher,
+    is_overridden,
     sized_len,
 )
 
@@ -149,6 +150,14 @@ def training_loaders(trainer: Trainer) -> CombinedLoader:
     return trainer.fit_loop._combined_loader
 
 
+def has_own_transfer(trainer: Trainer) -> bool:
+    """Whether a hook of the user's expects its batches on the host."""
+    owners = trainer.lightning_module, getattr(trainer, "datamodule", None)
+    return any(
+        is_overridden(hook, one) for hook in ("on_before_batch_transfer", "transfer_batch_to_device") for one in owners
+    )
+
+
 def has_length(trainer: Trainer) -> bool:
     """Whether each training loader has one. The others may be good for one pass only, which Lightning has begun."""
     return all(sized_len(loader) is not None for loader in training_loaders(trainer).flattened)
@@ -196,6 +205,21 @@ def scaled_setting(trainer: Trainer) -> str | None:
     return next((finder._batch_arg_name for finder in callbacks_of(trainer, BatchSizeFinder)), None)
 
 
+def cluster_environment(trainer: Trainer) -> object:
+    """A strategy for one device has none of its own."""
+    return trainer._accelerator_connector.cluster_environment
+
+
+def handler_before_fit(trainer: Trainer, number: int) -> object:
+    """That of a signal, before Lightning set its own."""
+    return trainer._signal_connector._original_handlers.get(number)
+
+
+def requeue_checkpoint(trainer: Trainer) -> str:
+    """A new file of the kind that Lightning resumes from by itself under SLURM."""
+    return trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir)
+
+
 def is_dry_run(trainer: Trainer) -> bool:
     """Whether `fast_dev_run` is on, under which nothing is written."""
     return bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
@@ -205,10 +229,16 @@ def has_loss_scaler(trainer: Trainer) -> bool:
     return getattr(trainer.precision_plugin, "scaler", None) is not None
 
 
-def allow_clipping(optimizer: Optimizer) -> None:
-    """Lightning will not clip for a fused optimiser in mixed precision, even where no scaler is at work."""
+def leave_unscaling_to_lightning(optimizer: Optimizer) -> None:
+    """For a fused optimiser Lightning neither unscales nor clips gradients, even where no scaler is at work."""
     if getattr(optimizer, "_step_supports_amp_scaling", False):
         optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
+
+
+def skip_overflows_on_the_device(optimizer: Optimizer) -> None:
+    """For its next step, the loss scaler tells a fused optimiser of an overflow, and does not read that on the host."""
+    if vars(optimizer).get("_step_supports_amp_scaling") is False:
+        optimizer._step_supports_amp_scaling = True  # type: ignore[attr-defined]
 
 
 def syncs_batch_norm(trainer: Trainer) -> bool:

@@ -50,7 +50,7 @@ class Fault(Callback):
         kind = None if self._struck else self._strikes(trainer)  # A GAN has several backward passes in a batch.
         self._struck = self._struck or kind is not None
         match kind:
-            case "SIGTERM" | "SIGINT" | "SIGKILL" as name:
+            case "SIGTERM" | "SIGINT" | "SIGKILL" | "SIGHUP" | "SIGUSR1" as name:
                 _signal_group(name)
             case "die":
                 os.kill(os.getpid(), signal.SIGKILL)

@@ -25,7 +25,7 @@ def _waits(operator, args, kwargs, result):
     return name in _READING or is_masked
 
 
-class _Mode(TorchDispatchMode):
+class Waits(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.places = []
@@ -43,7 +43,7 @@ class WaitCounter(Callback):
 
     def on_train_batch_end(self, trainer, *_, **__):
         if trainer.global_step == FIRST_STEP:
-            self.mode = _Mode().__enter__()
+            self.mode = Waits().__enter__()
         elif trainer.global_step == LAST_STEP:
             self.mode.__exit__(None, None, None)
             Path("waits.json").write_text(json.dumps(self.mode.places))

@@ -1,12 +1,15 @@
 """Changes to training crops. Every draw comes from the batch's own generator, so resuming stays exact."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from lightning_models.audio import degradations as degrade
 from lightning_models.audio.files import AUDIO_SUFFIXES
+from lightning_models.datamodules.rawnet2.acoustics import Noise, Pending
 from lightning_models.datamodules.recordings.index import Recordings
 from lightning_models.errors import InputError
 from lightning_models.rawnet2.windows import tiled
@@ -83,6 +86,10 @@ class Augmenter:
         self.noises, self.responses = _open(settings.noise_dir, cache_dir), _open(settings.reverb_dir, cache_dir)
 
     def __call__(self, crop: np.ndarray, rate: int, random: np.random.Generator) -> np.ndarray:
+        return self.draw(crop, rate, random).applied(rate)
+
+    def draw(self, crop: np.ndarray, rate: int, random: np.random.Generator) -> Pending:
+        """Make every draw for a crop. A room and noise are left for later, unless a transmission must follow them."""
         settings = self.settings
         # A share of zero draws nothing, so that runs from before it existed go on with the same crops.
         if settings.pauses and random.random() < settings.pauses:
@@ -90,29 +97,31 @@ class Augmenter:
             crop = degrade.with_pauses(crop, [int(random.integers(len(crop) - length))], length, level, random)[
                 : len(crop)
             ]
-        if random.random() < settings.reverb:
-            crop = degrade.in_room(crop, self._response(rate, random))
-        if random.random() < settings.noise:
-            crop = degrade.with_noise(crop, self._noise(len(crop), rate, random), random.uniform(*settings.snr_db))
-        if settings.is_costly:
-            crop = self._transmitted(crop.astype(np.float32), rate, random)
-        return crop.astype(np.float32, copy=False)
+        response = self._response(rate, random) if random.random() < settings.reverb else None
+        pending = Pending(
+            crop, response, self._noise(len(crop), rate, random) if random.random() < settings.noise else None
+        )
+        transmit = self._transmission(rate, random) if settings.is_costly else None
+        return pending if transmit is None else Pending(transmit(pending.applied(rate)), None, None)
 
-    def _transmitted(self, crop: np.ndarray, rate: int, random: np.random.Generator) -> np.ndarray:
+    def _transmission(self, rate: int, random: np.random.Generator) -> Callable[[np.ndarray], np.ndarray] | None:
         settings, draw = self.settings, random.random()
         if (draw := draw - settings.telephone) < 0:
-            band = random.uniform(150, 400), random.uniform(3200, 3900)
-            return degrade.through_telephone(crop, rate, *band, order=int(random.integers(2, 9)))
+            low, high, order = random.uniform(150, 400), random.uniform(3200, 3900), int(random.integers(2, 9))
+            return partial(degrade.through_telephone, rate=rate, low=low, high=high, order=order)
         if (draw := draw - settings.codec) < 0:
-            return degrade.through_codec(crop, rate, str(random.choice([*degrade.CODECS])))
+            return partial(degrade.through_codec, rate=rate, codec=str(random.choice([*degrade.CODECS])))
         if draw < settings.resample:
-            return degrade.through_rate(crop, rate, int(random.choice(_RATES)), str(random.choice(["LQ", "HQ"])))
-        return crop
+            other, quality = int(random.choice(_RATES)), str(random.choice(["LQ", "HQ"]))
+            return partial(degrade.through_rate, rate=rate, other=other, quality=quality)
+        return None
 
-    def _noise(self, length: int, rate: int, random: np.random.Generator) -> np.ndarray:
-        if self.noises is not None:
-            return random_crop(self.noises, int(random.integers(len(self.noises))), rate, length, random)
-        return degrade.coloured(random.standard_normal(length, dtype=np.float32), rate, random.uniform(0, 1))
+    def _noise(self, length: int, rate: int, random: np.random.Generator) -> Noise:
+        if self.noises is None:
+            samples, slope = random.standard_normal(length, dtype=np.float32), random.uniform(0, 1)
+        else:
+            samples, slope = random_crop(self.noises, int(random.integers(len(self.noises))), rate, length, random), 0.0
+        return Noise(samples, slope, random.uniform(*self.settings.snr_db))
 
     def _response(self, rate: int, random: np.random.Generator) -> np.ndarray:
         if self.responses is not None:

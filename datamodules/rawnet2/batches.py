@@ -1,23 +1,28 @@
 """Crops to train on, and whole utterances to embed."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from lightning_models.audio.files import rate_for_speed
+from lightning_models.datamodules.rawnet2.acoustics import Pending, PendingBatch
 from lightning_models.datamodules.rawnet2.augmentation import Augmenter, random_crop
 from lightning_models.datamodules.recordings.index import Recordings
 from lightning_models.datamodules.shuffled import ShuffledBatches
+from lightning_models.kernels import has_fft
 from lightning_models.rawnet2.batch import Crops, Utterances
 from lightning_models.rawnet2.conditions import CONDITIONS, under_conditions
 from lightning_models.rawnet2.recording import Recording
 from lightning_models.rawnet2.windows import cut_windows
 
 _WINDOWS_A_BATCH, _MOST_THREADS = 64, 4
+_Crop = TypeVar("_Crop")
 
 
 class CropBatches(ShuffledBatches):
@@ -39,19 +44,33 @@ class CropBatches(ShuffledBatches):
         self.rate, self.window = rate, window
 
     def load(self, entry: np.ndarray, random: np.random.Generator) -> Crops:
+        crops = self._each(lambda *item: self._draw(*item).applied(self.rate), entry, random)
+        return Crops(torch.from_numpy(np.stack(crops)), self._labels(entry))
+
+    def load_raw(self, entry: np.ndarray, random: np.random.Generator) -> tuple[PendingBatch, Tensor]:
+        return PendingBatch.of(self._each(self._draw, entry, random)), self._labels(entry)
+
+    def can_finish_on(self, device: torch.device) -> bool:
+        return has_fft(device)
+
+    def finish(self, raw: tuple[PendingBatch, Tensor]) -> Crops:
+        return Crops(raw[0].applied(self.rate), raw[1])
+
+    def _labels(self, entry: np.ndarray) -> Tensor:
         speeds, numbers = np.divmod(entry, len(self.recordings))
-        items = speeds.tolist(), numbers.tolist()
+        return torch.from_numpy(self.classes[speeds, self.speakers[numbers]])
+
+    def _each(self, make: Callable[..., _Crop], entry: np.ndarray, random: np.random.Generator) -> list[_Crop]:
         if self.augmenter.settings.is_costly:  # Decoders, resamplers and FFTs release Python's lock.
             with ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_THREADS)) as pool:
-                crops = list(pool.map(self._crop, *items, random.spawn(len(entry))))
-        else:  # One generator for all crops, as runs of format 1 have it.
-            crops = list(map(self._crop, *items, itertools.repeat(random)))
-        return Crops(torch.from_numpy(np.stack(crops)), torch.from_numpy(self.classes[speeds, self.speakers[numbers]]))
+                return list(pool.map(make, entry.tolist(), random.spawn(len(entry))))
+        return [make(item, random) for item in entry.tolist()]  # One generator for all, as runs of format 1 have it.
 
-    def _crop(self, speed: int, number: int, random: np.random.Generator) -> np.ndarray:
+    def _draw(self, item: int, random: np.random.Generator) -> Pending:
+        speed, number = divmod(item, len(self.recordings))
         rate = rate_for_speed(self.rate, self.augmenter.settings.speeds[speed])
         crop = random_crop(self.recordings, number, rate, self.window, random)
-        return self.augmenter(crop / (self.recordings.facts["peak"][number] or 1), self.rate, random)
+        return self.augmenter.draw(crop / (self.recordings.facts["peak"][number] or 1), self.rate, random)
 
 
 class UtteranceBatches:

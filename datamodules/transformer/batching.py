@@ -122,12 +122,13 @@ class EvaluationBatches:
         pairs: Sequence[Pair],
         more_references: Sequence[Sequence[str]] = (),
         ids: Sequence[tuple[list[int], list[int]]] = (),
+        scale: int = 1,
     ) -> None:
         self.pairs, self.more_references, self.ids = pairs, more_references, ids
         self.direction = Direction()
         lengths = np.array([max(len(source), len(target), 1) for source, target in pairs])
         order = (-lengths).argsort(kind="stable")
-        starts = batch_starts(lengths[order], _EVALUATION_CHARACTERS, _EVALUATION_LINES)
+        starts = batch_starts(lengths[order], scale * _EVALUATION_CHARACTERS, scale * _EVALUATION_LINES)
         # Shortest first, since Lightning's sanity check runs the first batches on an untrained model.
         self._plan: list[list[int]] = [batch.tolist() for batch in reversed(np.split(order, starts[1:]))]
 

@@ -32,6 +32,7 @@ from lightning_models.datamodules.transformer.prediction import (
 )
 from lightning_models.datamodules.transformer.training import TrainingSet, training_sets
 from lightning_models.errors import InputError
+from lightning_models.kernels import runs_behind_host
 from lightning_models.loops import scaled_setting
 from lightning_models.reporting import say
 from lightning_models.settings import check_range, plain
@@ -44,6 +45,7 @@ from lightning_models.transformer.directions import NO_TAG, Direction, Direction
 
 _Split = Literal["train", "val", "test"]
 _FILE_NAMES = {"train": ["train"], "val": ["valid", "val", "validation", "dev"], "test": ["test"]}
+_SCALE_ON_DEVICE = 3  # Of evaluation batches. Their loss then takes about as many tokens as a training batch.
 
 
 class TransformerDataModule(BaseDataModule):
@@ -375,11 +377,15 @@ class TransformerDataModule(BaseDataModule):
         batches = self._training_batches
         return batches.largest() if isinstance(batches, TokenBatches) else []
 
+    def _evaluation_loader(self, one: EvaluationSet) -> ResumableLoader[Lines]:
+        is_on_device = self.trainer is not None and runs_behind_host(self.trainer.strategy.root_device)
+        return self.loader(one.batches(self._vocabulary, _SCALE_ON_DEVICE if is_on_device else 1))
+
     def val_dataloader(self) -> dict[str, ResumableLoader[Lines]]:
-        return {name: self.loader(one.batches(self._vocabulary)) for name, one in self._sets["val"].items()}
+        return {name: self._evaluation_loader(one) for name, one in self._sets["val"].items()}
 
     def test_dataloader(self) -> ResumableLoader[Lines]:
-        return self.loader(self._sets["test"]["test"].batches(self._vocabulary))
+        return self._evaluation_loader(self._sets["test"]["test"])
 
     def predict_dataloader(self) -> ResumableLoader[Lines] | StreamLoader:
         """The lines or pairs of `predict_input` or, if that is not set, of the test set."""

@@ -58,14 +58,14 @@ class EvaluationSet:
         if self._is_raw:
             vocabulary.decode(vocabulary.encode([""], "target")[0])
 
-    def batches(self, get_vocabulary: Callable[[], Vocabulary]) -> EvaluationBatches:
+    def batches(self, get_vocabulary: Callable[[], Vocabulary], scale: int = 1) -> EvaluationBatches:
         """Made once: a set serves one stage, and by its first batch the model has its vocabulary."""
         if self._batches is None:
-            self._batches = self._make_batches(None if self._is_raw else get_vocabulary())
+            self._batches = self._make_batches(None if self._is_raw else get_vocabulary(), scale)
             self._batches.direction = self.direction
         return self._batches
 
-    def _make_batches(self, vocabulary: Vocabulary | None) -> EvaluationBatches:
+    def _make_batches(self, vocabulary: Vocabulary | None, scale: int) -> EvaluationBatches:
         pairs, ids = (self._text, []) if vocabulary is None else self._joined_up(vocabulary)
         if self._references:
             say(f"References for {self._corpus.name}: {', '.join(map(str, self._paths))}")
@@ -76,7 +76,7 @@ class EvaluationSet:
                 f"There is no {split}.raw.{self._languages[1]} for {self._corpus.name}, so its own targets, joined up, "
                 "are the references. Such BLEU is not comparable with published scores."
             )
-        return EvaluationBatches(pairs, self._references[1:], ids)
+        return EvaluationBatches(pairs, self._references[1:], ids, scale)
 
     def _joined_up(self, vocabulary: Vocabulary) -> tuple[list[tuple[str, str]], list[tuple[list[int], list[int]]]]:
         """The pairs as raw text, and as ids."""

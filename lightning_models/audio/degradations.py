@@ -14,6 +14,7 @@ CODECS = {
     "mp3": (16_000, "MP3", "MPEG_LAYER_III"),
     "opus": (16_000, "OGG", "OPUS"),
 }
+FLAT_BELOW_HERTZ = 50
 _TELEPHONE_RATE = 8000
 _HEADROOM = 0.9
 
@@ -24,7 +25,7 @@ def rms(samples: np.ndarray) -> float:
 
 def coloured(white: np.ndarray, rate: int, slope: float) -> np.ndarray:
     """With a `slope` of 0.5 white noise turns pink, and with 1 brown."""
-    hertz = np.fft.rfftfreq(len(white), 1 / rate).clip(50)
+    hertz = np.fft.rfftfreq(len(white), 1 / rate).clip(FLAT_BELOW_HERTZ)
     return np.fft.irfft(np.fft.rfft(white) * hertz**-slope, len(white))
 
 

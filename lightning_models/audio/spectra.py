@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_models import kernels
 from lightning_models.errors import InputError
 from lightning_models.settings import check_choices, check_range
 
@@ -155,8 +156,9 @@ class Features:
         return torch.istft(spectrum, self.n_fft, self.hop_length, self.win_length, window, length=samples)
 
     def _mel_of(self, amplitudes: Tensor) -> Tensor:
-        with torch.autocast("cpu", enabled=False):
-            return self.scale((self.filters() @ amplitudes**self.power) ** (1 / self.power))
+        filters = self.filters() if amplitudes.is_cpu else _constants(self, amplitudes.device)[1]
+        with kernels.without_autocast(amplitudes):
+            return self.scale((filters @ amplitudes**self.power) ** (1 / self.power))
 
     def _padded(self, audio: Tensor) -> Tensor:
         return mirrored(audio, self.n_fft // 2)
@@ -180,13 +182,34 @@ class Features:
                 held, known = held[(stop - margin) * hop :], margin
         return torch.cat([*parts, self.mel(held if samples else torch.zeros(1))[:, known:]], dim=1), max(samples, 1)
 
-    def mel_and_magnitude(self, audio: Tensor, *, has_margins: bool = False) -> tuple[Tensor, Tensor]:
-        """[..., bands, frames] and [..., bins, frames], on the same scale.
+    def for_frames(self, audio: Tensor, *, has_margins: bool = False) -> Tensor:
+        """The samples that `spectra_of` takes.
 
         A crop that `has_margins` brings n_fft / 2 real samples on either side, in place of its mirror image.
         """
-        amplitudes = amplitude((self._transform if has_margins else self.stft)(self.emphasise(audio)))
+        return self.emphasise(audio) if has_margins else self._padded(self.emphasise(audio))
+
+    def spectra_of(self, samples: Tensor) -> tuple[Tensor, Tensor]:
+        """[..., bands, frames] and [..., bins, frames], on the same scale and on any device."""
+        if samples.is_cpu:
+            amplitudes = amplitude(self._transform(samples))
+        else:  # Not every device has complex numbers.
+            frames = samples.unfold(-1, self.n_fft, self.hop_length) * _constants(self, samples.device)[0]
+            amplitudes = kernels.power_spectrum(frames).sqrt().mT
         return self._mel_of(amplitudes), self.scale(amplitudes)
+
+    def mel_and_magnitude(self, audio: Tensor, *, has_margins: bool = False) -> tuple[Tensor, Tensor]:
+        """`spectra_of` [samples] or [batch, samples]. See `for_frames` for `has_margins`."""
+        return self.spectra_of(self.for_frames(audio, has_margins=has_margins))
+
+
+@functools.lru_cache(maxsize=8)
+def _constants(features: Features, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The window, centred in n_fft, and the filters. Copying them for each batch would make the host wait."""
+    before, window = (features.n_fft - features.win_length) // 2, torch.hann_window(features.win_length, device="cpu")
+    return F.pad(window, (before, features.n_fft - features.win_length - before)).to(device), features.filters().to(
+        device
+    )
 
 
 def amplitude(spectrum: Tensor) -> Tensor:

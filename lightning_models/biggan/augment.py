@@ -9,6 +9,7 @@ from torch import Tensor
 from lightning_models import kernels
 
 Augmentation = Literal["color", "translation", "cutout"]
+_ADA_IMAGES = 50_000  # From none to all. The paper has ten times as many, which is more than a short run sees.
 
 
 def _beside(images: Tensor, drawn: Tensor) -> Tensor:
@@ -49,9 +50,20 @@ AUGMENTATIONS: dict[Augmentation, Callable[[Tensor], Tensor]] = {
 }
 
 
-def augmented(images: Tensor, policy: Sequence[Augmentation]) -> Tensor:
-    """Each of [batch, 3, side, side] gets draws of its own, from torch's global generator."""
+def augmented(images: Tensor, policy: Sequence[Augmentation], probability: Tensor | None = None) -> Tensor:
+    """Each of [batch, 3, side, side] gets draws of its own, from torch's global generator.
+
+    With a scalar `probability`, each change is made to only that share of the images.
+    """
     for name, change in AUGMENTATIONS.items():
-        if name in policy:
+        if name in policy and probability is None:
             images = change(images)
+        elif name in policy:
+            is_changed = kernels.to_device(torch.rand(len(images), 1, 1, 1), images.device) < probability
+            images = torch.where(is_changed, change(images), images)
     return images
+
+
+def adapted(probability: Tensor, confidence: Tensor, target: float, images: int) -> Tensor:
+    """ADA (Karras et al., 2020): up while `confidence`, the mean sign of the logits of real `images`, is too high."""
+    return (probability + (confidence - target).sign() * (images / _ADA_IMAGES)).clamp(0, 1)

@@ -9,6 +9,8 @@ from lightning_models.biggan.architecture import Architecture, Initialisation, S
 from lightning_models.biggan.layers import Attention, activate, initialise
 from lightning_models.biggan.spectral import ClassTable, Convolution, HalvingConvolution, Linear
 
+_PATCH_GAIN = 16  # In place of the sum over places. Under spectral norm, one place alone could not reach the hinges.
+
 
 class Block(nn.Module):
     def __init__(self, stage: Stage, sizes: Architecture, is_first: bool) -> None:
@@ -69,9 +71,20 @@ class Discriminator(nn.Module):
         self.embedding = ClassTable(classes, stages[-1].outputs, eps)
         initialise(self, init)
 
-    def forward(self, pictures: Tensor, labels: Tensor) -> Tensor:
+    def _features(self, pictures: Tensor) -> Tensor:
         hidden = self.blocks(self.input(kernels.in_image_layout(pictures)))
-        with kernels.without_autocast(hidden):  # The hinges need the logits' small differences.
-            features = activate(hidden, self.architecture.d_activation).to(self.output.weight.dtype).sum((2, 3))
+        return activate(hidden, self.architecture.d_activation).to(self.output.weight.dtype)
+
+    def forward(self, pictures: Tensor, labels: Tensor) -> Tensor:
+        features = self._features(pictures)
+        with kernels.without_autocast(features):  # The hinges need the logits' small differences.
+            features = features.sum((2, 3))
             logits: Tensor = self.output(features)[:, 0] + (self.embedding(labels) * features).sum(1)
+        return logits
+
+    def patch_logits(self, pictures: Tensor, labels: Tensor) -> Tensor:
+        """[batch, places]: a logit for each place of the last feature map, from the same weights."""
+        features = self._features(pictures).flatten(2).mT * _PATCH_GAIN
+        with kernels.without_autocast(features):
+            logits: Tensor = self.output(features)[..., 0] + (self.embedding(labels)[:, None] * features).sum(2)
         return logits

@@ -48,7 +48,7 @@ class Features:
         self.name, self.extractor = name, extractor.eval().requires_grad_(False)
 
     def __call__(self, pixels: Tensor) -> tuple[Tensor, Tensor | None]:
-        with kernels.without_autocast(pixels):
+        with kernels.without_autocast(pixels), kernels.tensor_float32(pixels.device, False):
             features, logits = self.extractor.to(pixels.device)(pixels)
         return features, logits
 

@@ -17,7 +17,7 @@ _MakeNorm = Callable[[int], ConditionalNorm]
 
 
 def _doubled(image: Tensor) -> Tensor:
-    doubled: Tensor = F.interpolate(image, scale_factor=2.0)
+    doubled: Tensor = F.interpolate(image, [2 * side for side in image.shape[2:]])  # An NPU takes no `scale_factor`.
     return doubled
 
 

@@ -29,6 +29,7 @@ class IterationSettings:
     g_batch_size: int | None
     label_prior: LabelPrior
     diff_augment: tuple[Augmentation, ...]
+    patch_logits: bool = False
 
     def __post_init__(self) -> None:
         check_choices(self)
@@ -48,8 +49,14 @@ class Iteration:
     """
 
     def __init__(
-        self, generator: Generator, discriminator: Discriminator, settings: IterationSettings, real: Images
+        self,
+        generator: Generator,
+        discriminator: Discriminator,
+        settings: IterationSettings,
+        real: Images,
+        augment_probability: Tensor | None = None,
     ) -> None:
+        self.augment_probability = augment_probability
         self.generator, self.discriminator, self.settings = generator, discriminator, settings
         side, (pixels, self.labels) = generator.architecture.resolution, real
         self.batch_size, rest = divmod(len(pixels), settings.real_batches)
@@ -64,6 +71,8 @@ class Iteration:
         """The generator's, and the discriminator's on real and on generated images."""
         self.logits = torch.zeros(2, device=pixels.device)
         """The means for real and for generated images in the discriminator's latest update."""
+        self.confidence = torch.zeros((), device=pixels.device)
+        """The mean sign of all logits for real images."""
 
     def _generate(self, count: int, real_labels: Tensor | None = None) -> tuple[Tensor, Tensor]:
         device = self.labels.device
@@ -77,7 +86,10 @@ class Iteration:
         return self.generator(z, labels).to(self._dtype), labels
 
     def _discriminate(self, images: Tensor, labels: Tensor) -> Tensor:
-        logits: Tensor = self.discriminator(augmented(images, self.settings.diff_augment), labels)
+        images = augmented(images, self.settings.diff_augment, self.augment_probability)
+        if self.settings.patch_logits:
+            return self.discriminator.patch_logits(images, labels).flatten()
+        logits: Tensor = self.discriminator(images, labels)
         return logits
 
     def discriminator_losses(
@@ -94,6 +106,7 @@ class Iteration:
             losses = loss(real, fake)
             self.losses[1:] += losses.detach() / self.settings.real_batches
             self.logits += torch.stack([real, fake]).detach().mean(1) / parts
+            self.confidence += real.detach().sign().mean() / self.settings.real_batches
             yield (losses.sum() + lecam * lecam_penalty(real, fake, anchors) if lecam else losses.sum()) / parts
 
     def generator_losses(self, loss: Callable[[Tensor], Tensor]) -> Iterator[Tensor]:

@@ -26,8 +26,8 @@ def initialise(network: nn.Module, method: Initialisation | None) -> None:
 
 def activate(values: Tensor, kind: Activation, overwrite: bool = True) -> Tensor:
     if kind == "leaky_relu":
-        return F.leaky_relu(values, 0.2, overwrite)
-    return F.relu(values, overwrite) if kind == "relu" else F.silu(values)
+        return kernels.leaky_relu_(values, 0.2) if overwrite else F.leaky_relu(values, 0.2)
+    return F.relu(values, overwrite) if kind == "relu" else kernels.silu(values)
 
 
 class Attention(nn.Module):

@@ -16,31 +16,26 @@ from torch import Tensor, nn
 
 from lightning_models.biggan import checkpoint_import, sampling
 from lightning_models.biggan.architecture import Activation, Architecture, Conditioning, Initialisation
-from lightning_models.biggan.augment import Augmentation
+from lightning_models.biggan.augment import Augmentation, adapted
 from lightning_models.biggan.batch import Draws, ImageData, Images, Projected, Targets, collate
 from lightning_models.biggan.discriminator import Discriminator
-from lightning_models.biggan.evaluation import Features, score_name, shipped_extractor
-from lightning_models.biggan.extractors import Extractor
+from lightning_models.biggan.evaluation import score_name
 from lightning_models.biggan.generator import Generator
-from lightning_models.biggan.inference import BigGANInference
 from lightning_models.biggan.iteration import Iteration, IterationSettings, LabelPrior
 from lightning_models.biggan.layers import INITIALISERS, initialise
 from lightning_models.biggan.losses import LECAM_DECAY, add_orthogonal_gradients, hinges
 from lightning_models.biggan.sampling import class_assets
-from lightning_models.biggan.scoring import score_images
-from lightning_models.biggan.sheets import nearest_to_fixed_samples, progress_sheets
 from lightning_models.biggan.spectral import ClassTable, Spectral
-from lightning_models.distributed import all_ranks_together, average_over_ranks_, rank_and_count
+from lightning_models.biggan.validation import BigGANValidation
+from lightning_models.distributed import average_over_ranks_
 from lightning_models.errors import InputError
-from lightning_models.evaluation import Evaluation, SetResults
+from lightning_models.evaluation import Evaluation
 from lightning_models.framework import Callback, LightningOptimizer
-from lightning_models.loops import is_logged_step, syncs_batch_norm
+from lightning_models.loops import has_loss_scaler, is_logged_step, skip_overflows_on_the_device, syncs_batch_norm
 from lightning_models.metrics import Diversity, FrechetDistance, InceptionScore
 from lightning_models.optim import OptimizerSettings, ScheduleSettings
 from lightning_models.randomness import seeded_cpu
-from lightning_models.reporting import warn
 from lightning_models.settings import check_range, fields_among, suggest, with_changes
-from lightning_models.storage.cache import default_cache_dir
 from lightning_models.storage.onnx_graphs import Graph, write_onnx
 from lightning_models.storage.remote import Location
 from lightning_models.training import manual
@@ -53,10 +48,10 @@ from lightning_models.training.stock_tools import refuse_one_optimizer_tools
 
 _OPTIMIZER = OptimizerSettings(name="adam", lr=1e-4, betas=(0.0, 0.999), eps=1e-6)
 _SCHEDULE = ScheduleSettings()
-_COLLAPSED = 0.25
+_PROBABILITY = "augment_probability"
 
 
-class BigGAN(BigGANInference):
+class BigGAN(BigGANValidation):
     """Class-conditional images, after Brock et al. (2019). One Trainer step is one update of the generator (G).
 
     Args:
@@ -90,7 +85,10 @@ class BigGAN(BigGANInference):
         gradient_clip_val: The largest norm of either network's gradient.
         g_orthogonal: The strength of G's orthogonal regularisation.
         d_orthogonal: Likewise for D.
+        patch_logits: Take the losses at each place of D's last feature map, as PatchGAN does. Short runs learn faster.
         diff_augment: DiffAugment's augmentations of all images that D sees, against overfitting on a small data set.
+        ada_target: Make those augmentations only as often as it takes to keep the mean sign of D's logits for real
+            images down to this (ADA). Its authors use 0.6. Null means always.
         lecam: The weight of the LeCam penalty, which serves the same end. Its authors use 0.3.
         lecam_start: The step at which that penalty starts.
         label_prior: Generate all classes equally often, or those of the real batch, which suits unequal classes.
@@ -154,7 +152,9 @@ class BigGAN(BigGANInference):
         gradient_clip_val: float | None = None,
         g_orthogonal: float = 0.0,
         d_orthogonal: float = 0.0,
+        patch_logits: bool = False,
         diff_augment: Sequence[Augmentation] = (),
+        ada_target: float | None = None,
         lecam: float = 0.0,
         lecam_start: int = 1000,
         label_prior: LabelPrior = "uniform",
@@ -198,6 +198,7 @@ class BigGAN(BigGANInference):
             g_batch_size=g_batch_size,
             label_prior=label_prior,
             diff_augment=tuple(diff_augment),
+            patch_logits=patch_logits,
         )
         self.init, self.d_lr, self.gradient_clip_val = init, d_lr, gradient_clip_val
         self.g_orthogonal, self.d_orthogonal = g_orthogonal, d_orthogonal
@@ -207,12 +208,14 @@ class BigGAN(BigGANInference):
         self.truncation, self.sampling_seed, self.projection_steps = truncation, sampling_seed, projection_steps
         check_range(self, "d_lr", "gradient_clip_val", "g_orthogonal", "d_orthogonal", "lecam", "truncation", low=0)
         check_range(self, "lecam_start", "ema_start", "standing_batches", "projection_steps", "previews", low=0)
-        check_range(self, "ema_decay", low=0, below=1)
+        self.ada_target, self._augment_probability = ada_target, torch.zeros((), dtype=torch.float32, device="cpu")
+        check_range(self, "ema_decay", "ada_target", low=0, below=1)
+        if ada_target is not None and not diff_augment:
+            raise InputError("ada_target steers how often diff_augment is applied. Set that too, or leave this out.")
         if init not in INITIALISERS:
             raise InputError(f"init cannot be {init!r}. {suggest(init, INITIALISERS)}")
         self.evaluation = Evaluation(fid=FrechetDistance(), diversity=Diversity(), inception_score=InceptionScore())
-        self._features: Features | None = None
-        self._drawn = Counter[int]()  # For a user's own loader: the images of each class so far.
+        self._features, self._drawn = None, Counter[int]()
         if classes is not None:
             self._build_network(class_assets(classes))
 
@@ -285,6 +288,7 @@ class BigGAN(BigGANInference):
         warnings.filterwarnings("ignore", rf"Found {len(list(self.averaged.modules()))} module\(s\) in eval mode")
 
     def on_train_start(self) -> None:
+        self._augment_probability = self._augment_probability.to(self.device)
         for norm in self.generator.batch_norms():
             norm.synchronised = syncs_batch_norm(self.trainer) and self.trainer.world_size > 1
 
@@ -314,10 +318,8 @@ class BigGAN(BigGANInference):
         if not isinstance(batch, Sequence):  # Any pair of images and labels will do.
             check_batch(batch, Images)
         for_g, for_d = cast(list[LightningOptimizer], self.optimizers())
-        iteration, step = (
-            Iteration(self.generator, self.discriminator, self.iteration_settings, batch),
-            self.global_step,
-        )
+        probability, step = None if self.ada_target is None else self._augment_probability, self.global_step
+        iteration = Iteration(self.generator, self.discriminator, self.iteration_settings, batch, probability)
         for _ in range(self.iteration_settings.d_steps):
             losses = iteration.discriminator_losses(
                 self.discriminator_loss, self.lecam * (step >= self.lecam_start), self.lecam_anchors
@@ -329,8 +331,27 @@ class BigGAN(BigGANInference):
         manual.update(self, for_g, iteration.generator_losses(self.generator_loss), is_step=True)
         manual.step_schedulers(self, batch_idx)
         self.update_average(self.ema_decay if step >= self.ema_start else 0.0)
+        self._adapt_augmentation(iteration)
         self._log_iteration(iteration.losses)
         return iteration.losses.sum()
+
+    def _adapt_augmentation(self, iteration: Iteration) -> None:
+        if self.ada_target is not None:
+            average_over_ranks_([iteration.confidence])
+            images = len(iteration.labels) * self.trainer.world_size
+            self._augment_probability = adapted(
+                self._augment_probability, iteration.confidence, self.ada_target, images
+            )
+            self.log("train/augment_probability", self._augment_probability, batch_size=1)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """The probability is no weight: a fine-tune, whose data differs, starts it afresh."""
+        super().on_save_checkpoint(checkpoint)
+        checkpoint[_PROBABILITY] = float(self._augment_probability)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        self._augment_probability = torch.tensor(checkpoint.get(_PROBABILITY, 0.0), dtype=torch.float32, device="cpu")
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         """The gradients are the whole update's here, and no longer scaled for fp16."""
@@ -340,6 +361,8 @@ class BigGAN(BigGANInference):
             add_orthogonal_gradients(network, strength, spared=self.generator.embedding)
         if self.gradient_clip_val:
             torch.nn.utils.clip_grad_norm_(network.parameters(), self.gradient_clip_val)
+        if has_loss_scaler(self.trainer):
+            skip_overflows_on_the_device(optimizer)
 
     @torch.no_grad()
     def update_average(self, decay: float) -> None:
@@ -355,114 +378,6 @@ class BigGAN(BigGANInference):
                 if isinstance(layer, Spectral) and layer.eps is not None and not name.startswith("averaged"):
                     values[f"singular_value/{name}"] = layer.sigma
         self.log_dict(values, batch_size=1)
-
-    def make_extractor(self) -> Extractor:
-        """Override this to score with an extractor of your own, and name that in the setting `extractor`."""
-        datamodule = getattr(self.attached_trainer, "datamodule", None)
-        weights = None if self.extractor_weights is None else Path(self.extractor_weights).expanduser()
-        return shipped_extractor(self.extractor, weights, getattr(datamodule, "cache_dir", default_cache_dir()))
-
-    def score(self, real: Any, samples: int = 2000, **settings: Any) -> dict[str, float]:
-        """`score_images` of so many `samples`, of all classes in turn, against a folder, archive or array of images."""
-        if samples < 1:
-            raise InputError(f"samples must be above 0, but it is {samples}.")
-        labels = np.resize(np.arange(len(self.class_names)), samples)
-        blocks = (np.array_split(x, range(500, samples, 500)) for x in (labels, sampling.count_variants(labels)))
-        images = torch.cat(
-            [self._draw(some, variants, self.sampling_seed).cpu() for some, variants in zip(*blocks, strict=True)]
-        )
-        own = {} if "extractor" in settings else {"extractor": Features(self.extractor, self.make_extractor())}
-        return score_images(images, real, **{"device": self.device, **own, **settings})
-
-    def setup(self, stage: str) -> None:
-        super().setup(stage)
-        is_scored = stage != "predict" and (stage == "test" or self.trainer.limit_val_batches != 0)
-        self._features = None
-        if is_scored and isinstance(getattr(self.trainer, "datamodule", None), ImageData):
-            with all_ranks_together():
-                self._extractor()  # A missing one is reported now, and not after an epoch.
-
-    def teardown(self, stage: str) -> None:
-        super().teardown(stage)
-        self._features = None
-
-    def _extractor(self) -> Features:
-        with seeded_cpu(0):
-            self._features = self._features or Features(self.extractor, self.make_extractor())
-        return self._features
-
-    def on_validation_start(self) -> None:
-        self._drawn.clear()
-        if self.standing_batches:
-            self.take_standing_statistics(self.standing_batches)
-
-    on_test_start = on_predict_start = on_validation_start
-
-    def _draw(self, labels: np.ndarray, variants: np.ndarray | None, seed: int | str) -> Tensor:
-        if variants is None:
-            rank, ranks = rank_and_count()
-            variants = sampling.count_variants(labels, self._drawn) * ranks + rank
-        z = sampling.noise(labels, variants, self.architecture.latent_size, seed, self.truncation)
-        return sampling.as_bytes(self._generate(z, torch.from_numpy(labels)))
-
-    def validation_step(self, batch: Draws | Images, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
-        """Generates an image for each label, updates the scores with them, and returns them as bytes."""
-        results, extract = self.evaluation[dataloader_idx], self._extractor()
-        stage, metrics, (rank, ranks) = results.prefix.partition("/")[0], results.metrics, rank_and_count()
-        if isinstance(batch, Draws):
-            data: Any = getattr(self.trainer, "datamodule", None)
-            if batch_idx == 0:
-                real = extract.moments(reference := data.reference(stage), data.cache_dir, self.device)
-                metrics.fid.reference = metrics.diversity.reference = real
-                results.samples.notes["compared"] = f"{len(reference.labels):,} {reference.kind}"
-            labels, variants, first = torch.from_numpy(batch.labels), batch.variants, batch.first
-            # The batches that only even out the ranks come to another rank than the one whose turn they were.
-            new = len(labels) if batch.number % ranks == rank else 0
-            splits = torch.arange(first, first + new) * metrics.inception_score.splits // batch.total
-            results.outputs[batch.number] = len(labels)
-        else:
-            pixels, labels = batch
-            (numbers, new), variants, splits = results.number_items(len(labels)), None, None
-            features, _ = extract(pixels if pixels.dtype == torch.uint8 else sampling.as_bytes(pixels))
-            for metric in (metrics.fid, metrics.diversity):
-                metric.update(features[:new], real=True, labels=labels[:new])
-            results.outputs |= dict.fromkeys(numbers, 1)
-
-        images = self._draw(labels.cpu().numpy(), variants, f"{stage} {self.sampling_seed}")
-        features, logits = extract(images)
-        for metric in (metrics.fid, metrics.diversity):
-            metric.update(features[:new], real=False, labels=labels[:new])
-        if logits is not None:
-            metrics.inception_score.update(logits[:new], splits)
-        for name, metric in metrics.items():
-            if metric.update_called:
-                results.log(self, score_name(name, self.extractor), metric)
-        return images
-
-    test_step = validation_step
-
-    def on_validation_epoch_end(self) -> None:
-        for results in self.evaluation:
-            if count := sum(results.gather_outputs()):
-                self._describe(results, count)
-
-    on_test_epoch_end = on_validation_epoch_end
-
-    def _describe(self, results: SetResults, count: int) -> None:
-        notes, diversity = results.samples.notes, float(results.metrics.diversity.compute())
-        notes["compared"] = f"{count:,} generated and {notes.get('compared', 'as many real')} images"
-        if diversity < _COLLAPSED and self.truncation is None:
-            warn(
-                f"The samples have collapsed: those of a class differ {diversity:.0%} as much as real ones. Early in "
-                "a run this often passes. If it stays, lower the learning rates or set --model.diff_augment."
-            )
-        # They are drawn now, because a weight average is swapped out again before they are written.
-        if self.previews and self.trainer.is_global_zero and not self.trainer.sanity_checking:
-            drawing = self._generate, self.class_names, self.architecture.latent_size
-            sheets = progress_sheets(*drawing, self.previews)
-            if training := getattr(getattr(self.trainer, "datamodule", None), "training_images", lambda: None)():
-                sheets["nearest"] = nearest_to_fixed_samples(*drawing, *training)
-            results.samples.images = {name: pixels.copy for name, pixels in sheets.items()}
 
     def predict_step(
         self, batch: Draws | Images | Targets, batch_idx: int, dataloader_idx: int = 0

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lightning_models import kernels
 from lightning_models.biggan.spectral import ClassTable, Linear
 from lightning_models.distributed import stack_over_ranks
 
@@ -37,7 +38,8 @@ class BatchNorm(nn.Module):
         elif self.synchronised:
             mean, variance = self._statistics_of_all_ranks(image)
         else:
-            standard = F.batch_norm(image, self.running_mean, self.running_var, None, None, True, _MOMENTUM, self.eps)
+            running = {"running_mean": self.running_mean, "running_var": self.running_var, "momentum": _MOMENTUM}
+            standard = kernels.avoiding_bfloat16(F.batch_norm, image, **running, training=True, eps=self.eps)
             return _modulated(standard, gain, shift)
         gain = gain * (variance + self.eps).rsqrt()
         return _modulated(image, gain, shift - mean * gain)

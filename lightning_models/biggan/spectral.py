@@ -130,7 +130,7 @@ class DoublingConvolution(_Resizing):
         return kernels.in_image_layout(self.wide_kernel().transpose(0, 1))
 
     def forward(self, image: Tensor) -> Tensor:
-        return F.conv_transpose2d(image, self.operand(), self.bias, stride=2, padding=1)
+        return kernels.avoiding_bfloat16(F.conv_transpose2d, image, self.operand(), self.bias, stride=2, padding=1)
 
 
 class HalvingConvolution(_Resizing):

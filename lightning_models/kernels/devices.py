@@ -1,12 +1,16 @@
 """What each kind of device is good at."""
 
+import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
+
+_Batch = TypeVar("_Batch")
 
 
 def compute_dtype(values: Tensor) -> torch.dtype:
@@ -58,17 +62,44 @@ def orthogonalisation_dtype(device: torch.device) -> torch.dtype:
 
 
 @contextmanager
-def tensor_float32(device: torch.device, enabled: bool) -> Iterator[None]:
-    """Whether a CUDA device may round float32 to a 10-bit mantissa in products and convolutions."""
-    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn] if device.type == "cuda" else []
-    before = [backend.allow_tf32 for backend in backends]
+def _set_for_now(name: str, value: object, holders: Sequence[object]) -> Iterator[None]:
+    before = [getattr(holder, name) for holder in holders]
     try:
-        for backend in backends:
-            backend.allow_tf32 = enabled
+        for holder in holders:
+            setattr(holder, name, value)
         yield
     finally:
-        for backend, allowed in zip(backends, before, strict=True):
-            backend.allow_tf32 = allowed
+        for holder, old in zip(holders, before, strict=True):
+            setattr(holder, name, old)
+
+
+def _cudnn_operators(device: torch.device) -> list[object]:
+    cudnn: Any = torch.backends.cudnn
+    return [cudnn.conv, cudnn.rnn] if device.type == "cuda" else []
+
+
+def tensor_float32(device: torch.device, enabled: bool) -> AbstractContextManager[None]:
+    """Whether a CUDA device may round float32 to a 10-bit mantissa in products and convolutions.
+
+    The older flags `allow_tf32` cannot even be read in a program that has used `fp32_precision`.
+    """
+    holders = [torch.backends.cuda.matmul, *_cudnn_operators(device)] if device.type == "cuda" else []
+    return _set_for_now("fp32_precision", "tf32" if enabled else "ieee", holders)
+
+
+def exact_convolutions(device: torch.device) -> AbstractContextManager[None]:
+    """cuDNN rounds float32 unless it is told not to. Products are exact unless the user has asked otherwise."""
+    return _set_for_now("fp32_precision", "ieee", _cudnn_operators(device))
+
+
+def tuned_convolutions(device: torch.device, enabled: bool) -> AbstractContextManager[None]:
+    """If `enabled`, cuDNN times its algorithms for each new shape, which pays where the shapes repeat."""
+    return _set_for_now("benchmark", True, [torch.backends.cudnn] if enabled and device.type == "cuda" else [])
+
+
+def runs_behind_host(device: torch.device) -> bool:
+    """Whether work is queued for it, so that reading a value means waiting for all of that."""
+    return device.type != "cpu"
 
 
 def has_channels_last(device: torch.device) -> bool:
@@ -94,6 +125,33 @@ def to_device(values: Tensor, device: torch.device, dtype: torch.dtype | None = 
     if values.is_cpu and can_pin_memory(device):
         return values.pin_memory().to(device, non_blocking=True)
     return values.to(device)
+
+
+@functools.cache
+def _copying_stream(device: torch.device) -> Any:
+    return torch.get_device_module(device).Stream(device)
+
+
+def copy_ahead(batch: _Batch, device: torch.device) -> _Batch:
+    """`batch` with its pinned tensors on the device. They travel while it still works on the batches before."""
+    module, side = torch.get_device_module(device), _copying_stream(device)
+    main = module.current_stream(device)
+
+    def move(values: Tensor) -> Tensor:
+        with module.stream(side):
+            moved = values.to(device, non_blocking=True)
+        moved.record_stream(main)  # Otherwise its memory could go to the next copy while it is still being read.
+        return moved
+
+    batch = apply_to_collection(batch, Tensor, move)
+    main.wait_stream(side)
+    return batch
+
+
+def device_memory_bytes(device: torch.device) -> int | None:
+    """All that a GPU or an NPU has. What is free changes, and results should not change with it."""
+    ask = getattr(torch.get_device_module(device), "mem_get_info", None) if runs_behind_host(device) else None
+    return None if ask is None else int(ask(device)[1])
 
 
 def peak_memory_bytes(device: torch.device) -> int | None:

@@ -1,27 +1,46 @@
 """Attention and dropout."""
 
 import math
-from typing import Any
+from itertools import repeat
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_models.kernels.ascend import is_on_npu
 from lightning_models.kernels.devices import is_traced, without_autocast
 
+_NPU_BATCH, _NPU_WIDTH = 2048, 512  # The limits of its fused attention.
 
-def attention(queries: Tensor, keys: Tensor, values: Tensor, *arguments: Any, **options: Any) -> Tensor:
-    """`F.scaled_dot_product_attention`. On a CPU its backward pass is nine times slower in 16 bits than in 32."""
+
+def attention(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor | None = None,
+    dropout: float = 0.0,
+    causal: bool = False,
+    *,
+    scale: float | None = None,
+) -> Tensor:
+    """`F.scaled_dot_product_attention` of [batch, heads, positions, width]. A `mask` has as many rows."""
+    if is_on_npu(queries) and len(queries) > _NPU_BATCH:
+        masks = repeat(None) if mask is None else mask.split(_NPU_BATCH)
+        parts = zip(*(part.split(_NPU_BATCH) for part in (queries, keys, values)), masks, strict=False)
+        return torch.cat([attention(q, k, v, some, dropout, causal, scale=scale) for q, k, v, some in parts])
     if not (queries.is_cpu and queries.requires_grad and queries.element_size() == 2):
-        return F.scaled_dot_product_attention(queries, keys, values, *arguments, **options)
-    with without_autocast(queries):
-        return attention(queries.float(), keys.float(), values.float(), *arguments, **options).to(queries.dtype)
+        return F.scaled_dot_product_attention(queries, keys, values, mask, dropout, causal, scale=scale)
+    with without_autocast(queries):  # On a CPU the backward pass is nine times slower in 16 bits than in 32.
+        mixed = attention(queries.float(), keys.float(), values.float(), mask, dropout, causal, scale=scale)
+    return mixed.to(queries.dtype)
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     """Unscaled attention with one head over [batch, positions, width], where the values are the widest."""
-    if queries.is_cpu:  # Its fused kernel needs equal widths, and zeros change no product.
+    if is_on_npu(queries) and values.shape[2] > _NPU_WIDTH:
+        return (queries @ keys.mT).softmax(2) @ values
+    if not queries.is_cuda:  # The other fused kernels need equal widths, and zeros change no product.
         queries, keys = (F.pad(part, (0, values.shape[2] - part.shape[2])) for part in (queries, keys))
     return attention(queries[:, None], keys[:, None], values[:, None], scale=1.0)[:, 0]
 

@@ -27,9 +27,9 @@ class _Frames:
         """Only real frames reach `norm`, and the padding comes out cleared."""
         flat = sequence.flatten(0, 1)
         if self.rows is None:
-            return norm(flat).view(sequence.shape)  # type: ignore[no-any-return]
-        real = norm(flat.index_select(0, self.rows))
-        return real.new_zeros(flat.shape).index_copy_(0, self.rows, real).view(sequence.shape)  # type: ignore[no-any-return]
+            return kernels.avoiding_bfloat16(norm, flat).view(sequence.shape)
+        real = kernels.avoiding_bfloat16(norm, flat.index_select(0, self.rows))
+        return real.new_zeros(flat.shape).index_copy_(0, self.rows, real).view(sequence.shape)
 
 
 class _NormedConvolution(nn.Module):

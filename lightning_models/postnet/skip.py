@@ -1,7 +1,6 @@
 """An optional path round the CBHG, which works on each frame and its two neighbours."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_models import kernels
@@ -21,7 +20,7 @@ class _GatedBlock(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         gate, signal = self.expand(self.norm(hidden)).chunk(2, dim=-1)
-        update: Tensor = self.contract(F.silu(gate) * signal)
+        update: Tensor = self.contract(kernels.silu(gate) * signal)
         return hidden + update
 
 

@@ -17,7 +17,7 @@ _SOFTMAX_LENGTH = 10.0
 
 
 def _activated(norm: nn.Module, sequence: Tensor) -> Tensor:
-    return F.leaky_relu_(norm(sequence.flatten(0, 1)), _SLOPE).view(sequence.shape)
+    return kernels.leaky_relu_(kernels.avoiding_bfloat16(norm, sequence.flatten(0, 1)), _SLOPE).view(sequence.shape)
 
 
 def _convolved(layer: nn.Conv1d, sequence: Tensor) -> Tensor:
@@ -29,7 +29,7 @@ def _convolved_and_activated(layer: nn.Conv1d, norm: nn.BatchNorm1d, sequence: T
         return _activated(norm, _convolved(layer, sequence))
     gains = norm.weight * (norm.running_var + norm.eps).rsqrt()  # Fixed statistics go into the weights.
     weight, bias = layer.weight * gains[:, None, None], (layer.bias - norm.running_mean) * gains + norm.bias
-    return F.leaky_relu_(kernels.convolve(sequence, weight, bias, padding=layer.kernel_size[0] // 2), _SLOPE)
+    return kernels.leaky_relu_(kernels.convolve(sequence, weight, bias, padding=layer.kernel_size[0] // 2), _SLOPE)
 
 
 class _Block(nn.Module):
@@ -108,7 +108,7 @@ class RawNet2Network(nn.Module):
             if self.gru is not None:
                 return self.embedding(kernels.run_grus([self.gru], [frames.float().transpose(0, 1)])[0][-1])  # type: ignore[no-any-return]
             assert self.pooled_norm is not None
-            return self.embedding(self.pooled_norm(frames))  # type: ignore[no-any-return]
+            return self.embedding(kernels.avoiding_bfloat16(self.pooled_norm, frames))  # type: ignore[no-any-return]
 
     def logits(
         self, embeddings: Tensor, labels: Tensor | None = None, margin: float = 0.0, scale: float = 32.0

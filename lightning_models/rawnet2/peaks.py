@@ -16,7 +16,9 @@ _PEAKS_AT_ONCE = 1024  # Their bands stay in the cache.
 def band_peaks(waveform: Tensor, filters: Tensor) -> Tensor:
     """[batch, samples] through each of the symmetric [count, 1, taps], as [batch, time, count] of absolute maxima."""
     if not kernels.is_eager_float32_on_cpu(waveform):
-        return kernels.max_pool(F.conv1d(waveform[:, None], filters).mT.abs(), POOL, stride=POOL)
+        return kernels.max_pool(
+            kernels.avoiding_bfloat16(F.conv1d, waveform[:, None], filters).mT.abs(), POOL, stride=POOL
+        )
     # The two samples that meet one coefficient are added first, which halves the work. The centre meets itself.
     centre = filters.shape[2] // 2
     halves = torch.cat([filters[:, 0, :centre], filters[:, 0, centre, None] / 2], dim=1)

@@ -2,15 +2,23 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lightning_models import kernels
 from lightning_models.errors import InputError, TrainingDivergedError
 from lightning_models.evaluation import evaluations_of
 from lightning_models.framework import Callback, GradientAccumulationScheduler, LightningModule, Trainer
-from lightning_models.loops import callbacks_of, ends_update, is_logged_step, starts_update
+from lightning_models.loops import (
+    callbacks_of,
+    ends_update,
+    is_logged_step,
+    leave_unscaling_to_lightning,
+    starts_update,
+)
 
 
 def has_one_batch(trainer: Trainer) -> bool:
@@ -35,6 +43,8 @@ class TrainingLoss(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
         pl_module.loss_count = None
+        for optimizer in trainer.optimizers if pl_module.automatic_optimization else ():
+            leave_unscaling_to_lightning(optimizer)  # A batch that gave no loss had no step to do this.
         if starts_update(trainer, batch_idx):
             self._loss = self._count = 0
 
@@ -95,6 +105,22 @@ class EvaluationSets(Callback):
             raise TrainingDivergedError(
                 f"{pl_module.loss_name} is {loss} at step {trainer.global_step}. Lower the learning rate."
             )
+
+
+class ExactScores(Callback):
+    """Outside training, a GPU's convolutions keep all of float32's digits."""
+
+    def __init__(self) -> None:
+        self._block = ExitStack()
+
+    def _start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._block.enter_context(kernels.exact_convolutions(trainer.strategy.root_device))
+
+    def _end(self, *_: Any, **__: Any) -> None:
+        self._block.close()
+
+    on_validation_start = on_test_start = on_predict_start = _start
+    on_validation_end = on_test_end = on_predict_end = on_exception = _end
 
 
 class FrozenBatchNorm(Callback):

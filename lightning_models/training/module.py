@@ -20,14 +20,21 @@ from lightning_models.optim.optimizers import build_optimizer
 from lightning_models.reporting import warn, warn_if_mixed
 from lightning_models.settings import plain, storable, suggest, with_changes
 from lightning_models.storage.checkpoint import RECORD, record_in
-from lightning_models.training.callbacks import EvaluationSets, FrozenBatchNorm, TrainingLoss, has_one_batch, is_tuning
+from lightning_models.training.callbacks import (
+    EvaluationSets,
+    ExactScores,
+    FrozenBatchNorm,
+    TrainingLoss,
+    has_one_batch,
+    is_tuning,
+)
 from lightning_models.training.checks import check_finite, check_resumable
 from lightning_models.training.stock_tools import NEED_NETWORK, EarlyNetwork
 
 Mode = Literal["min", "max"]
 _CALLBACKS = (
     *(ExactResume, ScheduleSync, OverflowRecovery, SafeStop, TrainingLoss, EvaluationSets, FrozenBatchNorm),
-    *(ScoreHistory, Tracking),
+    *(ExactScores, ScoreHistory, Tracking),
 )
 
 
@@ -159,10 +166,8 @@ class BaseModule(LightningModule):
     def optimizer_for(self, prefix: str, lr: float | None = None) -> dict[str, Any]:
         """The optimiser and scheduler of the parameters whose names start with `prefix`, perhaps at another `lr`."""
         settings, peak_lr = self.optimizer_settings, None
-        is_scaled = self._trainer is not None and loops.has_loss_scaler(self._trainer)
         if self.optimizer_factory is None:
-            # A fused optimiser unscales fp16 gradients itself, after clipping would need them.
-            fused, peak_lr = kernels.has_fused_optimizers(self.device) and not is_scaled, settings.lr
+            fused, peak_lr = kernels.has_fused_optimizers(self.device), settings.lr
             optimizer = build_optimizer(
                 self, settings.at_lr(lr), prefix=prefix, adamw_parts=self.adamw_parts, fused=fused
             )
@@ -170,12 +175,18 @@ class BaseModule(LightningModule):
             weights = [x for name, x in self.named_parameters() if x.requires_grad and name.startswith(prefix)]
             lr = self._tuned_lr if lr is None else lr
             optimizer = self.optimizer_factory(weights, **({} if lr is None else {"lr": lr}))
-        if not is_scaled:
-            loops.allow_clipping(optimizer)
+        loops.leave_unscaling_to_lightning(optimizer)
+        optimizer.register_step_post_hook(lambda stepped, *_: loops.leave_unscaling_to_lightning(stepped))
         if self.scheduler_factory is not None:
             return {"optimizer": optimizer, "lr_scheduler": self.scheduler_factory(optimizer)}
         schedule = Schedule(optimizer, self.schedule_settings, None, peak_lr=peak_lr, monitor=self.loss_name)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+    def configure_gradient_clipping(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
+        """This is the last hook before the step. By now the gradients are unscaled, and then they are clipped."""
+        super().configure_gradient_clipping(optimizer, *args, **kwargs)
+        if loops.has_loss_scaler(self.trainer):
+            loops.skip_overflows_on_the_device(optimizer)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         check_finite(checkpoint)

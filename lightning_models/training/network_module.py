@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
+from lightning_models import kernels
 from lightning_models.distributed import all_ranks_together
 from lightning_models.errors import InputError
 from lightning_models.loops import start_method
@@ -190,7 +191,7 @@ class NetworkModule(BaseModule, Generic[_Architecture]):
         modes = {module: module.training for module in self.modules()}
         self.eval()
         try:
-            with torch.set_grad_enabled(gradients):
+            with torch.set_grad_enabled(gradients), kernels.exact_convolutions(self.device):
                 yield
         finally:
             for module, training in modes.items():

@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from lightning_models import kernels
 from lightning_models.errors import InputError
 from lightning_models.settings import check_choices, check_range
 from lightning_models.transformer.network import TransformerNetwork
@@ -144,26 +145,32 @@ class Decoding:
                 forced[row] = EOS if step == self.limits[sentence] else self.prefixes[sentence][step]
         if search.unkpen:
             log_probs[:, :, UNK] -= search.unkpen
-        rows, words = list(forced), list(forced.values())
+        rows, words = map(self._indices, (list(forced), list(forced.values()))) if forced else (None, None)
         kept = log_probs[rows, :, words] if forced else None
-        log_probs[:, :, PAD] = -math.inf
+        log_probs[:, :, PAD].fill_(-math.inf)
         if search.sampling and self.networks[0].architecture.variant.start_token != "pad":  # Marian has no `<s>`.
-            log_probs[:, :, BOS] = -math.inf
+            log_probs[:, :, BOS].fill_(-math.inf)
         if 0 < search.no_repeat_ngram_size <= step:
             _ban_repeats(log_probs.flatten(0, 1), tokens[:, 1:], search.no_repeat_ngram_size)
         if step < search.min_len:
-            log_probs[:, :, EOS] = -math.inf
-        if kept is not None:
+            log_probs[:, :, EOS].fill_(-math.inf)
+        if kept is not None and rows is not None:
             ends_free = search.beam_rules.at_limit != "scored"
-            if free := [n for n, word in enumerate(words) if step < self.given or (ends_free and word == EOS)]:
-                kept[free] *= 0  # Damaged weights still show as NaN.
-            log_probs[rows] = -math.inf
+            if free := [
+                n for n, word in enumerate(forced.values()) if step < self.given or (ends_free and word == EOS)
+            ]:
+                kept[self._indices(free)] *= 0  # Damaged weights still show as NaN.
+            log_probs.index_fill_(0, rows, -math.inf)
             log_probs[rows, :, words] = kept
         return log_probs
 
+    def _indices(self, numbers: list[int]) -> Tensor:
+        """Indexing by a list would make the host wait for the device."""
+        return kernels.to_device(torch.tensor(numbers, device="cpu"), self.source.device)
+
     def select(self, parents: Tensor, going: list[int]) -> None:
         """Go on with the rows `going` of the live sentences, and with these rows of hypotheses."""
-        kept = torch.tensor(going, device=parents.device) if len(going) < len(self.live) else None
+        kept = self._indices(going) if len(going) < len(self.live) else None
         for state in self._states:
             state.select(parents, kept)
         self.live = [self.live[row] for row in going]

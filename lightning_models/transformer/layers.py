@@ -16,9 +16,9 @@ from lightning_models.transformer.vocabulary import PAD
 _FIRST_POSITION = PAD + 1  # The originals count positions from the row after the padding's.
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu_,
-    "gelu": F.gelu,
+    "gelu": kernels.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "swish": F.silu,
+    "swish": kernels.silu,
 }
 
 

@@ -2,9 +2,11 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_models import kernels
 from lightning_models.errors import InputError
 from lightning_models.transformer.decoding import DAMAGED, Decoding, Hypothesis, Search, best_first
 from lightning_models.transformer.vocabulary import EOS
@@ -30,8 +32,14 @@ def best_continuations(log_probs: Tensor, sums: Tensor, count: int) -> tuple[Ten
     return best, places.gather(1, picks)
 
 
+def _on_host(best: Tensor, places: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """In one copy, which is the only time in a step that the host waits for a device."""
+    both = torch.stack([best.view(torch.int32), places.int()]).cpu().numpy()
+    return both[0].view(np.float32), both[1].astype(np.int64)
+
+
 def beam_search(decoding: Decoding) -> list[list[Hypothesis]]:
-    """The best hypotheses for each sentence, best first."""
+    """The best hypotheses for each sentence, best first. The device only picks the candidates."""
     search, limits, device = decoding.search, decoding.limits, decoding.source.device
     beam, keeps_best = search.beam, search.no_early_stop or search.beam_rules.stop != "fairseq"
     cuts = search.beam_rules.at_limit == "cut"  # Then the last token need not be `</s>`, and none follows it.
@@ -39,25 +47,28 @@ def beam_search(decoding: Decoding) -> list[list[Hypothesis]]:
     limits = list(map(min, limits, decoding.limits))
     finished: list[list[Hypothesis]] = [[] for _ in limits]
     # One row per hypothesis: a sentence has one at first, and up to `beam` after that.
-    tokens = decoding.source.new_full((len(limits), 1), EOS)
-    sums = torch.zeros(len(limits), 1, device=device)  # Log-probability after each token.
+    tokens = np.full((len(limits), 1), EOS)
+    sums = np.zeros((len(limits), 1), np.float32)  # Log-probability after each token.
+
+    def on_device(values: np.ndarray) -> Tensor:
+        return kernels.to_device(torch.from_numpy(np.ascontiguousarray(values)), device)
 
     for step in range(max(limits) + 1):
-        live, log_probs = decoding.live, decoding.log_probabilities(tokens)
+        live, log_probs = decoding.live, decoding.log_probabilities(on_device(tokens))
         _, width, ids = log_probs.shape
-        best, choices = best_continuations(log_probs, sums[:, -1].view(-1, width, 1), 2 * beam)
-        parents = choices // ids + torch.arange(len(live), device=device)[:, None] * width
-        words = choices % ids
+        best, places = _on_host(*best_continuations(log_probs, on_device(sums[:, -1]).view(-1, width, 1), 2 * beam))
+        parents, words = np.divmod(places, ids)
+        parents += np.arange(len(live))[:, None] * width
 
         ends = words == EOS
         if cuts:
             ends[[row for row, sentence in enumerate(live) if step == limits[sentence]]] = True
-        rows, ranks = (ends & (best > -math.inf))[:, :beam].nonzero(as_tuple=True)
+        rows, ranks = (ends & (best > -math.inf))[:, :beam].nonzero()
         if len(rows):
             origins = parents[rows, ranks]
-            paths = torch.cat([sums[origins], best[rows, ranks, None]], dim=1)
-            ids_so_far = torch.cat([tokens[origins, 1:], words[rows, ranks, None]], dim=1)
-            endings = ids_so_far.tolist(), paths[:, -1].tolist(), paths.diff().tolist()
+            paths = np.column_stack([sums[origins], best[rows, ranks]])
+            ids_so_far = np.column_stack([tokens[origins, 1:], words[rows, ranks]])
+            endings = ids_so_far.tolist(), paths[:, -1].tolist(), np.diff(paths).tolist()
             for row, path, total, parts in zip(rows.tolist(), *endings, strict=True):
                 if len(found := finished[live[row]]) < beam or keeps_best:
                     truncated = path[-1] != EOS or step == decoding.limits[live[row]]
@@ -66,22 +77,18 @@ def beam_search(decoding: Decoding) -> list[list[Hypothesis]]:
                     found.append(Hypothesis(path, search.score(total, step + 1), parts, truncated))
                     found[:] = best_first(found, beam)
 
-        best, picks = best.masked_fill(ends, -math.inf).topk(min(beam, best.shape[1]))
-        parents, words = parents.gather(1, picks), words.gather(1, picks)
+        best[ends] = -math.inf
+        picks = ends.argsort(1, kind="stable")[:, :beam]  # The candidates come best first.
         going = [
             row
-            for row, (sentence, leader) in enumerate(zip(live, best[:, 0].tolist(), strict=True))
+            for row, (sentence, leader) in enumerate(zip(live, best.max(1).tolist(), strict=True))
             if step < limits[sentence] and _may_improve(finished[sentence], leader, step, limits[sentence], search)
         ]
         if not going:
             break
-        if len(going) < len(live):
-            kept = torch.tensor(going, device=device)
-            best, parents, words = best[kept], parents[kept], words[kept]
-        parents = parents.flatten()
-        decoding.select(parents, going)
-        tokens = torch.cat([tokens[parents], words.view(-1, 1)], dim=1)
-        sums = torch.cat([sums[parents], best.view(-1, 1)], dim=1)
+        best, parents, words = (np.take_along_axis(part, picks, 1)[going].ravel() for part in (best, parents, words))
+        decoding.select(on_device(parents), going)
+        tokens, sums = np.column_stack([tokens[parents], words]), np.column_stack([sums[parents], best])
 
     if not all(finished):
         raise InputError(DAMAGED)
@@ -89,6 +96,10 @@ def beam_search(decoding: Decoding) -> list[list[Hypothesis]]:
 
 
 def _may_improve(finished: list[Hypothesis], leading_sum: float, step: int, limit: int, search: Search) -> bool:
+    if len(finished) >= search.nbest and search.unkpen >= 0:  # Sums only fall, so this is the most that is in reach.
+        reach = search.score(leading_sum, limit + 1 if search.lenpen > 0 else step + 2)
+        if finished[search.nbest - 1].score > reach:
+            return False
     if len(finished) < search.beam:
         return leading_sum > -math.inf
     stop = search.beam_rules.stop

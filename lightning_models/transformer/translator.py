@@ -22,7 +22,8 @@ from lightning_models.transformer.sampling import sample
 from lightning_models.transformer.search import beam_search
 from lightning_models.transformer.vocabulary import EOS, PAD, Vocabulary
 
-_TOKENS_PER_BATCH = 8192  # Source tokens times beam.
+_TOKENS_PER_BATCH, _TOKENS_ON_DEVICE = 8192, 1 << 17  # Source tokens times beam.
+_SHORTEST = 16  # A shorter sentence counts as this long.
 _LOGITS_PER_BATCH = 1 << 24
 _CONSTRAINED_BEAM = 10  # The beam is shared among the degrees of progress, so a narrow one leaves each too little.
 _SENTENCE_ENDS = tuple(".!?。！？")
@@ -149,6 +150,18 @@ class Translator:
             )
         return checked
 
+    @property
+    def _batch_tokens(self) -> int:
+        """On a device, as many as keep the search within a quarter of its memory."""
+        if (memory := kernels.device_memory_bytes(self._device)) is None:
+            return _TOKENS_PER_BATCH
+        length = self.search.max_len_a + self.search.max_len_b / _SHORTEST  # Of the target, for each source token.
+        decoders = [network.architecture.of_decoder() for network in self.networks]
+        # Keys and values are there twice while they are reordered, and so are the logits of an ensemble.
+        cache = sum(sizes.decoder_layers * sizes.dim for sizes in decoders) * (4 * length + 2)
+        logits = 2 * len(decoders) * len(self.vocabulary.target_symbols) / _SHORTEST
+        return min(int(memory / 4 / (4 * (cache + logits))), _TOKENS_ON_DEVICE)
+
     def _search(
         self, sources: _Ids, prefixes: _Ids, phrases: Sequence[Sequence[Phrase]] | None = None
     ) -> list[list[Hypothesis]]:
@@ -157,7 +170,7 @@ class Translator:
         if phrases is not None:
             search = replace(search, beam=max(search.beam, _CONSTRAINED_BEAM))
             boundaries = word_boundaries(self.vocabulary)
-        batches, device = list(_batches([*map(len, sources)], _TOKENS_PER_BATCH // search.beam)), self._device
+        batches, device = list(_batches([*map(len, sources)], self._batch_tokens // search.beam)), self._device
         prefixes = (
             [[*chain(*self.vocabulary.split_start(prefix, "target"))] for prefix in prefixes] if given else prefixes
         )
@@ -230,7 +243,7 @@ def _batches(lengths: list[int], tokens: int) -> Iterator[list[int]]:
     """The indices of `lengths`, longest first."""
     order, start = sorted(range(len(lengths)), key=lambda index: -lengths[index]), 0
     while start < len(order):
-        size = max(tokens // max(lengths[order[start]], 16), 1)
+        size = max(tokens // max(lengths[order[start]], _SHORTEST), 1)
         yield order[start : start + size]
         start += size
 

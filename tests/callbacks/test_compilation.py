@@ -6,7 +6,7 @@ from pytorch_lightning import Callback, Trainer
 
 from lightning_models import catalog, kernels
 from lightning_models.callbacks import trainer_arguments
-from tests.commands import load, run
+from tests.commands import call, load, run
 from tests.kits import kit_for
 
 
@@ -61,12 +61,49 @@ def test_asking_for_emulated_bfloat16_warns(is_native, tmp_path, monkeypatch, me
     assert any("bfloat16" in message for message in messages) != is_native
 
 
-@pytest.mark.parametrize("enabled", [False, True])
-def test_tensor_float32_holds_inside_its_block_alone(enabled):
-    def allowed():
-        return torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
+CUDA, CUDNN = torch.device("cuda"), torch.backends.cudnn
 
-    before = allowed()
-    with kernels.tensor_float32(torch.device("cuda"), enabled):
-        assert allowed() == (enabled, enabled)
-    assert allowed() == before
+
+def _precisions():
+    return [holder.fp32_precision for holder in (torch.backends.cuda.matmul, CUDNN.conv, CUDNN.rnn)]
+
+
+@pytest.mark.parametrize("enabled", [False, True])
+def test_tensor_float32_holds_inside_its_block_alone_beside_the_programs_own_choice(enabled):
+    call(_round_beside_the_programs_choice, enabled).succeeded()
+
+
+def _round_beside_the_programs_choice(enabled):
+    torch.backends.cuda.matmul.fp32_precision, CUDNN.conv.fp32_precision = "tf32", "ieee"
+    before = _precisions()
+    with kernels.tensor_float32(CUDA, enabled):
+        assert _precisions() == ["tf32" if enabled else "ieee"] * 3
+    assert _precisions() == before
+
+
+def _on_a_gpu(switch):
+    return lambda device, *rest: switch(CUDA, *rest)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "is_tuned"),
+    [("waveglow", {}, True), ("waveglow", {"benchmark": False}, False), ("postnet", {}, False)],
+)
+def test_cudnn_rounds_and_times_its_algorithms_in_training_steps_alone(name, options, is_tuned, tmp_path, monkeypatch):
+    for switch in ("tensor_float32", "exact_convolutions", "tuned_convolutions"):
+        monkeypatch.setattr(kernels, switch, _on_a_gpu(getattr(kernels, switch)))
+    seen, before = {}, _precisions()
+
+    class Look(Callback):
+        def on_before_backward(self, *_):
+            seen["training"] = CUDNN.conv.fp32_precision, CUDNN.benchmark
+
+        def on_validation_batch_start(self, *_, **__):
+            seen["scoring"] = CUDNN.conv.fp32_precision, CUDNN.benchmark
+
+    (kit := kit_for(name)).write_data(tmp_path / "data")
+    model, datamodule = kit.build(tmp_path / "data")
+    options = {"accelerator": "cpu", "max_steps": 1, "limit_val_batches": 1, "callbacks": Look(), **options}
+    Trainer(**trainer_arguments(model, tmp_path / "run", **options)).fit(model, datamodule)
+    assert seen == {"training": ("tf32", is_tuned), "scoring": ("ieee", False)}
+    assert _precisions() == before

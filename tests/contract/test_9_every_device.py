@@ -10,7 +10,7 @@ import torch
 
 from lightning_models.accelerators import NPUAccelerator
 from tests.commands import assert_same_weights, load, run
-from tests.waits import FIRST_STEP, LAST_STEP, WAIT_FLAGS
+from tests.waits import LAST_STEP, WAIT_FLAGS
 
 _COUNTS = {
     "cpu": 2,
@@ -19,6 +19,7 @@ _COUNTS = {
     "npu": NPUAccelerator.auto_device_count() if NPUAccelerator.is_available() else 0,
 }
 STEPS = 8
+UNLOGGED = "--trainer.log_every_n_steps=50", "--trainer.limit_val_batches=0"
 # Lightning turns `16-mixed` into bfloat16 on a CPU, unless it is given the plugin.
 HALF_ON_CPU = "--trainer.plugins+={class_path: MixedPrecision, init_args: {precision: 16-mixed, device: cpu}}"
 
@@ -116,8 +117,6 @@ def test_a_run_goes_on_with_another_number_of_ranks_and_says_so(fit, tmp_path):
 
 
 @pytest.mark.parametrize(("device", "ranks"), [_on(device) for device in _COUNTS][1:])
-def test_the_host_waits_for_the_device_once_an_update(fit, tmp_path, device, ranks):
-    unlogged = "--trainer.log_every_n_steps=50", "--trainer.limit_val_batches=0"
-    fit(tmp_path / "run", *WAIT_FLAGS, *unlogged, steps=LAST_STEP, device=device).succeeded()
-    waits = json.loads((tmp_path / "waits.json").read_text())
-    assert len(waits) == LAST_STEP - FIRST_STEP, "\n".join(waits)
+def test_the_host_does_not_wait_for_the_device_between_logged_steps(fit, tmp_path, device, ranks):
+    fit(tmp_path / "run", *WAIT_FLAGS, *UNLOGGED, steps=LAST_STEP, device=device).succeeded()
+    assert json.loads((tmp_path / "waits.json").read_text()) == []

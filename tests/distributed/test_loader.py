@@ -1,4 +1,7 @@
+import copy
 import itertools
+import multiprocessing
+import os
 import random
 
 import pytest
@@ -60,3 +63,23 @@ def test_evaluation_repeats_itself_even_after_an_unfinished_pass():
     next(iter(loader))
     loader.sampler.set_epoch(3)
     assert list(loader) == whole
+
+
+class _Signed(_Noisy):
+    def load(self, entry, random):
+        return *super().load(entry, random), os.getpid()
+
+
+def test_training_workers_serve_on_through_epochs_and_follow_a_seek():
+    plain, parallel = (ResumableLoader(_Signed(3), training=True, num_workers=workers) for workers in (0, 1))
+    ours, theirs = (list(itertools.islice(_endless(loader), 8)) for loader in (parallel, plain))
+    assert [batch[:2] for batch in ours] == [batch[:2] for batch in theirs]
+    assert len({batch[2] for batch in ours}) == 1
+    parallel.seek(1, 1)
+    assert (
+        [batch[:2] for batch in copy.deepcopy(parallel)]
+        == [batch[:2] for batch in parallel]
+        == [x[:2] for x in ours[4:6]]
+    )
+    parallel.close()
+    assert not any(child.name.startswith("Process") for child in multiprocessing.active_children())

@@ -4,8 +4,10 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
+from lightning_models import kernels
 from tests.npu.plain import on_simulated_npu
 
 
@@ -18,6 +20,9 @@ def test_it_refuses_what_an_ascend_refuses():
         (lambda: values + torch.ones(2), "same device"),
         (lambda: values + values.to("npu:1"), "same device"),
         (values.numpy, "npu"),
+        (lambda: F.scaled_dot_product_attention(values, values, values.repeat(1, 1, 1, 2)), "as wide"),
+        (lambda: F.interpolate(values, scale_factor=2), "scale_factor"),
+        (lambda: F.silu(values.bfloat16()), "bfloat16"),
     ):
         with pytest.raises((RuntimeError, TypeError), match=words):
             attempt()
@@ -44,3 +49,16 @@ def test_layers_that_need_kernels_of_their_own_match_the_cpu():
             (output[0] if isinstance(output, tuple) else output).sin().sum().backward()
             results.append([*(weight.grad for weight in moved.parameters()), *moved.buffers()])
         torch.testing.assert_close(*results, check_device=False)
+
+
+@on_simulated_npu()
+def test_our_kernels_keep_within_the_limits_and_equal_the_cpus():
+    rows, mask = torch.randn(2050, 1, 3, 4), torch.rand(2050, 1, 1, 3) > torch.tensor([-1, 0.5, 0.5])
+    for kernel, arguments in (
+        (kernels.attention, (rows, rows, rows, mask)),
+        (kernels.attend, (torch.randn(2, 8, 2), torch.randn(2, 4, 2), torch.randn(2, 4, 8))),
+        (kernels.attend, (torch.randn(1, 8, 2), torch.randn(1, 4, 2), torch.randn(1, 4, 513))),
+        (kernels.gelu, (rows,)),
+        (kernels.silu, (rows.bfloat16(),)),
+    ):
+        torch.testing.assert_close(kernel(*(x.to("npu") for x in arguments)).cpu(), kernel(*arguments))

@@ -10,12 +10,12 @@ import torch
 torch.ops.load_library(os.environ["SIMULATED_NPU_LIBRARY"])
 torch.utils.rename_privateuse1_backend("npu")
 
-from torch_npu import hccl, kernels, npu, optim, profiler  # noqa: E402
+from torch_npu import hccl, kernels, limits, npu, optim, profiler  # noqa: E402
 
 torch._register_device_module("npu", npu)
 torch.utils.generate_methods_for_privateuse1_backend()
 
-__all__ = ["hccl", "kernels", "npu", "optim", "profiler"]
+__all__ = ["hccl", "kernels", "limits", "npu", "optim", "profiler"]
 
 
 def autoload():

@@ -84,8 +84,33 @@ def synchronize(device=None):
     _start()
 
 
+class Stream:
+    """All work is done at once here, so streams only note what they are asked."""
+
+    def __init__(self, device=None):
+        _start()
+
+    def wait_stream(self, other):
+        calls.append("wait_stream")
+
+
+current_stream = Stream
+
+
+def stream(chosen):
+    return contextlib.nullcontext()
+
+
+torch.Tensor.record_stream = lambda tensor, stream: calls.append("record_stream")
+
+
 def memory_stats(device=None):
     return dict(zip(("allocated_bytes.all.current", "allocated_bytes.all.peak"), _ops.memory(), strict=True))
+
+
+def mem_get_info(device=None):
+    total = int(os.environ.get("SIMULATED_NPU_BYTES", 64 << 30))
+    return total - _ops.memory()[0], total
 
 
 def max_memory_allocated(device=None):
