@@ -14,6 +14,7 @@ from lightning_models import RawNet2, datamodules, load_recipe
 from lightning_models.audio.files import write_wav
 from lightning_models.cli.quiet import without_chatter
 from lightning_models.framework import Trainer
+from lightning_models.storage.pictures import save_png
 
 _DEVICE_GFLOPS = 125_000  # 40% of an A100's peak in bfloat16.
 _BATCHES = 6
@@ -29,7 +30,10 @@ def _write_sound(folder: Path, rate: int, files: int, speakers: int = 1) -> None
 
 def _write_images(folder: Path) -> None:
     folder.mkdir()
-    np.savez(folder / "train.npz", np.random.default_rng(0).integers(256, size=(512, 128, 128, 3), dtype=np.uint8))
+    for number in range(200):
+        save_png(
+            folder / f"{number}.png", np.random.default_rng(number).integers(256, size=(128, 128, 3), dtype=np.uint8)
+        )
 
 
 def _write_text(folder: Path) -> None:

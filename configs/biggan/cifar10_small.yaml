@@ -5,11 +5,13 @@ model:
     resolution: 32
     g_channels: 8
     d_channels: 8
-    z_size: 64
+    z_size: 128
     embedding_size: 16
     g_spectral_norm: false
-    optimizer: {name: muon, lr: 0.002, momentum: 0.8, betas: [0.0, 0.99]}
-    d_lr: 0.004
+    d_activation: leaky_relu
+    optimizer: {name: muon, lr: 0.002, adam_lr: 0.001, momentum: 0.8, betas: [0.0, 0.99]}
+    d_lr: 0.008 # Where D falls behind, each class shrinks to one palette.
+    patch_logits: true
     schedule: {name: linear, warmup_steps: 20, decay_fraction: 0.7}
     ema_decay: 0.995
     ema_start: 100
@@ -23,6 +25,6 @@ data:
     val_samples: 4000
     test_samples: 4000
 trainer:
-  max_steps: 4400
-  val_check_interval: 2200
+  max_steps: 6000
+  val_check_interval: 3000
   check_val_every_n_epoch: null

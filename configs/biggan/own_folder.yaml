@@ -1,30 +1,35 @@
-# Some hundreds or thousands of your own images at 64 px, with DiffAugment and LeCam: hours on one GPU.
+# Some hundreds or thousands of your own images at 64 px, with adaptive augmentation: hours on a CPU, less on a GPU.
 model:
   class_path: lightning_models.BigGAN
   init_args:
     resolution: 64
-    g_channels: 32
-    d_channels: 32
+    g_channels: 16
+    d_channels: 16
+    z_size: 160
+    embedding_size: 16
     g_attention: []
-    optimizer: {name: adam, lr: 0.0002, betas: [0.0, 0.999], eps: 1.0e-6}
-    d_lr: 0.0004
+    g_spectral_norm: false
+    d_activation: leaky_relu # Under augmentation, half of a ReLU's units die.
+    optimizer: {name: muon, lr: 0.002, adam_lr: 0.0007, momentum: 0.8, betas: [0.0, 0.99]}
+    d_lr: 0.008
+    schedule: {name: linear, warmup_steps: 20, decay_fraction: 0.7}
+    patch_logits: true
     diff_augment: [color, translation, cutout]
-    lecam: 0.3
+    ada_target: 0.6
     label_prior: data
-    ema_decay: 0.999
-    ema_start: 1000
+    ema_decay: 0.995
+    ema_start: 100
     extractor: resnet18
 data:
   class_path: lightning_models.datamodules.BigGANDataModule
   init_args:
-    batch_size: 32
+    batch_size: 16
     flips: true
     val_samples: 5000
     test_samples: 5000
-    num_workers: 2
 stopping:
   patience: 10
 trainer:
-  max_steps: 100000
+  max_steps: 20000
   val_check_interval: 1000
   check_val_every_n_epoch: null

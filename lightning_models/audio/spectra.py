@@ -45,9 +45,9 @@ def _triangles(sample_rate: int, n_fft: int, bands: int, low: float, high: float
 
 def mirrored(audio: Tensor, margin: int) -> Tensor:
     length = audio.shape[-1]
-    if length <= margin:  # Torch reflects only once.
+    if length <= margin:  # It is mirrored several times.
         return audio[..., torch.from_numpy(np.pad(np.arange(length), margin, mode="reflect"))]
-    return F.pad(audio.reshape(-1, length), (margin, margin), mode="reflect").view(*audio.shape[:-1], -1)
+    return torch.cat([audio[..., 1 : margin + 1].flip(-1), audio, audio[..., -margin - 1 : -1].flip(-1)], dim=-1)
 
 
 @dataclass(frozen=True)

@@ -109,7 +109,7 @@ class BigGAN(BigGANValidation):
     """
 
     name = "biggan"
-    usage_settings = ("extractor", "truncation", "standing_batches")
+    usage_settings = ("extractor", "truncation", "standing_batches", "patch_logits")
     hub_task = "unconditional-image-generation"
     export_formats = ("onnx", "safetensors")
     adamw_parts = ("embedding", "gain", "shift", "output")

@@ -18,8 +18,10 @@ UNKNOWN = -1
 _DRAWS, _DRAWS_OF_A_CLASS = 512, 64
 _STARTS = 8
 _HALVINGS = (0.1, 0.2, 0.35)  # At these shares of the steps, the worse half of an image's starts is dropped.
-_RATE = 0.3
-_PRIOR = 1e-3  # Keeps z among the latents that the generator knows, so that the images between two look right.
+_RATE = 0.25
+# A pull towards zero keeps z among the latents that the generator knows, so that the images between two look right.
+_PRIOR, _EARLY_PRIOR = 2e-3, 0.09
+_EARLY_ABSOLUTE = 0.3  # With the strong early pull, the absolute error leads past most of the squared one's minima.
 
 
 class Projection(NamedTuple):
@@ -32,7 +34,7 @@ class Projection(NamedTuple):
 
 
 def _starts(generator: Generator, classes: int, images: Tensor, labels: Tensor, seed: int) -> tuple[Tensor, Tensor]:
-    """z [images, starts, size] and labels [images, starts]: the nearest of many draws, of several classes if it may."""
+    """z [images, starts, size] and labels [images, starts]: the nearest of many draws, of all classes if it may."""
     size, starts = generator.architecture.latent_size, {}
     for label in labels.unique().tolist():
         drawn = np.arange(max(_DRAWS, classes)) % classes if label == UNKNOWN else np.full(_DRAWS_OF_A_CLASS, label)
@@ -42,7 +44,8 @@ def _starts(generator: Generator, classes: int, images: Tensor, labels: Tensor, 
         for row in (labels == label).nonzero()[:, 0].tolist():
             order = (small - _thumbnails(images[row, None])).square().sum(1).argsort()
             best = order[np.argsort(sampling.count_variants(drawn[order.numpy()]), kind="stable")[:_STARTS]]
-            starts[row] = z[best], of_z[best]
+            is_repeat = torch.from_numpy(sampling.count_variants(drawn[best.numpy()]) > 0)
+            starts[row] = z[best] * is_repeat[:, None], of_z[best]  # A class's first start is its centre.
     z, found = (torch.stack([starts[row][part] for row in range(len(images))]) for part in range(2))
     return z, found
 
@@ -54,9 +57,10 @@ def _thumbnails(images: Tensor) -> Tensor:
 def _descend(generator: Generator, images: Tensor, z: Tensor, labels: Tensor, steps: int) -> Projection:
     weight, rows = generator.output.weight, torch.arange(len(images), device=images.device)[:, None]
 
-    def errors(z: Tensor, labels: Tensor) -> Tensor:
+    def differences(z: Tensor, labels: Tensor) -> Tensor:
+        """[images, starts, pixels]."""
         drawn: Tensor = generator(z.flatten(0, 1).to(weight), labels.flatten()).float()
-        return (torch.unflatten(drawn, 0, labels.shape) - images[:, None]).square().mean((2, 3, 4))
+        return (torch.unflatten(drawn, 0, labels.shape) - images[:, None]).flatten(2)
 
     ends = [round(share * steps) for share in (0, *_HALVINGS, 1)]
     for first, stop in pairwise(ends):
@@ -64,9 +68,11 @@ def _descend(generator: Generator, images: Tensor, z: Tensor, labels: Tensor, st
         for step in range(first, stop):
             optimizer.param_groups[0]["lr"] = _RATE * math.cos(math.pi / 2 * step / steps) ** 2
             optimizer.zero_grad()
-            (errors(z, labels) + _PRIOR * z.square().mean(2)).sum().backward()
+            early, difference = max(1 - 1.5 * step / steps, 0), differences(z, labels)
+            loss = torch.lerp(difference.square().mean(2), _EARLY_ABSOLUTE * difference.abs().mean(2), early)
+            (loss + (_PRIOR + _EARLY_PRIOR * early**3) * z.square().mean(2)).sum().backward()
             optimizer.step()
-        error = errors(z := z.detach(), labels)
+        error = differences(z := z.detach(), labels).square().mean(2)
         kept = error.argsort(1)[:, : max(labels.shape[1] // 2, 1)]
         z, labels, error = z[rows, kept], labels[rows, kept], error[rows, kept]
     return Projection(z[:, 0].cpu(), labels[:, 0].cpu(), error[:, 0].cpu())

@@ -64,7 +64,9 @@ class PostNetFeatures(Features):
         return replace(features, preemphasis=0.0, ref_level_db=float(top), min_level_db=bottom - top)
 
     def emphasise(self, audio: Tensor) -> Tensor:
-        return audio - self.preemphasis * F.pad(audio[..., :-1], (1, 0))
+        emphasised = audio.clone()
+        emphasised[..., 1:] -= self.preemphasis * audio[..., :-1]
+        return emphasised
 
     def scale(self, amplitudes: Tensor) -> Tensor:
         decibels = 20 * amplitudes.clamp_min(self.floor).log10() - self.ref_level_db

@@ -97,7 +97,7 @@ def test_predict_projects_a_folder(model, tmp_path, device):
 @pytest.mark.parametrize("kind", ["zip", "gztar"])
 def test_predict_projects_an_archive_as_it_does_the_folder(model, tmp_path, kind):
     model.save_checkpoint("a.ckpt")
-    write_folders(tmp_path / "in" / "train", ["dog", "other"])
+    write_folders(tmp_path / "in" / "train", ["dog", "other", "more"])
     flags = "predict", "--ckpt_path", "a.ckpt", "--data.task", "project", "--model.projection_steps", 1
     for source, output in ("in", "a.npz"), (shutil.make_archive("packed", kind, "in"), "b.npz"):
         run(*flags, "--input", source, "--output", output).succeeded()

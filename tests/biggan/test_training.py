@@ -7,11 +7,12 @@ import torch.distributed as dist
 from pytorch_lightning import Callback, Trainer
 
 from lightning_models import InputError
+from lightning_models.biggan.augment import augmented
 from lightning_models.biggan.losses import hinges, lecam_penalty, orthogonal_gradient
 from lightning_models.biggan.norms import OutputNorm
 from lightning_models.randomness import derive_seed
 from tests.biggan.conftest import QUIET, tiny
-from tests.commands import call, load, run
+from tests.commands import assert_same_weights, call, load, run
 from tests.kits import kit_for
 
 KIT = kit_for("biggan")
@@ -171,3 +172,52 @@ def test_fine_tuning_keeps_the_rows_of_classes_with_the_same_name(tmp_path):
     ):
         assert torch.equal(new.get_parameter(name)[1], old.get_parameter(name)[0])
         assert len(new.get_parameter(name)) == 2
+
+
+def test_patch_logits_are_the_parts_of_the_images_logit_and_are_what_the_losses_get(monkeypatch):
+    model, ((images, labels),) = tiny(patch_logits=True).eval(), batches(1, 4)
+    network = model.discriminator
+    parts = (network.patch_logits(images, labels) - network.output.bias) / 16
+    torch.testing.assert_close(parts.sum(1) + network.output.bias, network(images, labels), rtol=1e-4, atol=1e-4)
+    shapes = []
+    monkeypatch.setattr(model, "discriminator_loss", lambda *logits: shapes.extend(map(len, logits)) or hinges(*logits))
+    fit(model.train(), [(images, labels)])
+    assert shapes == [4 * 64, 4 * 64]
+
+
+@pytest.mark.parametrize("probability", [0.0, 0.3, 1.0])
+def test_an_augmentation_reaches_its_share_of_the_images(probability):
+    torch.manual_seed(0)
+    images = torch.rand(400, 3, 8, 8)
+    is_changed = (augmented(images, ["color"], torch.tensor(probability)) != images).flatten(1).any(1)
+    assert is_changed.float().mean() == pytest.approx(probability, abs=0.07 * (probability == 0.3))
+
+
+def test_augmentation_rises_while_the_discriminator_is_sure_and_falls_when_it_is_not():
+    model, seen = tiny(diff_augment=["color"], ada_target=0.6), []
+
+    class Steer(Callback):
+        def on_train_batch_start(self, trainer, module, batch, batch_idx):
+            module.discriminator.output.bias.data.fill_(1e4 if batch_idx < 2 else -1e4)
+
+        def on_train_batch_end(self, trainer, *_):
+            seen.append(float(trainer.callback_metrics["train/augment_probability"]) * 50_000)
+
+    fit(model, batches(5, 4), callbacks=Steer())
+    assert seen == pytest.approx([4, 8, 4, 0, 0], abs=1e-3)
+    with pytest.raises(InputError, match="diff_augment"):
+        tiny(ada_target=0.6)
+
+
+@pytest.mark.parametrize("options", [{"ranks": 2}, {"device": "simulated"}], ids=str)
+def test_a_run_with_adaptive_augmentation_resumes_exactly(tmp_path, options):
+    KIT.write_data(tmp_path / "data")
+    flags = ["fit", *KIT.flags("data"), "--trainer.limit_val_batches=0", "--model.patch_logits=true"]
+    flags += ["--model.diff_augment=[color,cutout]", "--model.ada_target=0"]
+    for folder in ("whole", "parts"):
+        run(*flags, "--trainer.default_root_dir", folder, "--trainer.max_steps=1", **options).succeeded()
+        torch.save(load(folder) | {"augment_probability": 0.5}, f"{folder}/checkpoints/last.ckpt")
+    for folder, steps in (("whole", 5), ("parts", 3), ("parts", 5)):
+        run(*flags, "--trainer.default_root_dir", folder, "--trainer.max_steps", steps, **options).succeeded()
+    assert_same_weights(load("parts"), load("whole"))
+    assert load("parts")["augment_probability"] == load("whole")["augment_probability"] == pytest.approx(0.5, abs=0.01)
