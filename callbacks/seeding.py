@@ -9,6 +9,7 @@ import torch
 
 from lightning_models.distributed import from_all_ranks
 from lightning_models.framework import Callback, CombinedLoader, LightningModule, Trainer
+from lightning_models.loops import has_own_transfer
 from lightning_models.randomness import derive_seed, seed_generators
 from lightning_models.reporting import progress_bar
 
@@ -23,6 +24,13 @@ class Stateful(Protocol):
     def state_dict(self) -> Any: ...
 
     def load_state_dict(self, state: Any, /) -> None: ...
+
+
+@runtime_checkable
+class Prefetching(Protocol):
+    def deliver_to(self, device: torch.device) -> None: ...
+
+    def close(self) -> None: ...
 
 
 class Seeding(Callback):
@@ -75,7 +83,7 @@ class SeededLoader:
         """Lightning calls this when training ends, also on an error. It ends only a `DataLoader`'s workers."""
         self.loaders.reset()
         for loader in self.loaders.flattened:
-            if isinstance(loader, Seekable) and hasattr(loader, "close"):
+            if isinstance(loader, Prefetching):
                 loader.close()
 
     def __iter__(self) -> Iterator[Any]:
@@ -92,6 +100,8 @@ class SeededLoader:
         for loader in loaders:
             if isinstance(loader, Seekable):
                 loader.seek(epoch, start if knows_its_place else 0)
+            if isinstance(loader, Prefetching) and not has_own_transfer(self.trainer):
+                loader.deliver_to(self.trainer.strategy.root_device)
         batches = self._seeded(iter(self.loaders), epoch, start if knows_its_place else 0)
         if start and not knows_its_place:  # Only drawing them again brings samplers and workers to where they were.
             with progress_bar("Finding the place in the epoch", start, "batches") as bar:

@@ -13,7 +13,6 @@ from lightning_models.distributed import all_ranks_together, from_all_ranks
 from lightning_models.errors import InputError
 from lightning_models.framework import LightningDataModule
 from lightning_models.kernels import can_pin_memory
-from lightning_models.loops import has_own_transfer
 from lightning_models.reporting import warn, warn_if_mixed
 from lightning_models.settings import check_range, plain
 from lightning_models.storage.cache import default_cache_dir
@@ -106,7 +105,6 @@ class BaseDataModule(LightningDataModule):
         trainer = self.trainer
         if trainer is None:
             return ResumableLoader(batches, training=training, num_workers=self.num_workers)
-        is_pinned = training and can_pin_memory(device := trainer.strategy.root_device)
         return ResumableLoader(
             batches,
             training=training,
@@ -114,8 +112,7 @@ class BaseDataModule(LightningDataModule):
             rank=trainer.global_rank,
             world_size=trainer.world_size,
             num_workers=self.num_workers,
-            pin_memory=is_pinned,
-            device=device if is_pinned and not has_own_transfer(trainer) else None,
+            pin_memory=training and can_pin_memory(trainer.strategy.root_device),
         )
 
     def state_dict(self) -> dict[str, Any]:

@@ -70,7 +70,7 @@ class ResumableLoader(Generic[_Batch]):
 
     Every rank gets the same number of batches: where they do not divide evenly, the epoch's first ones come again.
     With `training` off, each pass is the same and starts at the beginning. With it on, the workers load on into the
-    next epoch, until `close`. Given a `device`, batches come on that.
+    next epoch, until `close`.
     """
 
     batch_sampler = None  # Lightning reads this from any loader that has a `sampler`.
@@ -85,11 +85,11 @@ class ResumableLoader(Generic[_Batch]):
         world_size: int = 1,
         num_workers: int = 0,
         pin_memory: bool = False,
-        device: torch.device | None = None,
     ) -> None:
         self.batches, self.training, self.seed = batches, training, seed
         self.rank, self.world_size = rank, world_size
-        self.num_workers, self.pin_memory, self.device = num_workers, pin_memory, device
+        self.num_workers, self.pin_memory = num_workers, pin_memory
+        self.device: torch.device | None = None
         self.epoch = self.position = 0
         self.seconds_waited = 0.0
         self._stream: Iterator[Any] | None = None
@@ -141,6 +141,11 @@ class ResumableLoader(Generic[_Batch]):
             generator=torch.Generator(),  # Without one, starting the loader draws from the global generator.
         )
         return iter(loader)
+
+    def deliver_to(self, device: torch.device) -> None:
+        """The training loop asks for this. Whoever else reads a datamodule's loader gets batches on the host."""
+        if self.pin_memory and device != self.device:
+            self.device, self._stream = device, None
 
     def close(self) -> None:
         """End the workers. They start again when another batch is asked for."""

@@ -39,10 +39,11 @@ def _explained(advice: str) -> Iterator[None]:
 def _gloo_group(purpose: str) -> Any:
     if not (dist.is_available() and dist.is_initialized()):
         return None
-    world: Any = dist.group.WORLD
-    if purpose not in (groups := _HOST_GROUPS.setdefault(world, {})):
-        with _explained(_UNREACHABLE):  # The store has the timeout that the strategy gave the process group.
-            groups[purpose] = dist.new_group(backend="gloo", timeout=world.get_group_store().timeout)
+    if purpose not in (groups := _HOST_GROUPS.setdefault(dist.group.WORLD, {})):
+        # The store has the timeout that the strategy gave the process group. Not every backend's group shows its own.
+        timeout = dist.distributed_c10d._get_default_store().timeout
+        with _explained(_UNREACHABLE):
+            groups[purpose] = dist.new_group(backend="gloo", timeout=timeout)
     return groups[purpose]
 
 
@@ -74,7 +75,7 @@ def largest_over_ranks(*values: int, group: Any = None) -> list[int]:
         return list(values)
     shared = torch.tensor(values, dtype=torch.int64, device="cpu")
     with _explained(_LOST):
-        dist.all_reduce(shared, dist.ReduceOp.MAX, group)
+        dist.all_reduce(shared, op=dist.ReduceOp.MAX, group=group)
     return shared.tolist()
 
 
