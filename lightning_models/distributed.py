@@ -41,7 +41,7 @@ def _gloo_group(purpose: str) -> Any:
         return None
     if purpose not in (groups := _HOST_GROUPS.setdefault(dist.group.WORLD, {})):
         # The store has the timeout that the strategy gave the process group. Not every backend's group shows its own.
-        timeout = dist.distributed_c10d._get_default_store().timeout
+        timeout = dist.distributed_c10d._get_default_store().timeout  # type: ignore[attr-defined]
         with _explained(_UNREACHABLE):
             groups[purpose] = dist.new_group(backend="gloo", timeout=timeout)
     return groups[purpose]

@@ -14,7 +14,7 @@ from lightning_models.errors import InputError
 
 if TYPE_CHECKING:
     from lightning_fabric.loggers.logger import rank_zero_experiment
-    from lightning_fabric.plugins.environments import SLURMEnvironment
+    from lightning_fabric.plugins.environments.slurm import SLURMEnvironment
     from lightning_fabric.utilities.data import sized_len
     from lightning_fabric.utilities.exceptions import MisconfigurationException
     from lightning_fabric.utilities.warnings import PossibleUserWarning

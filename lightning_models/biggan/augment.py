@@ -55,10 +55,10 @@ def augmented(images: Tensor, policy: Sequence[Augmentation], probability: Tenso
 
     With a scalar `probability`, each change is made to only that share of the images.
     """
-    for name, change in AUGMENTATIONS.items():
-        if name in policy and probability is None:
+    for change in (change for name, change in AUGMENTATIONS.items() if name in policy):
+        if probability is None:
             images = change(images)
-        elif name in policy:
+        else:
             is_changed = kernels.to_device(torch.rand(len(images), 1, 1, 1), images.device) < probability
             images = torch.where(is_changed, change(images), images)
     return images

@@ -30,7 +30,7 @@ def model(request):
 def test_products_give_what_the_fourier_transform_gives(monkeypatch):
     frames, gains = torch.randn(2, 3, 20), torch.rand(2, 3, 11)
     expected = kernels.power_spectrum(frames), kernels.filter_frames(frames, gains)
-    monkeypatch.setattr(fourier, "_has_fft", lambda _: False)
+    monkeypatch.setattr(fourier, "has_fft", lambda _: False)
     torch.testing.assert_close((kernels.power_spectrum(frames), kernels.filter_frames(frames, gains)), expected)
 
 
