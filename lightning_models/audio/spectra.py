@@ -206,10 +206,9 @@ class Features:
 @functools.lru_cache(maxsize=8)
 def _constants(features: Features, device: torch.device) -> tuple[Tensor, Tensor]:
     """The window, centred in n_fft, and the filters. Copying them for each batch would make the host wait."""
-    before, window = (features.n_fft - features.win_length) // 2, torch.hann_window(features.win_length, device="cpu")
-    return F.pad(window, (before, features.n_fft - features.win_length - before)).to(device), features.filters().to(
-        device
-    )
+    spare = features.n_fft - features.win_length
+    window = F.pad(torch.hann_window(features.win_length, device="cpu"), (spare // 2, spare - spare // 2))
+    return window.to(device), features.filters().to(device)
 
 
 def amplitude(spectrum: Tensor) -> Tensor:

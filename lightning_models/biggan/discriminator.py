@@ -71,20 +71,12 @@ class Discriminator(nn.Module):
         self.embedding = ClassTable(classes, stages[-1].outputs, eps)
         initialise(self, init)
 
-    def _features(self, pictures: Tensor) -> Tensor:
+    def forward(self, pictures: Tensor, labels: Tensor, *, patches: bool = False) -> Tensor:
+        """With `patches`, [batch, places]: a logit for each place of the last feature map, from the same weights."""
         hidden = self.blocks(self.input(kernels.in_image_layout(pictures)))
-        return activate(hidden, self.architecture.d_activation).to(self.output.weight.dtype)
-
-    def forward(self, pictures: Tensor, labels: Tensor) -> Tensor:
-        features = self._features(pictures)
-        with kernels.without_autocast(features):  # The hinges need the logits' small differences.
-            features = features.sum((2, 3))
-            logits: Tensor = self.output(features)[:, 0] + (self.embedding(labels) * features).sum(1)
-        return logits
-
-    def patch_logits(self, pictures: Tensor, labels: Tensor) -> Tensor:
-        """[batch, places]: a logit for each place of the last feature map, from the same weights."""
-        features = self._features(pictures).flatten(2).mT * _PATCH_GAIN
-        with kernels.without_autocast(features):
-            logits: Tensor = self.output(features)[..., 0] + (self.embedding(labels)[:, None] * features).sum(2)
-        return logits
+        with kernels.without_autocast(hidden):  # The hinges need the logits' small differences.
+            features = activate(hidden, self.architecture.d_activation).to(self.output.weight.dtype)
+            features = features.flatten(2).mT * _PATCH_GAIN if patches else features.sum((2, 3))
+            logits: Tensor = self.output(features)[..., 0]
+            classes: Tensor = self.embedding(labels)
+            return logits + ((classes[:, None] if patches else classes) * features).sum(-1)

@@ -87,10 +87,9 @@ class Iteration:
 
     def _discriminate(self, images: Tensor, labels: Tensor) -> Tensor:
         images = augmented(images, self.settings.diff_augment, self.augment_probability)
-        if self.settings.patch_logits:
-            return self.discriminator.patch_logits(images, labels).flatten()
-        logits: Tensor = self.discriminator(images, labels)
-        return logits
+        options = {"patches": True} if self.settings.patch_logits else {}  # A user's own D may not know of it.
+        logits: Tensor = self.discriminator(images, labels, **options)
+        return logits.flatten()
 
     def discriminator_losses(
         self, loss: Callable[[Tensor, Tensor], Tensor], lecam: float, anchors: Tensor

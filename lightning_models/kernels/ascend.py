@@ -19,7 +19,7 @@ def avoiding_bfloat16(operator: Callable[..., Tensor], values: Tensor, *argument
     if not is_on_npu(values) or torch.bfloat16 not in (values.dtype, compute_dtype(values)):
         return operator(values, *arguments, **options)
     if isinstance(operator, nn.Module) and any(weight.dtype != torch.float32 for weight in operator.parameters()):
-        return operator.forward(values)  # type: ignore[no-any-return]
+        return operator(values)  # type: ignore[no-any-return]
     with without_autocast(values):
         widened = (x.float() if isinstance(x, Tensor) else x for x in (values, *arguments))
         return operator(*widened, **options).to(values.dtype)

@@ -177,12 +177,14 @@ def test_fine_tuning_keeps_the_rows_of_classes_with_the_same_name(tmp_path):
 def test_patch_logits_are_the_parts_of_the_images_logit_and_are_what_the_losses_get(monkeypatch):
     model, ((images, labels),) = tiny(patch_logits=True).eval(), batches(1, 4)
     network = model.discriminator
-    parts = (network.patch_logits(images, labels) - network.output.bias) / 16
+    parts = (network(images, labels, patches=True) - network.output.bias) / 16
     torch.testing.assert_close(parts.sum(1) + network.output.bias, network(images, labels), rtol=1e-4, atol=1e-4)
-    shapes = []
+    shapes, hooked = [], []
+    network.register_forward_hook(lambda *call: hooked.append(call[2].shape))
     monkeypatch.setattr(model, "discriminator_loss", lambda *logits: shapes.extend(map(len, logits)) or hinges(*logits))
     fit(model.train(), [(images, labels)])
     assert shapes == [4 * 64, 4 * 64]
+    assert hooked == [(8, 64), (4, 64)]
 
 
 @pytest.mark.parametrize("probability", [0.0, 0.3, 1.0])
