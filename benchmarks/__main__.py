@@ -42,8 +42,10 @@ _FURTHER = {
 def _workloads(name: str, options: argparse.Namespace) -> list[Workload]:
     if name == "translation":
         return translation.workloads(options.translator, options.sentences)
-    is_big = name == "transformer" and options.device != CPU
-    return _MODELS[name].WORKLOADS + transformer.FOR_ACCELERATORS * is_big
+    if name != "transformer":
+        return _MODELS[name].WORKLOADS
+    real = transformer.on_corpus(options.corpus) if options.corpus else []
+    return transformer.WORKLOADS + transformer.FOR_ACCELERATORS * (options.device != CPU) + real
 
 
 def main() -> None:
@@ -53,6 +55,7 @@ def main() -> None:
     parser.add_argument("--device", type=torch.device, default=found, help="for the table; by default the one found")
     parser.add_argument("--translator", type=Path, help="a Transformer's checkpoint, in place of the demo's")
     parser.add_argument("--sentences", type=Path, help="the text that it translates")
+    parser.add_argument("--corpus", type=Path, help="a folder with train.en and train.de, for steps on real pairs")
     options = parser.parse_args()
     suites = options.suites or _DEFAULT
     if unknown := set(suites) - {*_TABLE, *_FURTHER}:

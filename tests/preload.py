@@ -9,6 +9,7 @@ for module in (
     "lightning_models.cli.lightning_cli",
     "lightning_models.cli.doctor",
     "lightning_models.cli.mels",
+    "lightning_models.kernels.compiled",
     "matplotlib.backends.backend_agg",
     "matplotlib.figure",
     "pystoi",

@@ -53,4 +53,6 @@ class StockTransformer(nn.Module):
             self._embedded(pairs.source), self._embedded(pairs.previous), tgt_mask=future, tgt_is_causal=True, **masks
         )
         logits = F.linear(states, self.embedding.tokens.weight)
-        return F.cross_entropy(logits.flatten(0, 1), pairs.target.flatten(), label_smoothing=smoothing)
+        return F.cross_entropy(
+            logits.flatten(0, 1), pairs.target.flatten(), ignore_index=PAD, label_smoothing=smoothing
+        )

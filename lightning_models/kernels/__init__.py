@@ -2,6 +2,7 @@
 
 from lightning_models.kernels.ascend import avoiding_bfloat16, gelu, leaky_relu_, silu
 from lightning_models.kernels.convolutions import convolve, convolve_image, in_image_layout, max_pool
+from lightning_models.kernels.decoding import attend_listed, best_sums, log_softmax_
 from lightning_models.kernels.devices import (
     at_least_float32,
     autocast_for,
@@ -29,7 +30,7 @@ from lightning_models.kernels.int8 import in_int8
 from lightning_models.kernels.layers import attend, attention, dropout
 from lightning_models.kernels.matmul import Linear, add_linear, add_product_, linear, packing
 from lightning_models.kernels.recurrence import onnx_gru, run_grus
-from lightning_models.kernels.threads import map_in_threads
+from lightning_models.kernels.threads import map_in_threads, side_by_side
 
 __all__ = [
     "Linear",
@@ -37,9 +38,11 @@ __all__ = [
     "add_product_",
     "at_least_float32",
     "attend",
+    "attend_listed",
     "attention",
     "autocast_for",
     "avoiding_bfloat16",
+    "best_sums",
     "can_pin_memory",
     "compute_dtype",
     "convolve",
@@ -60,6 +63,7 @@ __all__ = [
     "is_traced",
     "leaky_relu_",
     "linear",
+    "log_softmax_",
     "map_in_threads",
     "max_pool",
     "onnx_gru",
@@ -70,6 +74,7 @@ __all__ = [
     "run_grus",
     "runs_behind_host",
     "scratch_elements",
+    "side_by_side",
     "silu",
     "tensor_float32",
     "to_device",

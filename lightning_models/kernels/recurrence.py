@@ -10,6 +10,18 @@ from lightning_models.kernels.devices import is_eager_float32_on_cpu
 from lightning_models.kernels.matmul import linear
 
 _LONG = 100  # From so many steps, it pays to lay the weight out as the product reads it.
+_SMALL_STEP = 1 << 18  # With so few multiplications a step, torch's operators cost more than their work.
+
+
+@torch.inference_mode()  # It spares each small operator the bookkeeping.
+def _run_steps(gates: Tensor, candidates: Tensor, weight: Tensor, states: Tensor) -> None:
+    """As `compiled.gru_steps`."""
+    state, size = states[0], states.shape[3]
+    steps = zip(gates, gates[..., : 2 * size], *gates.chunk(3, 3), candidates, states[1:], strict=True)
+    for summed, switches, reset, update, recalled, candidate, following in steps:
+        summed.baddbmm_(state, weight)
+        switches.sigmoid_()
+        state = torch.lerp(candidate.addcmul_(reset, recalled).tanh_(), state, update, out=following)
 
 
 class _Recurrence(torch.autograd.Function):
@@ -22,16 +34,16 @@ class _Recurrence(torch.autograd.Function):
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         size, transposed = weight.shape[2], weight.mT.contiguous() if len(inputs) >= _LONG else weight.mT
         # The reset gate scales the state's share of the candidate, so the input's share is kept apart.
-        gates, candidates = inputs + bias[:, None], inputs[..., 2 * size :].clone(memory_format=torch.contiguous_format)
+        gates = (inputs + bias[:, None]).contiguous()
+        candidates = inputs[..., 2 * size :].clone(memory_format=torch.contiguous_format)
         gates[..., 2 * size :] = bias[:, None, 2 * size :]
         states = inputs.new_zeros(len(inputs) + 1, *inputs.shape[1:3], size)
-        with torch.inference_mode():  # It spares each small operator the bookkeeping.
-            steps = zip(gates, gates[..., : 2 * size], *gates.chunk(3, 3), candidates, states[1:], strict=True)
-            state = states[0]
-            for summed, switches, reset, update, recalled, candidate, following in steps:
-                summed.baddbmm_(state, transposed)
-                switches.sigmoid_()
-                state = torch.lerp(candidate.addcmul_(reset, recalled).tanh_(), state, update, out=following)
+        if len(inputs) >= _LONG and inputs.shape[2] * weight[0].numel() <= _SMALL_STEP:
+            from lightning_models.kernels import compiled
+
+            compiled.gru_steps(*(part.detach().numpy() for part in (gates, candidates, transposed, states)))
+        else:
+            _run_steps(gates, candidates, transposed, states)
         ctx.save_for_backward(gates, candidates, states, weight)
         return states[1:]
 

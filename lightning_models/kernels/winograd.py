@@ -23,6 +23,8 @@ _POINTS = (1, 0, -1, 1 / 2, -2, 2, -1 / 2)  # And infinity. More would cost accu
 _TILE = 4  # The outputs along an axis of an image, and the taps in each piece of a long kernel.
 _MIN_CHANNELS, _MIN_TILES = 192, 64  # With fewer, the transforms cost more than the products save.
 _MAX_SHARE_OF_MULTIPLIES = 0.7
+_LONG, _STRETCH = 512, 512  # Tiles.
+_MIN_CHANNELS_IF_LONG = 128
 
 
 class _Matrices(NamedTuple):
@@ -95,6 +97,10 @@ class _Tiling:
         """For one item and one pair of channels."""
         return self.tiles * self.pieces * int(self.width ** len(self.space))
 
+    @property
+    def is_long(self) -> bool:
+        return len(self.space) == self.pieces == 1 and self.tiles >= _LONG
+
     def cut(self, values: Tensor, width: int, padding: int) -> Tensor:
         """[batch, dilation, *counts, *tile, channels], which is a view unless zeros must be added."""
         ends = [(count - 1) * self.step + width for count in self.counts]
@@ -123,8 +129,36 @@ class _Tiling:
         return max(scratch_elements(weight.device) * self.pieces // (self.multiplies * max(weight.shape[:2])), 1)
 
 
+def _convolved_in_stretches(values: Tensor, kernels: Tensor, bias: Tensor | None, tiling: _Tiling) -> Tensor:
+    """A long sequence goes a cacheful at a time, and only its ends are copied to be padded.
+
+    The transforms treat the interleaved sequences of a dilation as further channels. `kernels` is [points, in, out].
+    """
+    (of_inputs, _, to_outputs), (count,), phases = tiling.matrices, tiling.counts, tiling.dilation
+    result = values.new_empty(len(values), count, tiling.step, phases * kernels.shape[2])
+    size = math.ceil(count / math.ceil(tiling.tiles / _STRETCH))
+    for sequence, outputs in zip(values.contiguous(), result, strict=True):
+        for number, written in enumerate(outputs.split(size)):
+            start = number * size * tiling.step * phases - tiling.padding
+            stop = start + (len(written) * tiling.step + tiling.taps - 1) * phases
+            read = sequence[max(start, 0) : max(stop, 0)]
+            if missing := stop - start - len(read):
+                before = min(max(-start, 0), missing)
+                read = F.pad(read, (0, 0, before, missing - before))
+            tiles = read.view(-1, phases * read.shape[1]).unfold(0, tiling.width, tiling.step).mT
+            points = torch.bmm(of_inputs.expand(len(tiles), -1, -1), tiles).transpose(0, 1)
+            products = torch.bmm(points.reshape(len(points), -1, read.shape[1]), kernels)
+            if bias is not None:
+                products[0] += bias
+            by_tile = products.view(len(points), len(tiles), -1).transpose(0, 1)
+            torch.bmm(to_outputs.expand(len(tiles), -1, -1), by_tile, out=written)
+    return result.view(len(values), -1, kernels.shape[2])[:, : tiling.outputs[0]].contiguous()
+
+
 def _convolved(values: Tensor, kernels: Tensor, bias: Tensor | None, tiling: _Tiling) -> Tensor:
     """`kernels` is [pieces, points, in, out]."""
+    if tiling.is_long:
+        return _convolved_in_stretches(values, kernels[0], bias, tiling)
     to_outputs, together = tiling.matrices.to_outputs, tiling.items_at_once(kernels[0, 0])
     padded = [count * tiling.step * tiling.dilation for count in tiling.counts]
     result = values.new_empty(len(values), *padded, kernels.shape[3])
@@ -195,11 +229,13 @@ def pays(values: Tensor, weight: Tensor, padding: int, dilation: int) -> bool:
     """Whether `convolve` is the faster way for a sequence or an image."""
     values = values.movedim(1, -1) if values.dim() == 4 else values
     taps, axes = weight.shape[2], values.dim() - 2
-    if min(weight.shape[:2]) < _MIN_CHANNELS or taps < 3 or (axes > 1 and taps > 3):
+    if min(weight.shape[:2]) < _MIN_CHANNELS_IF_LONG or taps < 3 or (axes > 1 and taps > 3):
         return False
     if is_mkl_slow():  # The products would go through MKL, and the direct convolution goes through oneDNN.
         return False
     tiling = _Tiling.best(values.shape[1:-1], taps, padding, dilation)
+    if min(weight.shape[:2]) < _MIN_CHANNELS and not tiling.is_long:
+        return False
     direct = math.prod(tiling.outputs) * taps**axes
     return len(values) * tiling.tiles >= _MIN_TILES and tiling.multiplies <= _MAX_SHARE_OF_MULTIPLIES * direct
 

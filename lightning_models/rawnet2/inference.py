@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_models import kernels
 from lightning_models.audio.files import AUDIO_SUFFIXES
 from lightning_models.errors import InputError
 from lightning_models.evaluation import Samples
@@ -103,7 +104,8 @@ class VerifyingModule(PersistentModule[Architecture]):
         while batch := list(itertools.islice(owned, _WINDOWS_AT_ONCE)):
             owners = [owner for owner, _ in batch]
             waveform = torch.from_numpy(np.stack([window for _, window in batch])).to(self.device)
-            np.add.at(sums, owners, self(waveform).float().cpu().numpy())
+            with kernels.side_by_side(not self._is_being_fitted):
+                np.add.at(sums, owners, self(waveform).float().cpu().numpy())
             np.add.at(windows, owners, 1)
         return (sums / windows).astype(np.float32)
 

@@ -103,7 +103,7 @@ class RawNet2Network(nn.Module):
                 frames = self._frames(waveform)
             else:
                 together = max(kernels.scratch_elements(waveform.device) // size, 1)
-                frames = torch.cat([self._frames(part) for part in waveform.split(together)])
+                frames = torch.cat(kernels.map_in_threads(self._frames, waveform.split(together), waveform.device))
         with kernels.without_autocast(frames):  # An NPU's GRU wants float32.
             if self.gru is not None:
                 return self.embedding(kernels.run_grus([self.gru], [frames.float().transpose(0, 1)])[0][-1])  # type: ignore[no-any-return]

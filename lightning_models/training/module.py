@@ -127,6 +127,10 @@ class BaseModule(LightningModule):
     def attached_trainer(self) -> Trainer | None:
         return self._trainer
 
+    @property
+    def _is_being_fitted(self) -> bool:
+        return self._trainer is not None and self._trainer.state.fn == "fit" and not self._trainer.state.stopped
+
     def mean_loss(self, summed_loss: Tensor, count: Tensor | int) -> Tensor:
         """`summed_loss / count`. Over accumulated batches and ranks, the step's loss then weighs as much as `count`."""
         count = count.float() if isinstance(count, Tensor) else summed_loss.new_full((), count, dtype=torch.float32)

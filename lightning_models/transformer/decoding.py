@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -123,16 +124,21 @@ class Decoding:
         """The step at which each sentence must end."""
         self.live = list(range(len(source)))
         """The sentences that are still in the batch."""
-        self._states = [network.start(source) for network in networks]
+        self.ceilings: np.ndarray | None = None
+        """Bounds on the latest log-probabilities, for `kernels.best_sums`."""
+        self._states = [network.start_search(source) for network in networks]
 
     def log_probabilities(self, tokens: Tensor) -> Tensor:
         """From the hypotheses so far, `</s>` first [rows, step + 1], to [live sentences, hypotheses, ids]."""
         pairs, step = zip(self.networks, self._states, strict=True), tokens.shape[1] - 1
         logits = (network.output(network.decoder(tokens[:, -1:], state)).float() for network, state in pairs)
-        log_probs, *others = (torch.log_softmax(values, 2, out=values) for values in logits)
+        log_probs, *others = each = [values.view(len(self.live), -1, values.shape[2]) for values in logits]
+        self.ceilings, *_ = map(kernels.log_softmax_, each)
         if others:
-            log_probs = torch.stack([log_probs, *others]).logsumexp(0) - math.log(len(self.networks))
-        log_probs = self._with_bans(log_probs.view(len(self.live), -1, log_probs.shape[2]), tokens, step)
+            log_probs = torch.stack(each).logsumexp(0) - math.log(len(self.networks))
+        if others or self.search.unkpen < 0 or self.search.beam_rules.renormalize:
+            self.ceilings = None
+        log_probs = self._with_bans(log_probs, tokens, step)
         if self.search.beam_rules.renormalize:
             log_probs -= log_probs.logsumexp(2, keepdim=True).nan_to_num_(neginf=0)
         return log_probs
@@ -160,6 +166,7 @@ class Decoding:
                 n for n, word in enumerate(forced.values()) if step < self.given or (ends_free and word == EOS)
             ]:
                 kept[self._indices(free)] *= 0  # Damaged weights still show as NaN.
+                self.ceilings = None
             log_probs.index_fill_(0, rows, -math.inf)
             log_probs[rows, :, words] = kept
         return log_probs

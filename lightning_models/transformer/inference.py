@@ -68,10 +68,9 @@ class TranslatingModule(PersistentModule[Architecture]):
             networks = [self.network, *(model.to(self.device).network for model in others)]
             if changes.pop("int8", self.int8):
                 networks = [kernels.in_int8(network) for network in networks]
-            trainer = self.attached_trainer
-            is_in_training = trainer is not None and trainer.state.fn == "fit" and not trainer.state.stopped
+            modes.enter_context(kernels.side_by_side(not self._is_being_fitted))
             vocabulary = self._directions.vocabulary_for(direction)
-            yield Translator(networks, vocabulary, with_changes(self.search, changes), speed, is_in_training)
+            yield Translator(networks, vocabulary, with_changes(self.search, changes), speed)
 
     def _glossaries(self, terms: Terms | Sequence[Terms] | None, direction: Direction, count: int) -> list[Any]:
         """One for each line, or None."""

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -11,6 +10,8 @@ from torch import Tensor, nn
 
 from lightning_models import kernels
 from lightning_models.transformer.architecture import Architecture
+from lightning_models.transformer.caches import LayerCache, ListedCache
+from lightning_models.transformer.packing import Packing, pack, unpack
 from lightning_models.transformer.vocabulary import PAD
 
 _FIRST_POSITION = PAD + 1  # The originals count positions from the row after the padding's.
@@ -109,21 +110,7 @@ class _Attention(nn.Module):
 
     def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
         dropout = self.architecture.attention_dropout if self.training else 0.0
-        mixed = kernels.attention(queries, keys, values, mask, dropout, causal)
-        return self.out.forward(mixed.transpose(1, 2).flatten(2))
-
-
-@dataclass
-class LayerCache:
-    """What a decoder layer keeps between steps; all are [rows, heads, length, head_dim].
-
-    The source's tensors have a row per sentence, and the target's a row per hypothesis.
-    """
-
-    source_keys: Tensor
-    source_values: Tensor
-    keys: Tensor | None = None
-    values: Tensor | None = None
+        return kernels.attention(queries, keys, values, mask, dropout, causal).transpose(1, 2).flatten(2)
 
 
 class SelfAttention(_Attention):
@@ -131,15 +118,24 @@ class SelfAttention(_Attention):
         super().__init__(architecture)
         self.query_key_value = self._projection(3)
 
-    def forward(self, states: Tensor, mask: Tensor | None = None, cache: LayerCache | None = None) -> Tensor:
+    def forward(
+        self,
+        states: Tensor,
+        mask: Tensor | None = None,
+        cache: LayerCache | ListedCache | None = None,
+        packing: Packing | None = None,
+    ) -> Tensor:
         """Attend to the keys that `mask` allows or, given a decoder's `cache`, to the past."""
-        queries, keys, values = self._heads(self.query_key_value(states))
+        projected = self.query_key_value(states)
+        if isinstance(cache, ListedCache):
+            return self.out.forward(cache.attend_to_past(projected))
+        queries, keys, values = self._heads(unpack(projected, packing))
         causal = cache is not None and cache.keys is None
         if cache is not None:
             if cache.keys is not None and cache.values is not None:
                 keys, values = torch.cat([cache.keys, keys], dim=2), torch.cat([cache.values, values], dim=2)
             cache.keys, cache.values = keys, values
-        return self._attend(queries, keys, values, mask, causal)
+        return self.out.forward(pack(self._attend(queries, keys, values, mask, causal), packing))
 
 
 class CrossAttention(_Attention):
@@ -148,13 +144,19 @@ class CrossAttention(_Attention):
         self.query = self._projection(1)
         self.key_value = self._projection(2, memory_dim)
 
-    def read(self, memory: Tensor) -> LayerCache:
-        return LayerCache(*self._heads(self.key_value(memory)))
+    def read(self, memory: Tensor, packing: Packing | None = None) -> LayerCache:
+        return LayerCache(*self._heads(unpack(self.key_value(memory), packing)))
 
-    def forward(self, states: Tensor, mask: Tensor, cache: LayerCache) -> Tensor:
+    def forward(
+        self, states: Tensor, mask: Tensor, cache: LayerCache | ListedCache, packing: Packing | None = None
+    ) -> Tensor:
+        projected = unpack(self.query(states), packing)
+        if isinstance(cache, ListedCache):
+            return self.out.forward(cache.attend_to_source(projected))
         # A sentence's hypotheses become one sequence of queries, so its keys are never copied per beam.
-        (queries,) = self._heads(self.query(states.reshape(len(mask), -1, states.shape[2])))
-        return self._attend(queries, cache.source_keys, cache.source_values, mask, causal=False).view_as(states)
+        (queries,) = self._heads(projected.reshape(len(mask), -1, projected.shape[2]))
+        mixed = self._attend(queries, cache.source_keys, cache.source_values, mask, causal=False)
+        return self.out.forward(pack(mixed.reshape_as(projected), packing))
 
 
 class FeedForward(nn.Module):
@@ -187,8 +189,8 @@ class _Layer(nn.Module):
 
 
 class EncoderLayer(_Layer):
-    def forward(self, states: Tensor, mask: Tensor) -> Tensor:
-        states = self._residual(states, self.self_attention_norm, self.self_attention, mask)
+    def forward(self, states: Tensor, mask: Tensor, packing: Packing | None = None) -> Tensor:
+        states = self._residual(states, self.self_attention_norm, self.self_attention, mask, None, packing)
         return self._residual(states, self.feed_forward_norm, self.feed_forward)
 
 
@@ -198,7 +200,9 @@ class DecoderLayer(_Layer):
         self.cross_attention = CrossAttention(architecture, memory_dim)
         self.cross_attention_norm = nn.LayerNorm(architecture.dim)
 
-    def forward(self, states: Tensor, source_mask: Tensor, cache: LayerCache) -> Tensor:
-        states = self._residual(states, self.self_attention_norm, self.self_attention, None, cache)
-        states = self._residual(states, self.cross_attention_norm, self.cross_attention, source_mask, cache)
+    def forward(
+        self, states: Tensor, source_mask: Tensor, cache: LayerCache | ListedCache, packing: Packing | None = None
+    ) -> Tensor:
+        states = self._residual(states, self.self_attention_norm, self.self_attention, None, cache, packing)
+        states = self._residual(states, self.cross_attention_norm, self.cross_attention, source_mask, cache, packing)
         return self._residual(states, self.feed_forward_norm, self.feed_forward)

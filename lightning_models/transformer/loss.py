@@ -6,6 +6,9 @@ import torch
 from torch import Tensor
 
 from lightning_models import kernels
+from lightning_models.transformer.batch import Pairs
+from lightning_models.transformer.network import TransformerNetwork
+from lightning_models.transformer.packing import Packing, pack, unpack
 from lightning_models.transformer.vocabulary import PAD
 
 
@@ -77,6 +80,14 @@ class _ProjectedCrossEntropy(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         return *(None if part is None else part * grad for part in ctx.saved_tensors), None, None, None
+
+
+def pair_losses(network: TransformerNetwork, pairs: Pairs, smoothing: float) -> Losses:
+    """The losses of each target token, given the ones before it."""
+    packing, output = Packing.if_it_pays(pairs.target), network.output
+    states = network.decoder(pairs.previous, network.start(pairs.source, Packing.if_it_pays(pairs.source)), packing)
+    total, *each = projected_cross_entropy(states, output.weight, pack(pairs.target, packing), smoothing, output.bias)
+    return Losses(total, *(unpack(values, packing) for values in each))
 
 
 def projected_cross_entropy(

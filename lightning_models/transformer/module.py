@@ -39,7 +39,7 @@ from lightning_models.transformer.decoding import BeamRules, Search
 from lightning_models.transformer.directions import Direction, Directions, tag_symbol
 from lightning_models.transformer.documents import Line
 from lightning_models.transformer.inference import TranslatingModule
-from lightning_models.transformer.loss import Losses, projected_cross_entropy
+from lightning_models.transformer.loss import Losses, pair_losses
 from lightning_models.transformer.network import TransformerNetwork
 from lightning_models.transformer.protection import Documents
 from lightning_models.transformer.translator import Speed, Translation, report_limits
@@ -316,9 +316,7 @@ class Transformer(TranslatingModule):
         return logits
 
     def _losses(self, pairs: Pairs) -> Losses:
-        states = self.network.features(pairs.source, pairs.previous)
-        output = self.network.output
-        return projected_cross_entropy(states, output.weight, pairs.target, self.label_smoothing, output.bias)
+        return pair_losses(self.network, pairs, self.label_smoothing)
 
     def training_step(self, batch: Pairs, batch_idx: int) -> Tensor:
         check_batch(batch, Pairs)

@@ -1,5 +1,6 @@
 """The encoder-decoder as a plain `nn.Module`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import cast
 
@@ -8,7 +9,15 @@ from torch import Tensor, nn
 from lightning_models import kernels
 from lightning_models.errors import InputError
 from lightning_models.transformer.architecture import Architecture
-from lightning_models.transformer.layers import DecoderLayer, EncoderLayer, InputEmbedding, LayerCache, token_embedding
+from lightning_models.transformer.caches import LayerCache, ListedCache
+from lightning_models.transformer.layers import (
+    CrossAttention,
+    DecoderLayer,
+    EncoderLayer,
+    InputEmbedding,
+    token_embedding,
+)
+from lightning_models.transformer.packing import Packing, pack
 from lightning_models.transformer.vocabulary import BOS, PAD
 
 _OTHER_STARTS = {"bos": BOS, "pad": PAD}
@@ -19,16 +28,13 @@ class DecoderState:
     """The encoded sources, and the keys and values of the target tokens decoded so far."""
 
     source_mask: Tensor  # [sentences, 1, 1, source length]
-    layers: list[LayerCache]
+    layers: Sequence[LayerCache | ListedCache]
     length: int = 0
 
     def select(self, hypotheses: Tensor, sentences: Tensor | None = None) -> None:
         """Go on with these rows of hypotheses and, if some sentences are finished, only these sentences."""
         for cache in self.layers:
-            assert cache.keys is not None and cache.values is not None
-            cache.keys, cache.values = cache.keys.index_select(0, hypotheses), cache.values.index_select(0, hypotheses)
-            if sentences is not None:
-                cache.source_keys, cache.source_values = cache.source_keys[sentences], cache.source_values[sentences]
+            cache.select(hypotheses, sentences)
         if sentences is not None:
             self.source_mask = self.source_mask[sentences]
 
@@ -52,23 +58,23 @@ class _Stack(nn.Module):
 class Encoder(_Stack):
     side = "encoder"
 
-    def forward(self, source: Tensor) -> Tensor:
-        """[batch, source length] ids, padded on either side, to [batch, source length, dim]."""
-        states, mask = self.embedding(source), _key_mask(source)
+    def forward(self, source: Tensor, packing: Packing | None = None) -> Tensor:
+        """[batch, source length] ids, padded on either side, to [batch, source length, dim], or that packed."""
+        states, mask = pack(self.embedding(source), packing), _key_mask(source)
         for layer in self.layers:
-            states = layer(states, mask)
+            states = layer(states, mask, packing)
         return self.norm.forward(states)
 
 
 class Decoder(_Stack):
     side = "decoder"
 
-    def forward(self, previous: Tensor, state: DecoderState) -> Tensor:
+    def forward(self, previous: Tensor, state: DecoderState, packing: Packing | None = None) -> Tensor:
         """[rows, length] ids to [rows, length, dim]. After the first call on a `state`, the length is 1."""
         first = None if state.length else _OTHER_STARTS.get(self.architecture.variant.start_token)
-        states = self.embedding(previous, state.length, first)
+        states = pack(self.embedding(previous, state.length, first), packing)
         for layer, cache in zip(self.layers, state.layers, strict=True):
-            states = layer(states, state.source_mask, cache)
+            states = layer(states, state.source_mask, cache, packing)
         state.length += previous.shape[1]
         return self.norm.forward(states)
 
@@ -99,10 +105,20 @@ class TransformerNetwork(nn.Module):
         else:
             self.output.weight = cast(nn.Parameter, target_tokens.weight)
 
-    def start(self, source: Tensor) -> DecoderState:
+    def _cross_attentions(self) -> list[CrossAttention]:
+        return [cast(DecoderLayer, layer).cross_attention for layer in self.decoder.layers]
+
+    def start(self, source: Tensor, packing: Packing | None = None) -> DecoderState:
         """Encode [batch, source length] ids for the decoder."""
-        memory = self.encoder(source)
-        caches = [cast(DecoderLayer, layer).cross_attention.read(memory) for layer in self.decoder.layers]
+        memory = self.encoder(source, packing)
+        return DecoderState(_key_mask(source), [one.read(memory, packing) for one in self._cross_attentions()])
+
+    def start_search(self, source: Tensor) -> DecoderState:
+        """As `start`, for a decoder that gets one token at a time, and no gradient."""
+        if self.training or not kernels.is_eager_float32_on_cpu(self.decoder.embedding.tokens.weight):
+            return self.start(source)
+        memory, heads = self.encoder(source), self.decoder.architecture.heads
+        caches = [ListedCache(one.key_value(memory), source != PAD, heads) for one in self._cross_attentions()]
         return DecoderState(_key_mask(source), caches)
 
     def features(self, source: Tensor, previous: Tensor) -> Tensor:

@@ -11,32 +11,6 @@ from lightning_models.errors import InputError
 from lightning_models.transformer.decoding import DAMAGED, Decoding, Hypothesis, Search, best_first
 from lightning_models.transformer.vocabulary import EOS
 
-_GROUP = 128
-
-
-def best_continuations(log_probs: Tensor, sums: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The top `count` of `(log_probs + sums).flatten(1)`, where the sum is [sentences, hypotheses, ids].
-
-    A maximum is ten times faster than `topk`, and the best can only lie in the groups with the best maxima.
-    """
-    (sentences, width, ids), groups = log_probs.shape, log_probs.shape[2] // _GROUP
-    if groups < 2 * count:
-        return (log_probs + sums).flatten(1).topk(min(count, width * ids))
-    whole, device = groups * _GROUP, log_probs.device
-    maxima = log_probs[:, :, :whole].unflatten(2, (groups, _GROUP)).amax(3).add_(sums)
-    leading = maxima.flatten(1).topk(count, sorted=False).indices[:, :, None]
-    members = leading // groups * ids + leading % groups * _GROUP + torch.arange(_GROUP, device=device)
-    rest = torch.arange(width, device=device)[:, None] * ids + torch.arange(whole, ids, device=device)
-    places = torch.cat([members.flatten(1), rest.flatten().expand(sentences, -1)], dim=1)
-    best, picks = (log_probs.flatten(1).gather(1, places) + sums[:, :, 0].gather(1, places // ids)).topk(count)
-    return best, places.gather(1, picks)
-
-
-def _on_host(best: Tensor, places: Tensor) -> tuple[np.ndarray, np.ndarray]:
-    """In one copy, which is the only time in a step that the host waits for a device."""
-    both = torch.stack([best.view(torch.int32), places.int()]).cpu().numpy()
-    return both[0].view(np.float32), both[1].astype(np.int64)
-
 
 def beam_search(decoding: Decoding) -> list[list[Hypothesis]]:
     """The best hypotheses for each sentence, best first. The device only picks the candidates."""
@@ -56,7 +30,9 @@ def beam_search(decoding: Decoding) -> list[list[Hypothesis]]:
     for step in range(max(limits) + 1):
         live, log_probs = decoding.live, decoding.log_probabilities(on_device(tokens))
         _, width, ids = log_probs.shape
-        best, places = _on_host(*best_continuations(log_probs, on_device(sums[:, -1]).view(-1, width, 1), 2 * beam))
+        best, places = kernels.best_sums(
+            log_probs, on_device(sums[:, -1]).view(-1, width, 1), 2 * beam, decoding.ceilings
+        )
         parents, words = np.divmod(places, ids)
         parents += np.arange(len(live))[:, None] * width
 

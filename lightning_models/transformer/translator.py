@@ -116,7 +116,6 @@ class Translator:
     vocabulary: Vocabulary
     search: Search
     speed: Speed = field(default_factory=Speed)
-    is_in_training: bool = False
 
     @property
     def _limit(self) -> int:
@@ -188,10 +187,7 @@ class Translator:
             return hypotheses
 
         with progress_bar("Translating", len(sources), "sentences") as bar, kernels.packing(self.networks):
-            if self.is_in_training:
-                results = [search_batch(indices) for indices in batches]
-            else:
-                results = kernels.map_in_threads(search_batch, batches, device)
+            results = kernels.map_in_threads(search_batch, batches, device)
         found = dict(zip(chain(*batches), chain(*results), strict=True))
         self.speed.sentences += len(sources)
         self.speed.tokens += sum(len(hypotheses[0].tokens) for hypotheses in found.values() if hypotheses)

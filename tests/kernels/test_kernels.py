@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from lightning_models import InputError, kernels
-from lightning_models.kernels import convolutions, matmul, winograd
+from lightning_models.kernels import convolutions, matmul, recurrence, winograd
 from tests.kernels.test_plain_formulas import assert_same_values_and_gradients, shaken
 
 
@@ -28,10 +28,13 @@ def test_a_long_convolution(seed, monkeypatch):
     assert_same_values_and_gradients(layer, tuned.mul_(2), 2 * layer(layer.sequence.mT).mT)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(80))
 def test_winograd_on_a_sequence(seed, monkeypatch):
     draw = random.Random(seed)
     monkeypatch.setattr(winograd, "scratch_elements", lambda _: draw.choice([0, 1 << 21]))
+    if seed % 2:
+        monkeypatch.setattr(winograd, "_LONG", 0)
+        monkeypatch.setattr(winograd, "_STRETCH", draw.randint(1, 9))
     taps, dilation = draw.choice([3, 3, draw.randint(3, 17)]), draw.randint(1, 5)
     padding = draw.randint(0, span := dilation * (taps - 1))
     layer = shaken(nn.Conv1d(3, 4, taps, padding=padding, dilation=dilation, bias=seed % 3))
@@ -68,10 +71,13 @@ def test_winograd_is_chosen_for_wide_layers_and_rounds_to_five_digits(shape, tap
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_grus(seed):
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_grus(seed, is_compiled, monkeypatch):
+    monkeypatch.setattr(recurrence, "_LONG", 0 if is_compiled else 100)
     draw = random.Random(seed)
+    size = draw.choice([5, 16, 27])
     count, layers, shape = draw.randint(1, 2), draw.randint(1, 2), (1 + seed, draw.randint(1, 3), 4)
-    grus = shaken(nn.ModuleList(nn.GRU(4, 5, layers) for _ in range(count)))
+    grus = shaken(nn.ModuleList(nn.GRU(4, size, layers) for _ in range(count)))
     grus.inputs = nn.Parameter(torch.randn(count, *shape))
     plain = torch.stack([gru(sequence)[0] for gru, sequence in zip(grus, grus.inputs, strict=True)])
     assert_same_values_and_gradients(grus, torch.stack(kernels.run_grus(list(grus), grus.inputs.unbind())), plain)
@@ -105,6 +111,8 @@ def _threads_of_a_new_thread():
         return pool.submit(torch.get_num_threads).result()
 
 
+@torch.no_grad()
+@kernels.side_by_side(True)
 def test_jobs_side_by_side_share_the_threads_and_give_them_back(two_threads):
     both = threading.Barrier(2, timeout=60)
 
@@ -119,6 +127,15 @@ def test_jobs_side_by_side_share_the_threads_and_give_them_back(two_threads):
     assert torch.get_num_threads() == _threads_of_a_new_thread() == 2
 
 
+@pytest.mark.parametrize(("enabled", "gradients"), [(False, False), (True, True)])
+def test_jobs_stay_on_the_callers_thread_in_training(two_threads, enabled, gradients):
+    with kernels.side_by_side(enabled), torch.set_grad_enabled(gradients):
+        threads = kernels.map_in_threads(lambda _: threading.get_ident(), range(6), torch.device("cpu"))
+    assert set(threads) == {threading.get_ident()}
+
+
+@torch.no_grad()
+@kernels.side_by_side(True)
 def test_jobs_side_by_side_keep_the_callers_autocast(two_threads):
     with torch.autocast("cpu", torch.bfloat16):
         squares = kernels.map_in_threads(lambda matrix: matrix @ matrix, [torch.eye(2)] * 6, torch.device("cpu"))

@@ -14,7 +14,7 @@ from lightning_models.transformer.batch import pad
 from lightning_models.transformer.constraints import Boundaries, constrained_search
 from lightning_models.transformer.decoding import Decoding, Search
 from lightning_models.transformer.sampling import sample
-from lightning_models.transformer.search import beam_search, best_continuations
+from lightning_models.transformer.search import beam_search
 from lightning_models.transformer.vocabulary import EOS
 from tests.commands import run
 from tests.transformer.conftest import tiny_network
@@ -69,13 +69,14 @@ def _plain_search(networks, source, search, prefix):
     return finished
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["compiled", "torch"])
 @pytest.mark.parametrize("seed", range(20))
 @torch.no_grad()
-def test_batched_search_follows_the_rules_for_each_sentence(seed):
+def test_batched_search_follows_the_rules_for_each_sentence(seed, dtype):
     draw = random.Random(seed)
     ids, beam, positions = draw.choice([5, 8, 12]), draw.randint(1, 7), draw.choice([6, 20])
     networks = [
-        tiny_network(ids, seed + member, max_positions=positions, encoder_layers=1).double()
+        tiny_network(ids, seed + member, max_positions=positions, encoder_layers=1).to(dtype)
         for member in range(draw.choice([1, 1, 2]))
     ]
     search = Search(
@@ -263,19 +264,6 @@ def test_sampling_from_an_ensemble_after_a_prefix_is_the_same_on_an_npu(fairseq_
     assert (tmp_path / "cpu/predictions/test.txt").read_text() == (
         tmp_path / "simulated/predictions/test.txt"
     ).read_text()
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_the_best_continuations_are_those_of_a_plain_topk(seed):
-    torch.manual_seed(seed)
-    width, ids, count = (int(torch.randint(1, high, ())) for high in (6, 9000, 11))
-    log_probs, sums = torch.randn(3, width, ids), torch.randn(3, width, 1)
-    log_probs[0, :, : ids - 2] = -torch.inf  # As when a token is forced.
-    best, places = best_continuations(log_probs, sums, count)
-    totals = (log_probs + sums).flatten(1)
-    assert torch.equal(best, totals.topk(min(count, width * ids)).values)
-    assert torch.equal(totals.gather(1, places), best)
-    assert all(len(set(row)) == len(row) for row in places.tolist())
 
 
 def test_int8_nearly_follows_float32_whatever_shares_the_batch(fairseq_model):

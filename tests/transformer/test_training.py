@@ -168,14 +168,14 @@ def test_accumulation_follows_its_list_of_epochs_also_after_a_resume_within_one(
 
 
 def test_too_large_a_budget_fails_before_the_first_step(monkeypatch):
-    features = TransformerNetwork.features
+    start = TransformerNetwork.start
 
-    def limited(network, source, previous):
+    def limited(network, source, packing):
         if source.numel() > 100:
             torch.empty(1 << 60, dtype=torch.uint8)
-        return features(network, source, previous)
+        return start(network, source, packing)
 
-    monkeypatch.setattr(TransformerNetwork, "features", limited)
+    monkeypatch.setattr(TransformerNetwork, "start", limited)
     recorder = _Recorder()
     trainer = Trainer(max_steps=1, limit_val_batches=0, callbacks=[recorder], **QUIET)
     with pytest.raises(InputError, match=r"memory.*max_tokens"):
