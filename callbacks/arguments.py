@@ -21,6 +21,7 @@ from lightning_models.callbacks.signals import SafeStop
 from lightning_models.callbacks.stopping import Stopping, StoppingSettings
 from lightning_models.callbacks.throughput import Throughput
 from lightning_models.callbacks.tracking import Tracking
+from lightning_models.callbacks.validation import OwedValidation, StopWithinValidation
 from lightning_models.errors import InputError
 from lightning_models.framework import (
     Callback,
@@ -63,8 +64,12 @@ def trainer_arguments(
     averaging = with_changes(AveragingSettings(), averaging or {})
     own = as_list(trainer.pop("callbacks", None))
     is_left_to_us = trainer.get("benchmark") is None and not trainer.get("deterministic")
+    resume, checkpoints = ExactResume(), trainer.get("enable_checkpointing") is not False
+    settings = with_changes(CheckpointSettings(), checkpoint or {})
+    stop = LastCheckpoint(folder / "checkpoints", settings) if checkpoints else SafeStop()
     callbacks: list[Callback] = [
-        ExactResume(),
+        resume,
+        StopWithinValidation(resume, stop),
         ScheduleSync(),
         OverflowRecovery(),
         RunFolder(folder),
@@ -83,12 +88,9 @@ def trainer_arguments(
     if stochastic := [one for one in own if isinstance(one, StochasticWeightAveraging)]:
         callbacks += [*stochastic, FinalScore()]  # Before the last save, so that the average is kept.
         own = [one for one in own if one not in stochastic]
-    if trainer.get("enable_checkpointing") is not False:
-        callbacks.append(BestCheckpoint(folder / "checkpoints", monitor, mode))
-        callbacks.append(LastCheckpoint(folder / "checkpoints", with_changes(CheckpointSettings(), checkpoint or {})))
-    else:
-        callbacks.append(SafeStop())
-    callbacks += [RunReport(folder, stopper, original_batch), Tracking(), *own, stopper, StartingScore()]
+    callbacks += [BestCheckpoint(folder / "checkpoints", monitor, mode), stop] if checkpoints else [stop]
+    callbacks += [RunReport(folder, stopper, original_batch), Tracking(), *own, stopper]
+    callbacks += [StartingScore(), OwedValidation(resume)]
     loggers = trainer.pop("logger", None)
     return {
         "enable_model_summary": False,

@@ -3,21 +3,19 @@
 A store cannot append. For a folder there, they write on this machine, and `upload` their files with each checkpoint.
 """
 
-import csv
-import io
 import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
+from lightning_models.callbacks.logs import MetricsTable
 from lightning_models.framework import (
     CSVLogger,
-    ExperimentWriter,
     TensorBoardLogger,
     rank_zero_experiment,
     rank_zero_only,
 )
-from lightning_models.storage.atomic import copy_file, write_text
+from lightning_models.storage.atomic import copy_file
 from lightning_models.storage.remote import Location, is_stored, names_in
 
 _LARGEST_EVENTS_BYTES = 8 << 20  # A file is uploaded whole each time, so a new one is begun at this size.
@@ -37,9 +35,10 @@ class _Staging:
         self._temporary = self._temporary or tempfile.TemporaryDirectory()
         return Path(self._temporary.name)
 
-    def fetch(self, name: str) -> None:
+    def fetch(self, name: str) -> Path:
         if self.is_remote and not (self.local / name).exists() and is_stored(self.folder / name):
             copy_file(self.folder / name, self.local / name)
+        return self.local / name
 
     def upload(self) -> list[Path]:
         files = sorted(self.local.iterdir()) if self._temporary else []
@@ -56,56 +55,18 @@ class _Staging:
         return vars(self) | {"_temporary": None}
 
 
-class _Table(ExperimentWriter):
-    """Lightning's deletes the file that it finds, and rewrites it in place when a column is added."""
-
-    def __init__(self, staging: _Staging) -> None:
-        self._staging = staging
-        self.metrics, self.metrics_keys = [], []
-
-    @property
-    def path(self) -> Path:
-        self._staging.fetch(self.NAME_METRICS_FILE)
-        return self._staging.local / self.NAME_METRICS_FILE
-
-    def log_hparams(self, params: dict[str, Any]) -> None:
-        """They are in `config.yaml` and in every checkpoint."""
-
-    def save(self) -> None:
-        names = [name for row in self.metrics for name in row]
-        if not set(names) <= set(self.metrics_keys):
-            self.rewrite(self.read(), names)
-        if self.metrics:
-            with self.path.open("a", encoding="utf-8", newline="") as stream:
-                rows = ({name: f"{x:.7g}" for name, x in row.items()} | {"step": row["step"]} for row in self.metrics)
-                csv.DictWriter(stream, self.metrics_keys, lineterminator="\n").writerows(rows)
-            self.metrics = []
-
-    def read(self) -> list[dict[str, str]]:
-        text = self.path.read_text(encoding="utf-8-sig") if self.path.exists() else ""
-        whole_lines = text[: text.rfind("\n") + 1]  # A kill can leave half a line.
-        return [row for row in csv.DictReader(io.StringIO(whole_lines)) if (row.get("step") or "").isdigit()]
-
-    def rewrite(self, rows: list[dict[str, str]], new_columns: list[str]) -> None:
-        self.metrics_keys = list(dict.fromkeys(["step", "epoch", *(rows[0] if rows else ()), *new_columns]))
-        writer = csv.DictWriter(text := io.StringIO(), self.metrics_keys, lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(rows)
-        write_text(self.path, text.getvalue())
-
-
 class RunCSVLogger(CSVLogger):
     """Writes `metrics.csv` in the run folder."""
 
     def __init__(self, folder: Location) -> None:
         super().__init__(str(folder), name="", version="")
         self._staging = _Staging(folder)
-        self._experiment = self._table = _Table(self._staging)
+        self._experiment = self._table = MetricsTable(self._staging.fetch)
 
     @rank_zero_only
     def rewind(self, step: int) -> None:
         """Forget what was logged from `step` on: the run is about to do that again."""
-        self._table.rewrite([row for row in self._table.read() if int(row["step"]) < step], [])
+        self._table.rewind(step)
 
     @rank_zero_only
     def upload(self) -> None:
@@ -144,13 +105,13 @@ class RunTensorBoardLogger(TensorBoardLogger):
         return self._experiment
 
     def _open(self, purge_step: int | None) -> None:
-        from torch.utils.tensorboard.writer import SummaryWriter  # Slow to import, and only training needs it.
+        from lightning_models.callbacks.events import EventWriter  # Slow to import, and only training needs it.
 
         self.finalize("success")
         # Readers order files by name, which starts with the second of their creation.
         while any(f".tfevents.{int(time.time())}." in name for name in names_in(self._staging.folder)):
             time.sleep(0.05)
-        self._experiment = SummaryWriter(str(self._staging.local), purge_step=purge_step)
+        self._experiment = EventWriter(str(self._staging.local), purge_step=purge_step)
 
     @rank_zero_only
     def rewind(self, step: int) -> None:

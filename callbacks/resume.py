@@ -1,5 +1,6 @@
 """Resuming any LightningModule at the very batch where it stopped."""
 
+import math
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, Protocol, runtime_checkable
@@ -12,6 +13,8 @@ from lightning_models.framework import LightningModule, Trainer
 from lightning_models.loops import Position
 from lightning_models.reporting import say, warn
 from lightning_models.storage.checkpoint import RECORD, TRAINING_WEIGHTS, record_in
+
+_OWES_VALIDATION = "owes_validation"
 
 
 @runtime_checkable
@@ -33,6 +36,7 @@ class ExactResume(Seeding):
         self._next: Position | None = None
         self._loader_states: list[dict[str, Any]] | None = None
         self._watches_loaders, self._stored_seed = False, None
+        self._owes_validation = self._has_extra_step = self.repays_validation = False
 
     def position(self, trainer: Trainer) -> Position:
         """After the latest finished update. Other callbacks may ask, or save, before this one has seen its end."""
@@ -44,10 +48,30 @@ class ExactResume(Seeding):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        self._is_resuming = False
+        self._is_resuming = self._owes_validation = False
+
+    def is_between_updates(self, trainer: Trainer) -> bool:
+        return self.position(trainer).total_batches == loops.processed_batches(trainer)
+
+    def owe_validation(self, trainer: Trainer) -> None:
+        self._owes_validation = trainer.global_step > 0  # That before the first step comes again by itself.
+
+    def repay_validation(self, trainer: Trainer) -> None:
+        if self._owes_validation:
+            self._owes_validation = False
+            loops.validate_after_update(trainer, self._updates)
+
+    def _loop_position(self) -> Position:
+        """If a validation is owed, so is the end of its epoch."""
+        position = self._position
+        if not self._owes_validation or position.batch or position.epoch_length == math.inf:
+            return position
+        return replace(position, epoch=position.epoch - 1, batch=int(position.epoch_length))
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         record_in(checkpoint, pl_module).update(position=asdict(self.position(trainer)), logged_step=self._updates)
+        if self._owes_validation:
+            checkpoint[RECORD][_OWES_VALIDATION] = True
         if self._loader_states is not None:  # By now the loader may have handed out the next batch.
             loops.store_loader_states(checkpoint, self._loader_states)
 
@@ -56,7 +80,8 @@ class ExactResume(Seeding):
             return
         self._position, self._next, self._is_resuming = Position(**record["position"]), None, True
         self._updates, self._stored_seed = record.get("logged_step", self._position.step), record.get("seed")
-        loops.rebuild_loop_state(checkpoint, trainer, self._position)
+        self._owes_validation = self.repays_validation and record.get(_OWES_VALIDATION, False)
+        loops.rebuild_loop_state(checkpoint, trainer, self._loop_position())
         if TRAINING_WEIGHTS in checkpoint:
             pl_module.load_state_dict(checkpoint[TRAINING_WEIGHTS], strict=pl_module.strict_loading)
 
@@ -71,14 +96,17 @@ class ExactResume(Seeding):
             )
         if isinstance(datamodule := getattr(trainer, "datamodule", None), _EncodesOnDemand):
             datamodule.train_dataloader()  # Encode now: a moment later, Lightning makes the process deaf to SIGTERM.
+        self._has_extra_step = self._owes_validation and self._position.step == trainer.max_steps
+        loops.change_step_limit(trainer, self._has_extra_step)  # Or Lightning would not even start the loop.
         # An imported run resumes, but this is its first start.
         if self._is_resuming and not self._position.ranks and loops.resumed_from(trainer):
             loops.run_sanity_check(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         start, ranks, self._next, self._loader_states = 0, self._position.ranks, None, None
+        loops.change_step_limit(trainer, -self._has_extra_step)
         if self._is_resuming:
-            start = loops.move_to(trainer, self._position)
+            start = loops.move_to(trainer, self._loop_position())
             loops.set_logged_step(trainer, self._updates)
             if ranks not in (0, trainer.world_size):
                 say(
@@ -90,7 +118,7 @@ class ExactResume(Seeding):
                 Position(trainer.global_step, trainer.current_epoch),
                 loops.logged_step(trainer),
             )
-        self._seed_loaders(trainer, pl_module, start)
+        self._seed_loaders(trainer, pl_module, 0 if loops.rests_at_epoch_end(trainer) else start)
 
     def _seed_loaders(self, trainer: Trainer, module: LightningModule, start: int) -> None:
         loaders = loops.training_loaders(trainer).flattened
@@ -117,6 +145,10 @@ class ExactResume(Seeding):
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         self.position(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._is_resuming:  # The epoch had no batch left.
+            loops.end_empty_epoch(trainer, self._updates)
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Each rank has batch norm statistics of its own, and the checkpoint will hold the first rank's.

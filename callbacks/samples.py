@@ -1,10 +1,13 @@
 """Putting what a model produced during evaluation where people can look at it."""
 
+from pathlib import Path
+
 from lightning_models.audio.files import write_wav
 from lightning_models.evaluation import Samples, samples_of
 from lightning_models.framework import Callback, LightningModule, Trainer
 from lightning_models.loops import is_dry_run
 from lightning_models.storage.atomic import write_text
+from lightning_models.storage.listing import RUN_MARK
 from lightning_models.storage.pictures import save_png
 from lightning_models.storage.remote import Location
 
@@ -39,6 +42,8 @@ class SampleWriter(Callback):
                 name, stem = _names(trainer, prefix)  # What is kept unasked is kept only of the latest evaluation.
                 path = self.folder / "predictions" / f"{stem if self.save_predictions else name}.txt"
                 write_text(path, "".join(f"{line}\n" for line in samples.predictions))
+            if isinstance(self.folder, Path) and (samples.sounds or samples.drawn):
+                write_text(self.folder / RUN_MARK, "")  # So they are never taken for data.
             write_samples(trainer, self.folder / "samples", prefix, samples)
 
     on_test_end = on_validation_end

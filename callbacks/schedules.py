@@ -3,7 +3,7 @@
 from typing import Any
 
 from lightning_models.framework import Callback, LightningModule, Trainer
-from lightning_models.loops import ends_epoch, total_steps
+from lightning_models.loops import ends_epoch, rests_at_epoch_end, total_steps
 from lightning_models.optim.schedules import Plateau, Schedule
 from lightning_models.reporting import warn
 from lightning_models.storage.checkpoint import RECORD
@@ -30,7 +30,9 @@ class ScheduleSync(Callback):
             schedule.plateau = plateau
         self._plateaus = [schedule.plateau for schedule in schedules]
         for schedule in schedules:
-            schedule.seek(trainer.global_step, trainer.current_epoch, total_steps(trainer))
+            schedule.seek(
+                trainer.global_step, trainer.current_epoch + rests_at_epoch_end(trainer), total_steps(trainer)
+            )
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int

@@ -6,6 +6,8 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
+from lightning_utilities.core.apply_func import apply_to_collection
+
 from lightning_models.callbacks.loggers import RunCSVLogger
 from lightning_models.callbacks.samples import write_samples
 from lightning_models.callbacks.scores import ScoreHistory
@@ -15,6 +17,7 @@ from lightning_models.loops import callbacks_of, is_dry_run, logged_step
 from lightning_models.reporting import warn
 from lightning_models.settings import storable
 from lightning_models.storage.checkpoint import record_in
+from lightning_models.text import encodable
 
 _TRAINER_SETTINGS = ("max_steps", "max_epochs", "precision", "accumulate_grad_batches", "gradient_clip_val")
 
@@ -28,7 +31,8 @@ def hyperparameters(trainer: Trainer, module: LightningModule) -> dict[str, Any]
     model = storable(module.hparams)
     data = storable(getattr(getattr(trainer, "datamodule", None), "hparams", {}))
     data = {f"data/{name}" if name in model else name: value for name, value in data.items()}
-    return model | data | {"trainer": _trainer_settings(trainer)}
+    settings: dict[str, Any] = apply_to_collection(model | data, str, encodable)
+    return settings | {"trainer": _trainer_settings(trainer)}
 
 
 class Tracking(Callback):
@@ -76,7 +80,7 @@ class Tracking(Callback):
 
 def _to_tensorboard(board: Any, prefix: str, samples: Samples, step: int) -> None:
     if samples.preview:  # Indented, the text is a code block, so TensorBoard reads no Markdown or HTML in it.
-        board.add_text(prefix, textwrap.indent(samples.preview, "    ", lambda _: True), step)
+        board.add_text(prefix, textwrap.indent(encodable(samples.preview), "    ", lambda _: True), step)
     for label, sound in samples.sounds.items():
         board.add_audio(f"{prefix}/{label}", sound.samples.clip(-1, 1), step, sound.rate)
     for label, pixels in samples.drawn.items():

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, TypeVar
 
 from upath import UPath
 
+from lightning_models.broken import BrokenItems
 from lightning_models.datamodules.loader import Batches, ResumableLoader
 from lightning_models.distributed import all_ranks_together, from_all_ranks
 from lightning_models.errors import InputError
@@ -44,7 +45,13 @@ class BaseDataModule(LightningDataModule):
     """The settings that hold data itself, and so stay out of checkpoints."""
 
     def __init__(
-        self, *, data_dir: AnyPath | None, cache_dir: AnyPath | None, batch_size: int | None, num_workers: int
+        self,
+        *,
+        data_dir: AnyPath | None,
+        cache_dir: AnyPath | None,
+        batch_size: int | None,
+        num_workers: int,
+        skip_broken: bool = False,
     ) -> None:
         super().__init__()
         warn_if_mixed()
@@ -61,6 +68,8 @@ class BaseDataModule(LightningDataModule):
         self.batch_size, self.num_workers = batch_size, num_workers
         check_range(self, "batch_size", low=1)
         check_range(self, "num_workers", low=0)
+        hint = "\nTo go on without what is broken, add --data.skip_broken true."
+        self._broken = BrokenItems(skip_broken, hint * ("skip_broken" in self.hparams))
         self.predict_input: AnyPath | None = None
         """What `predict_dataloader` reads: a path, or `-` for standard input."""
         self.predict_output: AnyPath | None = None
@@ -77,7 +86,7 @@ class BaseDataModule(LightningDataModule):
 
     def setup(self, stage: str) -> None:
         self._training_batches = None
-        with all_ranks_together():
+        with all_ranks_together(), self._broken.gathering():
             self.prepare(stage)
         if len(set(from_all_ranks(self.fingerprint))) > 1:
             raise InputError("The ranks found different training data. All nodes must share it, or have exact copies.")
@@ -92,7 +101,7 @@ class BaseDataModule(LightningDataModule):
     def train_dataloader(self) -> ResumableLoader[Any]:
         sizes = self.batch_size, self.batch_budget  # The Tuner changes them between its trials.
         if self._training_batches is None or sizes != self._batch_sizes:
-            with all_ranks_together():
+            with all_ranks_together(), self._broken.gathering():
                 self._training_batches, self._batch_sizes = self.training_batches(), sizes
         return self.loader(self._training_batches, training=True)
 

@@ -6,7 +6,6 @@ lower-cased name is `<name>`, and `lightning_models.datamodules.<name>` holds it
 
 import importlib
 import os
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,20 +13,14 @@ import yaml
 
 from lightning_models.errors import InputError
 from lightning_models.settings import suggest
+from lightning_models.yaml_text import load_yaml
 
 if TYPE_CHECKING:
     from lightning_models.training.persistent import PersistentModule
 
 _RECIPES = Path(__file__).parent / "configs"
 _NESTED = ("init_args", "dict_kwargs")
-_MAX_CONFIG_BYTES, _MAX_CONFIG_VALUES = 1 << 20, 100_000
-
-
-class _Loader(yaml.SafeLoader):
-    """PyYAML alone reads `1e-3` as a string."""
-
-
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?[\d.]*\d\.?[eE][-+]?\d+$"), None)
+_MAX_CONFIG_BYTES = 1 << 20
 
 
 def recipe_names() -> list[str]:
@@ -81,8 +74,6 @@ def _check_values(recipe: dict[Any, Any], path: object) -> None:
         if isinstance(value, dict) and (strays := [name for name in value if not isinstance(name, str)]):
             raise InputError(f"In {path}, {strays[0]} is no setting's name. Remove it, or put it in quotes.")
         values += value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-        if len(values) > _MAX_CONFIG_VALUES:  # An alias can repeat its anchor without end.
-            raise InputError(f"{path} holds over {_MAX_CONFIG_VALUES:,} values, counting aliases. Shorten it.")
 
 
 def read_yaml(source: str | os.PathLike[str]) -> dict[str, Any]:
@@ -91,9 +82,9 @@ def read_yaml(source: str | os.PathLike[str]) -> dict[str, Any]:
     if path is not None and path.stat().st_size > _MAX_CONFIG_BYTES:
         raise InputError(f"{path} is larger than 1 MiB, so it is no config. Give a YAML file or a recipe's name.")
     try:
-        recipe = yaml.load(os.fspath(source) if path is None else path.read_bytes(), _Loader) or {}
-    except (yaml.YAMLError, ValueError, RecursionError) as error:  # An impossible date is a ValueError.
-        raise InputError(f"{source} is not valid YAML. Correct this, and save it as UTF-8:\n{error}") from None
+        recipe = load_yaml(os.fspath(source) if path is None else path.read_bytes()) or {}
+    except yaml.YAMLError as error:
+        raise InputError(f"{source} is not valid YAML in UTF-8. {error}") from None
     if not isinstance(recipe, dict):
         raise InputError(
             f"{source} must hold sections such as 'model:' and 'trainer:'. See `lightning-models configs`."

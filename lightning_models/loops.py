@@ -120,7 +120,8 @@ def move_to(trainer: Trainer, position: Position) -> int:
     batch, length = position.batch, trainer.num_training_batches
     if batch and length != position.epoch_length and max(length, position.epoch_length) < math.inf:
         batch = int(batch * length // position.epoch_length)
-    batch -= batch % accumulation(trainer, position.epoch)
+    if batch < length:
+        batch -= batch % accumulation(trainer, position.epoch)
     trainer.fit_loop.epoch_loop.batch_progress.current.load_state_dict(_counters(batch))
     return batch
 
@@ -192,6 +193,34 @@ def validate_now(trainer: Trainer) -> None:
         trainer.fit_loop.epoch_loop.val_loop.run()
         trainer.training = True
         trainer._logger_connector._first_loop_iter = is_first
+
+
+def validate_after_update(trainer: Trainer, updates: int) -> None:
+    """On a resume: the validation that follows the latest update, and what the loop does after it."""
+    loop = trainer.fit_loop.epoch_loop
+    set_logged_step(trainer, updates - 1)
+    validate_now(trainer)
+    loop.update_lr_schedulers("step", update_plateau_schedulers=True)
+    set_logged_step(trainer, updates)
+    if rests_at_epoch_end(trainer):
+        loop.val_loop._has_run = True
+        end_restart(trainer)
+
+
+def end_empty_epoch(trainer: Trainer, updates: int) -> None:
+    """Only a batch would tell Lightning that the restart is over."""
+    trainer.fit_loop.epoch_loop.on_iteration_done()
+    set_logged_step(trainer, updates)
+
+
+def rests_at_epoch_end(trainer: Trainer) -> bool:
+    """Whether a run is resumed with all of the current epoch's batches done, but not its end."""
+    current: Any = trainer.fit_loop.epoch_loop.batch_progress.current
+    return trainer.fit_loop.restarted_mid_epoch and bool(current.processed >= trainer.num_training_batches)
+
+
+def change_step_limit(trainer: Trainer, change: int) -> None:
+    trainer.fit_loop.epoch_loop.max_steps += change
 
 
 def resumed_from(trainer: Trainer) -> str | None:

@@ -4,7 +4,7 @@ import logging
 import sys
 import warnings
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from tqdm import auto, tqdm
@@ -54,7 +54,8 @@ class _LoggedBar(tqdm):  # type: ignore[type-arg]
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
         if msg is None:
-            print(self, file=sys.stderr, flush=True)
+            with suppress(OSError):  # A full disk or a closed terminal must not stop the run before it is saved.
+                print(self, file=sys.stderr, flush=True)
 
     def close(self) -> None:
         self.disable = True

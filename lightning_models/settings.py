@@ -127,7 +127,20 @@ def check_names(kind: type, settings: Iterable[str]) -> None:
     known = parameter_types(kind)
     for name in settings:
         if name not in known:
-            raise InputError(f"{kind.__name__} has no setting {name!r}. {suggest(name, known)}")
+            groups = [group for group, hint in known.items() if name in _field_names(hint)]
+            advice = f"It belongs in {groups[0]}: {as_nested(groups[0], name)}." if groups else suggest(name, known)
+            raise InputError(f"{kind.__name__} has no setting {name!r}. {advice}")
+
+
+def _field_names(hint: Any) -> list[str]:
+    groups = (kind for kind in (hint, *get_args(hint)) if dataclasses.is_dataclass(kind))
+    return [field.name for group in groups for field in dataclasses.fields(group)]
+
+
+def as_nested(group: str, *names: str) -> str:
+    """How to give settings of a group of the model's."""
+    values, flags = ", ".join(f'"{name}": ...' for name in names), " ".join(f"--model.{group}.{x} ..." for x in names)
+    return f"give {group}={{{values}}} in Python, or {flags} on the command line"
 
 
 def as_list(value: Any) -> list[Any]:

@@ -31,6 +31,11 @@ def as_it_looks(text: str) -> str:
     return " ".join(without_invisibles(text).split())
 
 
+def encodable(text: str) -> str:
+    """With a question mark for each byte of a file's name that is not UTF-8, as loggers need it."""
+    return text.encode(errors="replace").decode()
+
+
 @functools.cache
 def language_of(code: str) -> str | None:
     """The shortest code of the language in `de`, `de-AT` or `deu_Latn`. None if it names no single language."""

@@ -93,7 +93,7 @@ def call(function, *args, ranks=1, stdin=b"", env=None):
         hung = [process for process in processes if process.is_alive()]
         for process in hung:
             os.killpg(process.pid, signal.SIGKILL)
-        out, err = (Path(folder, name).read_bytes().decode() for name in ("out", "err"))
+        out, err = (Path(folder, name).read_bytes().decode(errors="replace") for name in ("out", "err"))
         assert not hung, err
         return Result([process.exitcode for process in processes], out, err)
 

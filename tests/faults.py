@@ -6,6 +6,7 @@ import resource
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import torch
 from pytorch_lightning import Callback
@@ -59,9 +60,12 @@ class Fault(Callback):
                 time.sleep(30)  # The death is noticed through a signal, which ends this wait.
             case "rival":
                 _start_second_run(trainer.default_root_dir)
-            case "disk":
+            case "disk" | "no-room":
                 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-                resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+                said = os.fstat(2).st_size  # The limit holds for the file that takes standard error too.
+                for log in Path(trainer.default_root_dir).rglob("*tfevents*") if kind == "no-room" else ():
+                    os.truncate(log, said + 5000)
+                resource.setrlimit(resource.RLIMIT_FSIZE, (50_000 if kind == "disk" else said + 5000,) * 2)
             case "memory":
                 torch.empty(1 << 60, dtype=torch.uint8)
             case "kill-saving":
@@ -76,8 +80,12 @@ class Fault(Callback):
                 parameter.register_hook(lambda gradient: gradient * torch.nan)
 
     def on_predict_batch_start(self, *_, **__):
-        if os.environ.get("FAULT", "").startswith("SIGTERM"):
-            _signal_group("SIGTERM")
+        if (name := os.environ.get("FAULT", "").partition(" ")[0]) in ("SIGTERM", "SIGINT", "SIGHUP"):
+            _signal_group(name)
+
+    def setup(self, *_, **__):
+        if os.environ.get("FAULT", "").startswith("SIGINT-preparing"):
+            _signal_group("SIGINT")
 
     def on_validation_batch_end(self, trainer, *_, **__):
         if self._strikes(trainer) == "SIGTERM-validating":

@@ -50,6 +50,7 @@ class BigGANDataModule(BaseDataModule):
         task: What `predict` does: `sample` draws images, and `project` finds the latents of those under `--input`.
         samples_per_class: How many `predict` draws of each class, when no `--input` lists the classes.
         batch_size: The real images in one of the discriminator's batches, on one device.
+        skip_broken: Leave out images that cannot be read, and list them.
         cache_dir: Where prepared data is kept. Null means `LIGHTNING_MODELS_CACHE` or the user's cache.
         num_workers: Loader processes for each device.
     """
@@ -75,10 +76,17 @@ class BigGANDataModule(BaseDataModule):
         task: Literal["sample", "project"] = "sample",
         samples_per_class: int = 10,
         batch_size: int = 64,
+        skip_broken: bool = False,
         cache_dir: str | Path | None = None,
         num_workers: int = 0,
     ) -> None:
-        super().__init__(data_dir=data_dir, cache_dir=cache_dir, batch_size=batch_size, num_workers=num_workers)
+        super().__init__(
+            data_dir=data_dir,
+            cache_dir=cache_dir,
+            batch_size=batch_size,
+            num_workers=num_workers,
+            skip_broken=skip_broken,
+        )
         paths = {"train": train_path, "val": val_path, "test": test_path}
         self._paths = {split: absolute(path) for split, path in paths.items() if path is not None}
         self.dataset, self.download, self.download_url = dataset, download, download_url
@@ -243,7 +251,8 @@ class BigGANDataModule(BaseDataModule):
             if self.predict_input in (None, "-"):
                 raise InputError("There is nothing to project. Give --input an image or a folder of them.")
             output = None if self.predict_output is None else absolute(self.predict_output)
-            self._targets = TargetBatches(absolute(str(self.predict_input)), self._square, names, output)
+            with self._broken.gathering():
+                self._targets = TargetBatches(absolute(str(self.predict_input)), self._square, names, output)
             return self.loader(self._targets)
         if self.predict_input is not None:
             source = self.predict_input

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -16,22 +17,36 @@ from lightning_models.biggan.images.decoding import IMAGE_SUFFIXES, Square, read
 from lightning_models.biggan.projection import UNKNOWN
 from lightning_models.biggan.sampling import clean_name
 from lightning_models.biggan.sheets import MAX_ROWS, sheet
+from lightning_models.broken import report_broken
 from lightning_models.datamodules.biggan import prediction
 from lightning_models.errors import InputError
 from lightning_models.storage.atomic import atomic_write
 from lightning_models.storage.listing import find_files, without_suffix
 from lightning_models.storage.pictures import save_png
+from lightning_models.survey import attempt
 
 _BATCH = 16
 
 
-def _read(path: Path, square: Square, output: Path | None) -> dict[str, np.ndarray]:
+def _files(path: Path, output: Path | None) -> Iterator[tuple[str, Path, IO[bytes] | None]]:
     if archives.is_archive(path):
-        return {name: read_image(path / name, *square, stream) for name, stream in archives.image_files(path)}
-    if path.is_dir():
+        yield from ((name, path / name, stream) for name, stream in archives.image_files(path))
+    elif path.is_dir():
         names = find_files(path, IMAGE_SUFFIXES, skip=[output] if output else [])
-        return {name: read_image(path / name, *square) for name in names if name != SHEET}
-    return {path.name: read_image(path, *square)} if path.is_file() and path.suffix.lower() in IMAGE_SUFFIXES else {}
+        yield from ((name, path / name, None) for name in names if name != SHEET)
+    elif path.is_file() and path.suffix.lower() in IMAGE_SUFFIXES:
+        yield path.name, path, None
+
+
+def _read(path: Path, square: Square, output: Path | None) -> dict[str, np.ndarray]:
+    images = {}
+    for name, file, stream in _files(path, output):
+        outcome = attempt(partial(read_image, side=square.side, resize=square.resize, stream=stream), file)
+        if isinstance(outcome, InputError):
+            report_broken(file, str(outcome))
+        else:
+            images[name] = outcome
+    return images
 
 
 class TargetBatches:

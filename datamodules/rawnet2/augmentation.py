@@ -77,7 +77,7 @@ def _open(folder: str | None, cache_dir: Path) -> Recordings | None:
         return None
     if not Path(folder).is_dir() or not (names := find_files(Path(folder), AUDIO_SUFFIXES)):
         raise InputError(f"There are no recordings to augment with in {folder}. Check the path.")
-    return Recordings.checked(Path(folder), names, cache_dir)
+    return Recordings.checked(Path(folder), names, cache_dir).sound()
 
 
 class Augmenter:

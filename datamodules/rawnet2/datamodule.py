@@ -75,6 +75,7 @@ class RawNet2DataModule(BaseDataModule):
         num_speakers: For `cluster`, if it is known.
         dataset: What to use when no data is given: `voices` is synthetic.
         batch_size: The crops in a training batch on one device.
+        skip_broken: Leave out recordings and lines of lists that cannot be read, and list them.
         cache_dir: Where prepared data is kept. Null means `LIGHTNING_MODELS_CACHE` or the user's cache.
         num_workers: Loader processes for each device.
     """
@@ -102,10 +103,17 @@ class RawNet2DataModule(BaseDataModule):
         num_speakers: int | None = None,
         dataset: Literal["voices"] | None = None,
         batch_size: int = 100,
+        skip_broken: bool = False,
         cache_dir: str | Path | None = None,
         num_workers: int = 0,
     ) -> None:
-        super().__init__(data_dir=data_dir, cache_dir=cache_dir, batch_size=batch_size, num_workers=num_workers)
+        super().__init__(
+            data_dir=data_dir,
+            cache_dir=cache_dir,
+            batch_size=batch_size,
+            num_workers=num_workers,
+            skip_broken=skip_broken,
+        )
         given = {"train": (train_path, None), "val": (val_path, val_trials), "test": (test_path, test_trials)}
         self._given = {
             split: Place(*(None if path is None else absolute(path) for path in paths))
@@ -171,14 +179,17 @@ class RawNet2DataModule(BaseDataModule):
     def _open_trials(self, place: Place, split: str) -> _Evaluated:
         if place.trials is not None:
             found = TrialFiles.read(place.trials, place.recordings, labelled=True, depth=self.speaker_depth)
-            return _Evaluated(found.trials, Recordings.checked(found.root, found.files, self.cache_dir), found.speakers)
+            recordings = Recordings.checked(found.root, found.files, self.cache_dir)
+            return _Evaluated(found.trials.among(recordings.is_sound), recordings.sound(), found.speakers)
         assert place.recordings is not None
         people = speaker_set(place.recordings, self.speaker_depth)
         chosen, trials = draw_trials(people.files, people.labels, place.recordings)
         files = [people.files[number] for number in chosen]
-        recordings = whole = Recordings.checked(people.root, files, self.cache_dir)
+        checked = Recordings.checked(people.root, files, self.cache_dir)
+        trials, labels = trials.among(checked.is_sound), people.labels[chosen][checked.is_sound]
+        recordings = whole = checked.sound()
         if split == "val" and self.val_seconds:
-            trials, recordings = self._in_pieces(whole, people.labels[chosen], place.recordings)
+            trials, recordings = self._in_pieces(whole, labels, place.recordings)
         return _Evaluated(trials, recordings, set(people.speakers), whole)
 
     def _in_pieces(self, recordings: Recordings, labels: np.ndarray, origin: object) -> tuple[Trials, Recordings]:
@@ -209,7 +220,7 @@ class RawNet2DataModule(BaseDataModule):
                 "validate on. Add speakers or, if their folders lie deeper, set --data.speaker_depth."
             )
         recordings, labels = Recordings.checked(people.root, people.files, self.cache_dir), people.labels
-        kept = np.ones(len(labels), bool)
+        kept = recordings.is_sound
         for split, evaluated in self._sets.items():
             if shared := sorted(evaluated.speakers.intersection(people.speakers)):
                 warn(

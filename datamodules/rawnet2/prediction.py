@@ -15,19 +15,23 @@ from lightning_models.rawnet2.inference import warn_of_oddities
 from lightning_models.rawnet2.layout import TrialFiles
 from lightning_models.rawnet2.recording import Recording
 from lightning_models.rawnet2.scoring import Scorer
-from lightning_models.rawnet2.trials import Trials, quoted
+from lightning_models.rawnet2.trials import Trials, is_audio_name, quoted
 from lightning_models.reporting import first_few, say, warn
 from lightning_models.storage.atomic import atomic_write, write_text
 from lightning_models.storage.listing import find_files
-from lightning_models.storage.lists import as_path_text, entries_of, is_header, ways_to_split
+from lightning_models.storage.lists import MOST_HEADINGS, entries_of, ways_to_split
 
 _NO_SPEECH = "no-speech"
 
 
 def _lists_files(path: Path) -> bool:
-    first, *second = [text for _, text in itertools.islice(entries_of(path), 2)] or [""]
-    first = second[0] if second and is_header(first) else first
-    return max(map(len, ways_to_split(first))) == 1 or (path.parent / as_path_text(first.partition("|")[0])).is_file()
+    """Whether its first lines name one recording each. A trial names two, as files or as Kaldi's ids."""
+    lines = [text for _, text in itertools.islice(entries_of(path), 2 * MOST_HEADINGS)]
+    readings = [[*filter(None, cells)] for text in lines for cells in ways_to_split(text)]
+    if most := max((sum(map(is_audio_name, cells)) for cells in readings), default=0):
+        return most == 1
+    last = lines[-1] if lines else ""
+    return "|" in last or all(len([*filter(None, cells)]) <= 1 for cells in ways_to_split(last))
 
 
 class Inputs:
@@ -61,8 +65,13 @@ class Inputs:
                 f"{path} is a trial list, and grouping takes recordings. Give a folder or a list of files."
             )
         if groups:
-            clustering.check_size(len(files), speakers)
-        self.path, self.names, self.recordings = path, self.names or files, Recordings.checked(root, files, cache_dir)
+            clustering.check_size(len(files), None)  # Before they are all read.
+        checked = Recordings.checked(root, files, cache_dir)
+        self.path, self.recordings = path, checked.sound()
+        self.names = list(itertools.compress(self.names or files, checked.is_sound))
+        self.trials = self.trials and self.trials.among(checked.is_sound)
+        if groups:
+            clustering.check_size(len(self.names), speakers)
 
     def check_output(self, output: Path | None) -> None:
         """None stands for standard output."""
@@ -115,6 +124,6 @@ class Inputs:
             return
         text = "".join(f"{line}\n" for line in lines)
         if output is None:
-            sys.stdout.write(text)
+            sys.stdout.buffer.write(text.encode(errors="surrogateescape"))
         else:
             write_text(output, text)

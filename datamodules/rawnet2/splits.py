@@ -33,7 +33,7 @@ def find_places(data_dir: Path) -> dict[str, Place]:
     places = {"train": Place(train or development or data_dir)}
     for split, stems in _LISTS.items():
         folder = folders[split] or (development if train and split == "val" else None)
-        names = [stem + ending for stem in stems for ending in (".txt", "")]
-        inside = _first(folder, ["trials", "trials.txt"], is_folder=False)
+        names = [stem + ending for endings in ((".txt", ""), (".tsv", ".csv")) for stem in stems for ending in endings]
+        inside = _first(folder, ["trials", "trials.txt", "trials.tsv", "trials.csv"], is_folder=False)
         places[split] = Place(folder, _first(home, names, is_folder=False) or inside)
     return places

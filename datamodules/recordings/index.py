@@ -10,11 +10,12 @@ import numpy as np
 
 from lightning_models.audio.excerpts import split_excerpt
 from lightning_models.audio.files import SEEKABLE_SUFFIXES, examine, read_crop
+from lightning_models.errors import InputError
 from lightning_models.reporting import say, warn
 from lightning_models.survey import survey
 
 _FACTS = np.dtype([("frames", "i8"), ("rate", "i4"), ("peak", "f4"), ("checksum", "u8")])
-_SLOW_SECONDS, _CACHE_VERSION = 180, 2
+_SLOW_SECONDS, _CACHE_VERSION = 180, 3
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Recordings:
 
     @classmethod
     def checked(cls, root: Path, names: Sequence[str], cache_dir: Path) -> "Recordings":
-        """Each file is decoded once, so that a bad one is refused now."""
+        """Each file is decoded once, so that a broken one is reported now. It stays here, and is not `is_sound`."""
         facts = survey(root, names, examine, _FACTS, cache_dir / "recordings", _CACHE_VERSION)
         return cls(root, np.array([os.fsencode(name) for name in names], dtype=bytes), facts)
 
@@ -35,6 +36,15 @@ class Recordings:
 
     def __getitem__(self, chosen: np.ndarray | slice) -> "Recordings":
         return Recordings(self.root, self.names[chosen], self.facts[chosen])
+
+    @property
+    def is_sound(self) -> np.ndarray:
+        return self.facts["frames"] > 0
+
+    def sound(self) -> "Recordings":
+        if not self.is_sound.any():
+            raise InputError(f"No recording in {self.root} can be read. Replace them.")
+        return self[self.is_sound]
 
     def name(self, index: int) -> str:
         return os.fsdecode(self.names[index])

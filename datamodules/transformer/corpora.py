@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from lightning_models.broken import report_broken
 from lightning_models.errors import InputError
 from lightning_models.storage.cache import digest, file_digest
 from lightning_models.storage.text import MAX_LINE_LENGTH, read_lines
@@ -36,6 +37,7 @@ class Corpus(ABC):
     """Sentence pairs that can be read any number of times."""
 
     name: str
+    files: tuple[str, ...] = ()
     place: Place | None = None
     pre_split = False
     """Whether the text is symbols of a dictionary, with spaces between them."""
@@ -59,14 +61,14 @@ class Corpus(ABC):
 class TwoFiles(Corpus):
     def __init__(self, source: Path, target: Path, place: Place | None = None) -> None:
         self.source, self.target, self.place = source, target, place
-        self.name = f"{source} and {target.name}"
+        self.name, self.files = f"{source} and {target.name}", (str(source), str(target))
 
     @cached_property
     def digest(self) -> str:
         return digest(file_digest(self.source), file_digest(self.target))
 
     def __iter__(self) -> Iterator[Pair]:
-        lines = itertools.zip_longest(read_lines(self.source), read_lines(self.target))
+        lines = itertools.zip_longest(read_lines(self.source, are_items=True), read_lines(self.target, are_items=True))
         for paired, (source, target) in enumerate(lines):
             if source is not None and target is not None:
                 yield source, target
@@ -83,11 +85,10 @@ class TwoFiles(Corpus):
 class TabSeparated(Corpus):
     """A source, a tab and a target on each line. A first line that names the two columns is understood."""
 
-    is_reversed = False
-    """Whether the source is the second column, if there is no header."""
-
-    def __init__(self, path: Path, languages: tuple[str, str]) -> None:
-        self.path, self.languages = path, languages
+    def __init__(self, path: Path, languages: tuple[str, str], is_reversed: bool = False) -> None:
+        """With `is_reversed`, the source is the second column, unless there is a header."""
+        self.path, self.languages, self.is_reversed = path, languages, is_reversed
+        self.files = (str(path),)
         self.name, self.place = str(path), Place(path.parent, path.name.rpartition(".")[0] or path.name)
 
     @cached_property
@@ -95,7 +96,7 @@ class TabSeparated(Corpus):
         return digest(file_digest(self.path), self.languages, *["reversed"] * self.is_reversed)
 
     def _rows(self) -> Iterator[Pair]:
-        return table_rows(read_lines(self.path), self.path)
+        return table_rows(read_lines(self.path, are_items=True), self.path)
 
     @cached_property
     def _quotes_cells(self) -> bool:
@@ -121,10 +122,12 @@ def table_rows(lines: Iterable[str], name: object) -> Iterator[Pair]:
         if not line.strip():
             yield "", ""
         elif len(cells) < 2 or any(cell.strip() for cell in cells[2:]):
-            raise InputError(
+            report_broken(
+                (str(name), number),
                 f"{name}, line {number}: expected a source, one tab and a target, but found {len(cells) - 1} "
-                "tabs. Keep just those two columns, with no tabs or line breaks inside a sentence."
+                "tabs. Keep just those two columns, with no tabs or line breaks inside a sentence.",
             )
+            yield "", ""
         else:
             yield cells[0], cells[1]
 

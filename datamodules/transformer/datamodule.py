@@ -1,10 +1,8 @@
 """The Transformer's LightningDataModule."""
 
 import itertools
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -27,6 +25,7 @@ from lightning_models.datamodules.transformer.prediction import (
     OutputFormat,
     PredictionBatches,
     StreamLoader,
+    stream_at,
     warning_if_split,
     writing,
 )
@@ -80,6 +79,7 @@ class TransformerDataModule(BaseDataModule):
         batch_size: The most pairs in a training batch on one device.
         batch_multiple: Training batches hold a multiple of this many pairs, where as many fit. Tensor cores like 8.
         max_length: Training pairs with more tokens on a side are skipped. Null means the model's `max_positions`.
+        skip_broken: Leave out lines that cannot be read, and list them.
         cache_dir: Where prepared data is kept. Null means `LIGHTNING_MODELS_CACHE` or the user's cache.
         num_workers: Loader processes for each device.
     """
@@ -128,10 +128,17 @@ class TransformerDataModule(BaseDataModule):
         batch_size: int | None = None,
         batch_multiple: int = 1,
         max_length: int | None = None,
+        skip_broken: bool = False,
         cache_dir: str | Path | None = None,
         num_workers: int = 0,
     ) -> None:
-        super().__init__(data_dir=data_dir, cache_dir=cache_dir, batch_size=batch_size, num_workers=num_workers)
+        super().__init__(
+            data_dir=data_dir,
+            cache_dir=cache_dir,
+            batch_size=batch_size,
+            num_workers=num_workers,
+            skip_broken=skip_broken,
+        )
         self.source_lang, self.target_lang, self.tag = source_lang, target_lang, tag
         self.task, self.output_format, self.temperature = task, output_format, temperature
         if task not in ("translate", "score") or output_format not in (None, "text", "jsonl"):
@@ -254,9 +261,7 @@ class TransformerDataModule(BaseDataModule):
 
     def _evaluation_set(self, corpus: AnyCorpus, direction: Direction | None = None) -> EvaluationSet:
         direction = direction or Direction(*self.languages, self.tag)
-        one = EvaluationSet(self._recognised(corpus), (str(direction.source_lang), str(direction.target_lang)))
-        one.direction = direction
-        return one
+        return EvaluationSet(self._recognised(corpus), direction)
 
     def _validation_sets(self) -> dict[str, EvaluationSet]:
         if self.data_dir is not None and "val" in self._subsets:
@@ -277,7 +282,7 @@ class TransformerDataModule(BaseDataModule):
         found = layout.find_split(path, _FILE_NAMES[split], languages, split == "train") if path.is_dir() else None
         corpus = found or layout.open_path(path, languages, split == "train")
         if isinstance(corpus, TabSeparated):  # A table without a header has its columns in the usual order.
-            corpus.is_reversed = languages == self.languages[::-1]
+            corpus = TabSeparated(corpus.path, languages, is_reversed=languages == self.languages[::-1])
         return self._recognised(corpus)
 
     def _training_sets(self) -> list[TrainingSet]:
@@ -322,16 +327,13 @@ class TransformerDataModule(BaseDataModule):
             return sets
         if not (training := self._training_sets()):
             raise self._missing("val")
-        held_out = training[0].held_out()
-        held_out.direction = held_out.direction._replace(
-            tag=self._corpora[0].tag or NO_TAG if self._corpora else self.tag
-        )
-        return {"valid": held_out}
+        return {"valid": training[0].held_out(self._corpora[0].tag or NO_TAG if self._corpora else self.tag)}
 
     def learn_vocabulary(self) -> Vocabulary | None:
         tags = {tag_symbol(one.tag): None for one in self.directions if one.tag}
-        sets = self._training_sets()
-        return sets[0].vocabulary(self.vocab_size - len(tags), sets[1:]).with_tags(tags) if sets else None
+        with self._broken.gathering():
+            sets = self._training_sets()
+            return sets[0].vocabulary(self.vocab_size - len(tags), sets[1:]).with_tags(tags) if sets else None
 
     def _vocabulary(self) -> Vocabulary:
         """The model's, wherever that came from, without its usual language tokens."""
@@ -390,14 +392,13 @@ class TransformerDataModule(BaseDataModule):
     def predict_dataloader(self) -> ResumableLoader[Lines] | StreamLoader:
         """The lines or pairs of `predict_input` or, if that is not set, of the test set."""
         wanted = "score" if self.task == "score" else "nbest" if self.output_format == "jsonl" else "text"
-        like, path = Lines([], [], direction=self.asked_direction, wanted=wanted), Path(self.predict_input or "")  # type: ignore[arg-type]
-        if self.predict_input == "-":
-            return StreamLoader(lambda: nullcontext(sys.stdin.buffer), "Standard input", self._parse, like)
-        if (path.is_fifo() or path.is_char_device()) and path.suffix != ".gz":
+        like = Lines([], [], direction=self.asked_direction, wanted=wanted)  # type: ignore[arg-type]
+        if (stream := stream_at(self.predict_input)) is not None:
             if self.trainer is not None and self.trainer.world_size > 1:
-                raise InputError(f"The pipe {path} cannot feed several devices. Give a file, or --trainer.devices 1.")
-            return StreamLoader(partial(path.open, "rb"), str(path), self._parse, like)
-        loader = self.loader(PredictionBatches(self._stored_items(), like))
+                raise InputError(f"{stream.name} cannot feed several devices. Give a file, or --trainer.devices 1.")
+            return StreamLoader(stream, self._parse, like, self._broken)
+        with self._broken.gathering():
+            loader = self.loader(PredictionBatches(self._stored_items(), like))
         loader.num_workers = 0  # Workers would share the spool's file position.
         return loader
 
@@ -408,7 +409,7 @@ class TransformerDataModule(BaseDataModule):
             test = self._evaluation_set(corpus).batches(self._vocabulary)
             return test.pairs if self.task == "score" else [pair[0] for pair in test.ids or test.pairs]
         if self.task == "translate":
-            return self._parse(read_lines(Path(self.predict_input)))
+            return self._parse(read_lines(Path(self.predict_input), are_items=True))
         corpus = self._recognised(layout.open_path(Path(self.predict_input), self.languages))
         if not isinstance(corpus, Corpus) or corpus.pre_split:
             raise InputError(

@@ -7,7 +7,6 @@ from lightning_models.datamodules.transformer import project
 from lightning_models.datamodules.transformer.batching import EvaluationBatches
 from lightning_models.datamodules.transformer.binary import BinaryCorpus
 from lightning_models.datamodules.transformer.corpora import Corpus
-from lightning_models.datamodules.transformer.layout import Languages
 from lightning_models.errors import InputError
 from lightning_models.reporting import say, warn
 from lightning_models.storage.text import read_lines
@@ -21,9 +20,9 @@ _MOST_UNKNOWN = 0.2
 class EvaluationSet:
     """Making it reads and checks the files. `held_out` picks pairs from a binary training corpus."""
 
-    def __init__(self, corpus: Corpus | BinaryCorpus, languages: Languages, held_out: Sequence[int] = ()) -> None:
-        self._corpus, self._languages = corpus, languages
-        self.direction = Direction(*languages)
+    def __init__(self, corpus: Corpus | BinaryCorpus, direction: Direction, held_out: Sequence[int] = ()) -> None:
+        self._corpus, self.direction = corpus, direction
+        self._languages = languages = str(direction.source_lang), str(direction.target_lang)
         self._text = list(corpus) if isinstance(corpus, Corpus) else []
         self._ids: list[tuple[list[int], list[int]]] = []
         if isinstance(corpus, BinaryCorpus):

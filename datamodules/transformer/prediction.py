@@ -8,11 +8,13 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from lightning_models.broken import BrokenItems
 from lightning_models.datamodules.base import AnyPath
 from lightning_models.datamodules.transformer.corpora import looks_split
 from lightning_models.errors import InputError
@@ -76,17 +78,36 @@ class _Arrivals:
         return line
 
 
+class Stream(NamedTuple):
+    name: str
+    open: Callable[[], AbstractContextManager[Any]]
+
+
+def stream_at(source: AnyPath | None) -> Stream | None:
+    """None for what is no pipe or terminal."""
+    if source == "-":
+        return Stream("Standard input", lambda: nullcontext(sys.stdin.buffer))
+    path = Path(source or "")
+    is_pipe = (path.is_fifo() or path.is_char_device()) and path.suffix != ".gz"
+    return Stream(f"The pipe {path}", partial(path.open, "rb")) if is_pipe else None
+
+
 class StreamLoader:
     """Batches of the lines that have arrived so far, from a pipe or a terminal."""
 
     def __init__(
-        self,
-        open_stream: Callable[[], AbstractContextManager[Any]],
-        name: str,
-        parse: Callable[[Iterator[str]], Iterable[Item]],
-        like: Lines,
+        self, stream: Stream, parse: Callable[[Iterator[str]], Iterable[Item]], like: Lines, broken: BrokenItems
     ) -> None:
-        self._open, self._name, self._parse, self._like = open_stream, name, parse, like
+        self._stream, self._parse, self._like, self._broken = stream, parse, like, broken
+
+    def _items(self, arrivals: _Arrivals) -> Iterator[Item]:
+        """A broken line is refused or listed as soon as it comes."""
+        items = iter(self._parse(decode_lines(arrivals, self._stream.name, are_items=True)))
+        while True:
+            with self._broken.gathering():
+                if (item := next(items, None)) is None:
+                    return
+            yield item
 
     def __iter__(self) -> Iterator[Lines]:
         # Lightning fetches one batch ahead. An empty one before each wait lets it deal with all that have come.
@@ -96,10 +117,10 @@ class StreamLoader:
 
     def _batches(self) -> Iterator[Lines]:
         items, done = list[Item](), 0
-        with self._open() as stream:
+        with self._stream.open() as stream:
             arrivals = _Arrivals(stream)
             try:
-                for item in self._parse(decode_lines(arrivals, self._name)):
+                for item in self._items(arrivals):
                     items.append(item)
                     if len(items) == _LINES or not arrivals.has_line:
                         yield _as_lines(items, done, self._like)

@@ -5,7 +5,7 @@ import json
 import zlib
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from lightning_models.broken import gathering_broken
 from lightning_models.datamodules.transformer.corpora import Corpus, Pair
 from lightning_models.errors import InputError
 from lightning_models.reporting import progress_bar, say
@@ -51,6 +52,8 @@ class _Survey:
     held_out_below: int
     """Pairs whose source hashes to less are held out, so no copy of a validation source is trained on."""
     held_out: list[list[str]]
+    broken: list[tuple[int, int, str]] = field(default_factory=list)
+    """For each line that was read as blank: which of the corpus's files, its number, and what follows the name."""
 
 
 class Sentences:
@@ -98,12 +101,19 @@ class TrainingText:
 
     def _write_survey(self, folder: Path) -> None:
         hashes, empty_lines, characters = array("I"), array("q"), 0
-        for line, pair in enumerate(self._read("Checking"), 1):
-            if _is_empty(pair):
-                empty_lines.append(line)
-            else:
-                hashes.append(_source_hash(pair[0]))
-                characters += len(pair[0]) + len(pair[1])
+        files = self.corpus.files
+        with gathering_broken() as items:
+            for line, pair in enumerate(self._read("Checking"), 1):
+                if _is_empty(pair):
+                    empty_lines.append(line)
+                else:
+                    hashes.append(_source_hash(pair[0]))
+                    characters += len(pair[0]) + len(pair[1])
+            broken = [
+                (files.index(x[0]), x[1], text.removeprefix(x[0]))
+                for x, text in items.found.items()
+                if isinstance(x, tuple) and x[0] in files
+            ]
         if not hashes:
             raise InputError(f"There is no pair with text on both sides in {self.corpus.name}. Give a parallel corpus.")
         below = 0
@@ -113,7 +123,9 @@ class TrainingText:
             for pair in self._read("Holding out", len(hashes) + len(empty_lines)):
                 if not _is_empty(pair) and _source_hash(pair[0]) < below:
                     held_out.setdefault(_source_hash(pair[0]), list(pair))
-        survey = _Survey(len(hashes), len(empty_lines), list(empty_lines[:5]), characters, below, [*held_out.values()])
+        survey = _Survey(
+            len(hashes), len(empty_lines), list(empty_lines[:5]), characters, below, [*held_out.values()], broken
+        )
         (folder / "survey.json").write_text(json.dumps(vars(survey)))
 
     def _pairs(self, description: str) -> Iterator[Pair]:

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from lightning_models.broken import gathering_broken, report_broken
 from lightning_models.datamodules.transformer import project
 from lightning_models.datamodules.transformer.batching import Sentences
 from lightning_models.datamodules.transformer.binary import BinaryCorpus
@@ -17,6 +18,7 @@ from lightning_models.datamodules.transformer.mixing import Encoded
 from lightning_models.datamodules.transformer.preparation import TrainingText
 from lightning_models.errors import InputError
 from lightning_models.reporting import first_few, say, warn
+from lightning_models.transformer.directions import Direction
 from lightning_models.transformer.vocabulary import SIDES, Vocabulary
 
 
@@ -28,7 +30,7 @@ class TrainingSet(ABC):
         """Read it all, say what is skipped, and give its fingerprint."""
 
     @abstractmethod
-    def held_out(self) -> EvaluationSet: ...
+    def held_out(self, tag: str | None) -> EvaluationSet: ...
 
     @abstractmethod
     def vocabulary(self, size: int, others: Sequence["TrainingSet"] = ()) -> Vocabulary:
@@ -67,13 +69,18 @@ class _FromText(TrainingSet):
         self.text = TrainingText(corpus, cache_dir, hold_out, excluded)
 
     def check(self) -> str:
+        with gathering_broken():
+            for file, number, problem in self.text.survey.broken:
+                report_broken((self.corpus.files[file], number), self.corpus.files[file] + problem)
         _report_empty(self.text.survey.empty, self.text.survey.first_empty_lines)
         return self.corpus.digest
 
-    def held_out(self) -> EvaluationSet:
+    def held_out(self, tag: str | None) -> EvaluationSet:
         survey = self.text.survey
         _report_held_out(len(survey.held_out), survey.usable)
-        return EvaluationSet(InMemory(survey.held_out, "the held-out pairs", self.corpus.pre_split), self.languages)
+        return EvaluationSet(
+            InMemory(survey.held_out, "the held-out pairs", self.corpus.pre_split), Direction(*self.languages, tag)
+        )
 
     def vocabulary(self, size: int, others: Sequence[TrainingSet] = ()) -> Vocabulary:
         if self.corpus.pre_split:
@@ -105,10 +112,10 @@ class _FromIds(TrainingSet):
         _report_empty(len(empty), (empty[:5] + 1).tolist())
         return self.corpus.digest
 
-    def held_out(self) -> EvaluationSet:
+    def held_out(self, tag: str | None) -> EvaluationSet:
         numbers, _ = self.corpus.hold_out
         _report_held_out(len(numbers), int((~self.corpus.is_empty).sum()))
-        return EvaluationSet(self.corpus, self.languages, numbers)
+        return EvaluationSet(self.corpus, Direction(*self.languages, tag), numbers)
 
     def vocabulary(self, size: int, others: Sequence[TrainingSet] = ()) -> Vocabulary:
         return project.read_vocabulary(self.corpus.place, self.name, self.languages)

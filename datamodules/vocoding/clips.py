@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from functools import partial
 from pathlib import Path
 
@@ -13,12 +13,14 @@ from torch import Tensor
 
 from lightning_models.audio.arrays import MEL_SUFFIXES
 from lightning_models.audio.files import AUDIO_SUFFIXES
+from lightning_models.broken import gathering_broken, report_broken
 from lightning_models.datamodules.recordings.index import Recordings
 from lightning_models.errors import InputError
 from lightning_models.reporting import warn
 from lightning_models.settings import plain
-from lightning_models.storage.listing import find_files, without_suffix
+from lightning_models.storage.listing import composed, find_files, without_suffix
 from lightning_models.survey import survey
+from lightning_models.text import encodable
 from lightning_models.vocoding.batch import Clip
 from lightning_models.vocoding.inputs import OTHER_SETTINGS, MelInput
 
@@ -41,7 +43,7 @@ def _examine_mel(mel_input: MelInput, path: Path) -> tuple[int, bool]:
 
 
 def check_mels(root: Path, names: list[str], mel_input: MelInput, cache_dir: Path, warns: bool = True) -> np.ndarray:
-    """Refuse bad mel files, perhaps warn of unusual ones, and give each one's frames."""
+    """Report broken mel files, perhaps warn of unusual ones, and give each one's frames: 0 if it is broken."""
     facts = survey(root, names, partial(_examine_mel, mel_input), _MEL_FACTS, cache_dir / "mels", plain(mel_input))
     if warns and len(unusual := np.flatnonzero(facts["is_unusual"])):
         first = root / names[unusual[0]]
@@ -58,16 +60,19 @@ class MelFolder:
             raise InputError(f"The mel folder {folder} does not exist. Check --data.mel_dir.")
         self.folder, self.is_trained_on, self._by_ending = folder, is_trained_on, defaultdict(list)
         for name in find_files(folder, MEL_SUFFIXES):
-            parts = tuple(bare_name(name).split("/"))
+            parts = tuple(composed(bare_name(name)).split("/"))
             for start in range(len(parts)):
                 self._by_ending[parts[start:]].append(name)
 
-    def partner(self, recording: Path) -> str:
-        parts = Path(bare_name(str(recording))).parts
+    def partner(self, recording: Path) -> str | None:
+        """None if there is none, which is reported."""
+        parts = Path(own := composed(bare_name(str(recording)))).parts
         found = next(filter(None, (self._by_ending.get(parts[start:]) for start in range(len(parts)))), [])
-        whole = [name for name in found if f"/{bare_name(str(recording))}".endswith(f"/{bare_name(name)}")]
+        whole = [name for name in found if f"/{own}".endswith(f"/{composed(bare_name(name))}")]
         if not found:
-            raise InputError(f"{recording} has no mel in {self.folder}. Add {parts[-1]}.pt or {parts[-1]}.npy there.")
+            cure = f"Add {parts[-1]}.pt or {parts[-1]}.npy there."
+            report_broken(recording, f"{recording} has no mel in {self.folder}. {cure}")
+            return None
         if len(found := whole or found) > 1:
             raise InputError(f"{recording} has several mels in {self.folder}: {found[0]} and {found[1]}. Keep one.")
         return found[0]
@@ -79,32 +84,44 @@ class Clips:
     def __init__(self, recordings: Recordings, mel_input: MelInput, mels: MelFolder | None, cache_dir: Path) -> None:
         self.recordings, self.mel_input = recordings, mel_input
         self.features = features = mel_input.features
-        hop, whole = features.hop_length, recordings.lengths(features.sample_rate)
+        self._mel_folder, self._mel_names = None if mels is None else mels.folder, np.array([])
+        if mels is not None:
+            self._pair(mels, cache_dir)
+        hop, whole = features.hop_length, self.recordings.lengths(features.sample_rate)
         counts = -(-whole // (MAX_CLIP_SECONDS * features.sample_rate))
         self.sources = np.repeat(np.arange(len(whole), dtype=np.int32), counts)
         ranks = np.arange(len(self.sources)) - np.repeat(counts.cumsum() - counts, counts)
         spans = (-(-whole // (counts * hop)) * hop)[self.sources]
         self.starts = ranks * spans
         self.lengths = np.minimum(spans, whole[self.sources] - self.starts).clip(1).astype(np.int32)
-        self._mel_folder = None if mels is None else mels.folder
-        self._mel_names = np.array([]) if mels is None else self._pair(mels, whole, cache_dir)
 
-    def _pair(self, mels: MelFolder, lengths: np.ndarray, cache_dir: Path) -> np.ndarray:
-        names = [mels.partner(self.recordings.path(index)) for index in range(len(lengths))]
-        if len(set(names)) < len(names):
-            shared = next(name for name in names if names.count(name) > 1)
-            raise InputError(f"{mels.folder / shared} is the mel of several recordings. Give it the same subfolders.")
-        frames = check_mels(mels.folder, names, self.mel_input, cache_dir, warns=not mels.is_trained_on)
-        hop = self.features.hop_length
-        wanted = 1 + lengths // hop
-        for index in np.flatnonzero(np.abs(frames - wanted) > 1)[:1]:  # Programs differ in the last frame.
-            raise InputError(
-                f"{mels.folder / names[index]} has {frames[index]:,} frames, but {self.recordings.path(index)} needs "
-                f"{wanted[index]:,} at {self.features.sample_rate:,} Hz with a hop of {hop}. Make the mel with those "
-                "settings, or name its own with --model.mel_format.preset. It must be aligned with the recording "
-                "(teacher-forced)."
-            )
-        return np.array([os.fsencode(name) for name in names], dtype=bytes)
+    def _pair(self, mels: MelFolder, cache_dir: Path) -> None:
+        """Keeps the recordings that have a sound mel of their length."""
+        paths, rate, hop = (
+            map(self.recordings.path, range(len(self.recordings))),
+            self.features.sample_rate,
+            self.features.hop_length,
+        )
+        with gathering_broken():
+            partners = {number: name for number, path in enumerate(paths) if (name := mels.partner(path))}
+            if shared := [name for name, count in Counter(partners.values()).most_common(1) if count > 1]:
+                raise InputError(
+                    f"{mels.folder / shared[0]} is the mel of several recordings. Give it the same subfolders."
+                )
+            names, paired = list(partners.values()), self.recordings[np.array(list(partners), int)]
+            frames = check_mels(mels.folder, names, self.mel_input, cache_dir, warns=not mels.is_trained_on)
+            wanted = 1 + paired.lengths(rate) // hop
+            fits = (frames > 0) & (np.abs(frames - wanted) <= 1)  # Programs differ in the last frame.
+            for index in np.flatnonzero(~fits).tolist():
+                report_broken(
+                    mels.folder / names[index],
+                    f"{mels.folder / names[index]} has {frames[index]:,} frames, but {paired.path(index)} needs "
+                    f"{wanted[index]:,} at {rate:,} Hz with a hop of {hop}. Make the mel with those settings, or name "
+                    "its own with --model.mel_format.preset. It must be aligned with the recording (teacher-forced).",
+                )
+            if not fits.any():
+                raise InputError(f"No recording in {self.recordings.root} has its mel in {mels.folder}. Add them.")
+        self.recordings, self._mel_names = paired[fits], np.array([*map(os.fsencode, names)], dtype=bytes)[fits]
 
     def __len__(self) -> int:
         return len(self.sources)
@@ -161,4 +178,4 @@ class WholeClips:
         audio, name = clips.audio(entry, 0, length), without_suffix(clips.recordings.name(clips.sources[entry]))
         mel = clips.own_mel(entry, 0, features.count_frames(length)) if clips.has_own_mels else features.mel(audio)
         place = f" from {clips.starts[entry] / features.sample_rate:.0f} s" if clips.starts[entry] else ""
-        return Clip(entry, os.fsencode(name + place).decode(errors="replace"), mel, audio.numpy())
+        return Clip(entry, encodable(name + place), mel, audio.numpy())

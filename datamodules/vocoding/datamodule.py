@@ -43,6 +43,7 @@ class VocoderDataModule(BaseDataModule):
         dataset: What to use when no data is given: `librivox` is five shipped clips, and `ljspeech` needs `download`.
         download: Download LJ Speech (2.7 GB) into `data_dir`, or else into the cache.
         batch_size: The items in a training batch on one device.
+        skip_broken: Leave out recordings, mels and lines of lists that cannot be read, and list them.
         cache_dir: Where prepared data is kept. Null means `LIGHTNING_MODELS_CACHE` or the user's cache.
         num_workers: Loader processes for each device.
     """
@@ -65,10 +66,17 @@ class VocoderDataModule(BaseDataModule):
         dataset: Literal["librivox", "ljspeech"] | None = None,
         download: bool = False,
         batch_size: int,
+        skip_broken: bool = False,
         cache_dir: str | Path | None = None,
         num_workers: int = 0,
     ) -> None:
-        super().__init__(data_dir=data_dir, cache_dir=cache_dir, batch_size=batch_size, num_workers=num_workers)
+        super().__init__(
+            data_dir=data_dir,
+            cache_dir=cache_dir,
+            batch_size=batch_size,
+            num_workers=num_workers,
+            skip_broken=skip_broken,
+        )
         paths = {"train": train_path, "val": val_path, "test": test_path}
         self._paths = {split: absolute(path) for split, path in paths.items() if path is not None}
         self.mel_dir = None if mel_dir is None else absolute(mel_dir)
@@ -161,7 +169,7 @@ class VocoderDataModule(BaseDataModule):
                 f"There are no {SPLIT_KINDS[split]} recordings in {place}. We read {', '.join(AUDIO_SUFFIXES)}. "
                 f"Add some, or give --data.{split}_path."
             )
-        return Recordings.checked(root, names, self.cache_dir)
+        return Recordings.checked(root, names, self.cache_dir).sound()
 
     def _missing(self, split: str) -> InputError:
         if self.data_dir is not None:

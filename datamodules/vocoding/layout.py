@@ -4,15 +4,18 @@ from collections.abc import Collection
 from pathlib import Path
 
 from lightning_models.audio.files import AUDIO_SUFFIXES
-from lightning_models.datamodules.recordings.lists import read_list
+from lightning_models.datamodules.recordings.lists import names_recordings, read_list
 from lightning_models.errors import InputError
 from lightning_models.storage.listing import SPLIT_NAMES, find_files, find_named
 
 
 def find_split(data_dir: Path, split: str) -> Path | None:
     """The folder or list in `data_dir` that is named for `split`."""
-    endings = ("", ".txt", "_files.txt")
-    return find_named(data_dir, [name + ending for name in SPLIT_NAMES[split] for ending in endings])
+    names = SPLIT_NAMES[split]
+    if usual := find_named(data_dir, [name + ending for name in names for ending in ("", ".txt", "_files.txt")]):
+        return usual
+    tables = (find_named(data_dir, [name + ending]) for name in names for ending in (".csv", ".tsv"))
+    return next((path for path in tables if path and names_recordings(path, AUDIO_SUFFIXES)), None)
 
 
 def list_recordings(path: Path, skip: Collection[Path] = ()) -> tuple[Path, list[str]]:
@@ -20,7 +23,8 @@ def list_recordings(path: Path, skip: Collection[Path] = ()) -> tuple[Path, list
     if not path.exists():
         raise InputError(f"{path} does not exist. Check the path.")
     if path.is_dir():
-        metadata, wavs = find_named(path, ["metadata.csv"]), find_named(path, ["wavs"])
+        metadata = find_named(path, ["metadata.csv"]) or find_named(path, ["metadata.tsv"])
+        wavs = find_named(path, ["wavs"])
         if metadata is None or wavs is None:
             return path, find_files(path, AUDIO_SUFFIXES, skip=skip)
         path = metadata

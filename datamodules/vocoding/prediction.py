@@ -13,6 +13,7 @@ from lightning_models.datamodules.vocoding.clips import bare_name, check_mels
 from lightning_models.errors import InputError
 from lightning_models.reporting import progress_bar, warn
 from lightning_models.storage.listing import find_files
+from lightning_models.storage.lists import LIST_SUFFIXES
 from lightning_models.vocoding.batch import Clip, Vocoded
 from lightning_models.vocoding.inputs import MelInput
 
@@ -30,15 +31,19 @@ class Inputs:
             self.root, self.names = path, find_files(path, suffixes, skip=[output] if output else [])
         elif self.is_single:
             self.root, self.names = path.parent, [path.name]
-        elif path.suffix.lower() in (".txt", ".csv", ".lst") and path.is_file():
+        elif path.suffix.lower() in LIST_SUFFIXES and path.is_file():
             self.root, self.names = read_list(path, suffixes)
         else:
             problem = "is of no kind that we read" if path.exists() else "does not exist"
             raise InputError(f"{path} {problem}. Give a folder, a .txt list, or a file of {', '.join(suffixes)}.")
         if not self.names:
             raise InputError(f"There is no file of {', '.join(suffixes)} in {path}. Check --input.")
-        check_mels(self.root, [name for name in self.names if _is_mel(name)], mel_input, cache_dir)
-        Recordings.checked(self.root, [name for name in self.names if not _is_mel(name)], cache_dir)
+        mels, sounds = ([name for name in self.names if _is_mel(name) == kind] for kind in (True, False))
+        is_sound = dict(zip(mels, check_mels(self.root, mels, mel_input, cache_dir) > 0, strict=True))
+        is_sound |= zip(sounds, Recordings.checked(self.root, sounds, cache_dir).is_sound, strict=True)
+        self._given, self.names = self.names, [name for name in self.names if is_sound[name]]
+        if not self.names:
+            raise InputError(f"No file in {path} can be read. Replace them.")
 
     def __len__(self) -> int:
         return len(self.names)
@@ -61,7 +66,7 @@ class Inputs:
         if not is_file and (output.is_file() or output.suffix.lower() in (*AUDIO_SUFFIXES, *MEL_SUFFIXES)):
             raise InputError(f"--output {output} must be a folder, or for a single input a {suffix} file.")
         targets = [output] if is_file else [output / (bare_name(name) + suffix) for name in self.names]
-        inputs, makers = {(self.root / name).resolve() for name in self.names}, dict[Path, str]()
+        inputs, makers = {(self.root / name).resolve() for name in self._given}, dict[Path, str]()
         for name, target in zip(self.names, targets, strict=True):
             if target.resolve() in inputs:
                 raise InputError(f"--output {output} would overwrite the input {target}. Give another path.")

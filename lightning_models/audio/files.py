@@ -3,8 +3,7 @@
 import hashlib
 import io
 import math
-import re
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
@@ -13,23 +12,18 @@ import numpy as np
 import soundfile
 import soxr
 
+from lightning_models.audio.decoders import BLOCK, FFMPEG_SUFFIXES, Blocks, check_duration, decode, native_name
 from lightning_models.audio.excerpts import split_excerpt
 from lightning_models.errors import InputError
-from lightning_models.extras import require
 from lightning_models.storage.atomic import atomic_write
 from lightning_models.storage.remote import Location
 
 SEEKABLE_SUFFIXES = (".wav", ".wave", ".flac", ".aif", ".aiff")
-_CONTAINER_SUFFIXES = (".m4a", ".aac")
-AUDIO_SUFFIXES = (*SEEKABLE_SUFFIXES, ".ogg", ".oga", ".opus", ".mp3", *_CONTAINER_SUFFIXES)
-MAX_HOURS = 12
+AUDIO_SUFFIXES = (*SEEKABLE_SUFFIXES, ".ogg", ".oga", ".opus", *FFMPEG_SUFFIXES)
 _MAX_SAMPLE = 64.0  # Far above any overshoot, and far below 16-bit values that were stored as floats.
-_BLOCK = 1 << 18
 _RESAMPLER_REACH = 0.05  # Seconds.
-_UNKNOWN_SIZE = 0x7FFF0000  # Programs that write a WAV to a pipe put at least this in its header.
 _OPPOSED = -0.5  # The correlation below which channels count as being in opposite phase.
 _SIGNATURE = "lightning-models"
-_Blocks = Generator[tuple[np.ndarray, int], None, None]  # [frames, channels] and the rate.
 
 
 class Facts(NamedTuple):
@@ -38,74 +32,6 @@ class Facts(NamedTuple):
     peak: float
     checksum: int
     """Of the decoded mono samples, so a copy in another lossless format has the same."""
-
-
-class _Forward(soundfile.SoundFile):  # type: ignore[misc]
-    """soundfile seeks after every read where it can, and a seek makes the MP3 decoder print errors."""
-
-    def seekable(self) -> bool:
-        return False
-
-
-def _cut_short(path: Path) -> InputError:
-    return InputError(f"{path} is cut short: it ends before its header says. Copy it again, or remove it.")
-
-
-def _check_header(path: Path, sound: soundfile.SoundFile) -> None:
-    """libsndfile reads what there is of a truncated file, and tells only its log."""
-    sizes = re.search(r"(?:data|SSND) : (\d+) \(should be (\d+)\)", sound.extra_info)
-    if (sizes and int(sizes[2]) + 1 < int(sizes[1]) < _UNKNOWN_SIZE) or "lacks an end-of-stream" in sound.extra_info:
-        raise _cut_short(path)
-    if sound.frames < 1 << 62:  # A streamed FLAC does not know its length.
-        _check_duration(path, sound.frames / sound.samplerate)
-
-
-def _check_duration(origin: object, seconds: float) -> None:
-    if seconds > MAX_HOURS * 3600:
-        raise InputError(f"{origin} is longer than {MAX_HOURS} hours. Split it.")
-
-
-def _states_its_length(path: Path, sound: soundfile.SoundFile) -> bool:
-    if sound.format != "MP3":
-        return bool(sound.frames < 1 << 62)
-    with path.open("rb") as stream:  # Without this tag, an MP3's length is an estimate.
-        return re.search(rb"(Xing|Info)\0\0\0", stream.read(1 << 16)) is not None
-
-
-def _sndfile_blocks(path: Path, start: int, stop: float) -> _Blocks:
-    try:
-        with _Forward(path) as sound:
-            _check_header(path, sound)
-            # Seeks land off their mark in OGG, and lose the bit reservoir in MP3.
-            can_seek = start > 0 and sound.format not in ("OGG", "MP3")
-            place = sound.seek(min(start, sound.frames)) if can_seek else 0
-            while place < stop and len(block := sound.read(int(min(stop - place, _BLOCK)), "float32", True)):
-                yield block[max(start - place, 0) :], sound.samplerate
-                place += len(block)
-            if place < min(stop, sound.frames * 0.99) and _states_its_length(path, sound):
-                raise _cut_short(path)
-    except soundfile.LibsndfileError as error:
-        raise _unreadable(path, error.error_string) from None
-
-
-def _container_blocks(path: Path, start: int, stop: float) -> _Blocks:
-    av = require("av", "m4a", path)
-    try:
-        # The format is named, because FFmpeg would follow a playlist in disguise to other files and hosts.
-        with path.open("rb") as stream, av.open(stream, "r", "aac" if path.suffix.lower() == ".aac" else "m4a") as file:
-            if not file.streams.audio:
-                raise _unreadable(path, "it has no sound track")
-            converter, place = av.AudioResampler("fltp"), 0
-            for frame in (part for packed in file.decode(audio=0) for part in converter.resample(packed)):
-                yield frame.to_ndarray().T[max(start - place, 0) : int(min(stop - place, _BLOCK))], frame.sample_rate
-                if (place := place + frame.samples) >= stop:
-                    return
-    except av.FFmpegError as error:
-        raise _unreadable(path, str(error.strerror)) from None
-
-
-def _unreadable(path: Path, reason: str) -> InputError:
-    return InputError(f"{path} is damaged, cut short or not audio ({reason.strip('. ')}). Replace it, or remove it.")
 
 
 def check_samples(samples: np.ndarray, origin: object) -> None:
@@ -128,7 +54,7 @@ def mixed(channels: np.ndarray) -> np.ndarray:
     return mean
 
 
-def _mono_blocks(path: Path, start: int = 0, stop: float = math.inf) -> _Blocks:
+def _mono_blocks(path: Path, start: int = 0, stop: float = math.inf) -> Blocks:
     """Of a file, or of an excerpt."""
     name, first, last = split_excerpt(str(path))
     if name == str(path) or path.is_file():
@@ -145,16 +71,18 @@ def _mono_blocks(path: Path, start: int = 0, stop: float = math.inf) -> _Blocks:
         raise InputError(f"{name} has no samples from {first:g} to {last:g} s. Correct that segment, or remove it.")
 
 
-def _blocks_of_file(path: Path, start: int, stop: float) -> _Blocks:
+def _blocks_of_file(path: Path, start: int, stop: float) -> Blocks:
     if not path.is_file():
         raise InputError(f"There is no audio file at {path}. Check the path.")
     if path.stat().st_size == 0:
         raise InputError(f"{path} is empty. Replace it, or remove it.")
-    decode, frames = _container_blocks if path.suffix.lower() in _CONTAINER_SUFFIXES else _sndfile_blocks, 0
+    frames, first_rate = 0, None
     with closing(decode(path, start, stop)) as blocks:
         for block, rate in blocks:
+            if rate != (first_rate := first_rate or rate):
+                raise InputError(f"{path} joins recordings at {first_rate:,} and {rate:,} Hz. Split or convert it.")
             check_samples(block, path)
-            _check_duration(path, (frames := frames + len(block)) / rate)
+            check_duration(path, (frames := frames + len(block)) / rate)
             yield mixed(block), rate
     if frames == start == 0:
         raise InputError(f"{path} is empty: it holds no samples. Replace it, or remove it.")
@@ -217,8 +145,8 @@ def write_wav(path: Location, samples: np.ndarray, rate: int) -> None:
     encoded = io.BytesIO()  # soundfile would swallow the error of a full disk.
     with soundfile.SoundFile(encoded, "w", rate, 1, "PCM_16", format="WAV") as sound:
         sound.software = _SIGNATURE
-        for start in range(0, len(samples), _BLOCK):
-            steps = np.rint(np.nan_to_num(samples[start : start + _BLOCK]).clip(-1, 1) * 32768)
+        for start in range(0, len(samples), BLOCK):
+            steps = np.rint(np.nan_to_num(samples[start : start + BLOCK]).clip(-1, 1) * 32768)
             sound.write(np.minimum(steps, 32767).astype(np.int16))
     with atomic_write(path) as stream:
         stream.write(encoded.getbuffer())
@@ -227,7 +155,7 @@ def write_wav(path: Location, samples: np.ndarray, rate: int) -> None:
 def is_our_wav(path: Path) -> bool:
     """Whether `write_wav` wrote this file, so that it is no recording of the user's."""
     try:
-        with soundfile.SoundFile(path) as sound:
+        with soundfile.SoundFile(native_name(path)) as sound:
             return bool(sound.software.startswith(_SIGNATURE))
     except soundfile.LibsndfileError:
         return False

@@ -18,7 +18,7 @@ from lightning_models.metrics.base import add_sums, sum_over_ranks
 from lightning_models.metrics.images import Moments, feature_sums
 from lightning_models.reporting import progress_bar
 from lightning_models.settings import suggest
-from lightning_models.storage.cache import cached_folder, digest
+from lightning_models.storage.cache import cached_folder, digest, is_intact
 
 _PRETRAINED: dict[str, type[Inception | ResNet18]] = {"inception": Inception, "resnet18": ResNet18}
 _REAL_BATCH = 50
@@ -58,7 +58,7 @@ class Features:
         for tensor in self.extractor.state_dict().values():
             weights.update(tensor.cpu().flatten().view(torch.uint8).numpy().tobytes())
         folder = cache_dir / "moments" / digest(self.name, weights.hexdigest(), reference.digest(), device.type)
-        if not all(from_all_ranks(folder.is_dir())):
+        if not all(from_all_ranks(is_intact(folder))):
             moments = self._measure(reference, device)._asdict()
             cached_folder(folder, lambda partial: save_file(moments, partial / "moments.safetensors"))
         return Moments(**load_file(folder / "moments.safetensors"))

@@ -3,16 +3,26 @@
 import argparse
 import importlib.util
 import os
+import re
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from importlib.metadata import version
 
 from lightning_models import catalog
 from lightning_models.allocator import keep_freed_memory
 from lightning_models.cli.commands import SUMMARIES, TRAINER_COMMANDS, command_parser
+from lightning_models.cli.process import exiting_at_signals, stand_in_for_closed_streams
 from lightning_models.errors import LightningModelsError, is_out_of_memory
 
 _EXAMPLE = "Try: lightning-models fit --config transformer/demo. Add --help to a command for its options."
+_NOT_TEXT = r"""key "([\w.]+)":.*Expected a <class 'str'>.*(?:Given|Got) value: (True|False|[-+.\d][-+.\de]*)\s*$"""
+_MEMORY_CURE = "Close other programs, or use a machine with more memory."
+_WITH_A_MODEL = "Split long inputs, or use a device with more memory: --trainer.accelerator cpu takes the host's."
+_MEMORY_CURES = {
+    "fit": "Make the batch smaller, and raise --trainer.accumulate_grad_batches to keep the total.",
+    **dict.fromkeys(("validate", "test", "predict"), _WITH_A_MODEL),
+}
 
 
 def main(args: Sequence[str] | None = None) -> None:
@@ -24,15 +34,17 @@ def main(args: Sequence[str] | None = None) -> None:
     for name, summary in SUMMARIES.items():
         commands.add_parser(name, help=summary)
     command = parser.parse_args(args[:1]).command
+    stand_in_for_closed_streams()
     try:
         _run(command, args[1:])
     except BrokenPipeError:  # The reader of our output has had enough, as `head` does.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         raise SystemExit(141) from None
     except KeyboardInterrupt:
+        print("Interrupted. Files written earlier are whole.", file=sys.stderr)
         raise SystemExit(130) from None
     except (LightningModelsError, argparse.ArgumentError, OSError, MemoryError, RuntimeError) as error:
-        if os.environ.get("LIGHTNING_MODELS_DEBUG") or (message := _plain_message(error)) is None:
+        if os.environ.get("LIGHTNING_MODELS_DEBUG") or (message := _plain_message(error, command)) is None:
             raise
         print(f"Error: {message}", file=sys.stderr)
         raise SystemExit(1) from None
@@ -56,7 +68,8 @@ def _run(command: str, args: list[str]) -> None:
     from lightning_models.cli.quiet import without_chatter
 
     keep_freed_memory()
-    with without_chatter():
+    # Under a Trainer, callbacks see to the signals.
+    with without_chatter(), nullcontext() if command in TRAINER_COMMANDS else exiting_at_signals():
         if command == "import":
             importing.run(options, rest)
         elif command == "export":
@@ -85,20 +98,19 @@ def _show_recipes(name: str | None) -> None:
         print(f"{recipe:<{max(map(len, names))}}  {title}")
 
 
-def _plain_message(error: Exception) -> str | None:
+def _plain_message(error: Exception, command: str) -> str | None:
     """What to tell the user, or None for an error in code, which deserves its traceback."""
     if isinstance(error, argparse.ArgumentError) and "subclass" in str(error):
         from lightning_models.framework import mixing_advice
 
         return f"{error}\n{mixing_advice() or ''}".strip()
+    if isinstance(error, argparse.ArgumentError) and (wanted := re.search(_NOT_TEXT, str(error), re.DOTALL)):
+        return f"{wanted[1]} takes text, and YAML read its value as {wanted[2]}. Put the value in quotes."
     if isinstance(error, LightningModelsError | argparse.ArgumentError):
         return str(error)
     if isinstance(error, OSError) and error.strerror:
         place = f"{error.filename}: " if error.filename else ""
         return f"{place}{error.strerror}. Files written earlier are whole. Mend this, and run the command again."
     if is_out_of_memory(error):
-        return (
-            "Out of memory. Checkpoints written earlier are whole. Make the batch smaller, "
-            "and raise --trainer.accumulate_grad_batches to keep the total."
-        )
+        return f"Out of memory. Files written earlier are whole. {_MEMORY_CURES.get(command, _MEMORY_CURE)}"
     return None

@@ -1,5 +1,6 @@
 """Our `LightningCLI`, through which `fit`, `validate`, `test` and `predict` run."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -181,7 +182,12 @@ class CLI(LightningCLI):
         if command != "fit" and isinstance(self.model, PersistentModule) and self.sources.ckpt_path is None:
             raise InputError(f"`{command}` needs a trained model. Give --ckpt_path RUN/checkpoints/best.ckpt.")
         with self._without_traceback():
-            getattr(self.trainer, command)(**arguments)
+            try:
+                getattr(self.trainer, command)(**arguments)
+            except SystemExit as ending:
+                if isinstance(ending.__context__, KeyboardInterrupt):  # Lightning turns Ctrl-C into the status 1.
+                    raise KeyboardInterrupt from None
+                raise
 
     def fit(self, **kwargs: Any) -> None:
         steps = self._own_config.profile
@@ -202,6 +208,9 @@ class CLI(LightningCLI):
             needs_input = getattr(self.model, "needs_input", False)
             if output is None or (source is None and needs_input):
                 raise InputError(f"`predict` needs {'--input and ' * needs_input}--output.")
+            for option, path, stream in (("--input", source, sys.stdin), ("--output", output, sys.stdout)):
+                if path == "-" and stream is None:
+                    raise InputError(f"{option} is -, but standard {option[2:]} is closed. Give a file.")
             require_local(source, "--input")
             require_local(output, "--output")
             for kept in map(str, filter(None, (source, self.sources.ckpt_path))) if Path(output).is_file() else ():

@@ -2,7 +2,6 @@
 
 import signal
 import sys
-import threading
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from lightning_models.callbacks.arguments import progress_bar_unless, with_atomi
 from lightning_models.callbacks.compilation import CompileAndTF32
 from lightning_models.callbacks.report import ScoreReport
 from lightning_models.callbacks.samples import SampleWriter
+from lightning_models.cli.process import exit_at_signals
 from lightning_models.cli.sources import Sources
 from lightning_models.cli.stored import RUN_OPTIONS
 from lightning_models.errors import InputError
@@ -25,12 +25,11 @@ from lightning_models.storage.remote import require_local
 _PROFILE_WARMUP = 3
 
 
-class _ExitOnSigterm(Callback):
+class _ExitAtSignals(Callback):
     """Outside training, Lightning notes SIGTERM and carries on to the end."""
 
     def _arm(self, trainer: Trainer, *_: object) -> None:
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        exit_at_signals()
         if trainer.received_sigterm:
             sys.exit(128 + signal.SIGTERM)
 
@@ -73,7 +72,7 @@ def _bare(trainer: dict[str, Any], options: Namespace, *callbacks: Callback) -> 
     trainer = with_npu(options.get("loss_scale"), **trainer)
     own = as_list(trainer["callbacks"])
     return trainer | {
-        "callbacks": [*own, *callbacks, _ExitOnSigterm(), *progress_bar_unless(own, trainer)],
+        "callbacks": [_ExitAtSignals(), *own, *callbacks, *progress_bar_unless(own, trainer)],
         "logger": as_list(trainer["logger"]) or False,
         "plugins": with_atomic_io(trainer["plugins"]),
         "enable_checkpointing": any(isinstance(callback, Checkpoint) for callback in own),

@@ -16,7 +16,7 @@ from lightning_models.kernels.simd import LANES, add, exp, larger, largest, load
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
 _F32 = np.float32
 GROUP = 4 * LANES
-_inlined: Any = numba.njit(forceinline=True, **_OPTIONS)
+_inlined: Callable[[Callable[..., Any]], Callable[..., Any]] = numba.njit(forceinline=True, **_OPTIONS)
 
 
 def _kernel(signature: str) -> Callable[[Callable[..., None]], Callable[..., None]]:

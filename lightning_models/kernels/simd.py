@@ -24,7 +24,7 @@ class _Vector(types.Type):
 @register_model(_Vector)
 class _InRegisters(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: _Vector) -> None:
-        super().__init__(manager, kind, _FLOATS)
+        super().__init__(manager, kind, _FLOATS)  # type: ignore[no-untyped-call]
 
 
 _VECTOR = _Vector("float32x16")

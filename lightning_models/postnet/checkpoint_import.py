@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_models.errors import InputError
 from lightning_models.loops import Position
 from lightning_models.postnet.features import PostNetFeatures
-from lightning_models.settings import plain
+from lightning_models.settings import as_nested, plain
 from lightning_models.storage.pickles import read_inert
 from lightning_models.training.importing import (
     Original,
@@ -102,6 +102,11 @@ def read(path: Path, given: Mapping[str, Any]) -> Original:
         "gru_cell": "parakeet" if is_parakeet else "torch",
     }
     settings = settle(path, determined=determined, assumed={"features": plain(PostNetFeatures())}, given=given)
+    if (sizes := settings["features"])["win_length"] > sizes["n_fft"]:
+        raise InputError(
+            f"{path} has {bins} bins, so n_fft is {sizes['n_fft']} and win_length cannot be {sizes['win_length']}. It "
+            f"does not record its audio settings: {as_nested('features', 'sample_rate', 'win_length', 'hop_length')}."
+        )
     states, step = adam_states(fields.get("optimizer"), only_parameters(tensors), _from_transformer_tts)
     named_step = re.fullmatch(r"(?:checkpoint_postnet_|step-)?(\d{1,9})\.(?:pdparams|pth\.tar)", path.name)
     return Original(settings, weights, Position(step or (int(named_step[1]) if named_step else 0)), states)

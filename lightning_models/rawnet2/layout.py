@@ -11,7 +11,7 @@ from lightning_models.audio.files import AUDIO_SUFFIXES
 from lightning_models.errors import InputError
 from lightning_models.rawnet2 import kaldi
 from lightning_models.rawnet2.trials import Trials, read_trials
-from lightning_models.storage.listing import find_files, find_named, without_suffix
+from lightning_models.storage.listing import FileFinder, composed, find_files, find_named, without_suffix
 
 _WRAPPERS = ("wav", "aac")
 _TRIAL_FOLDERS = ("test", "eval_wav", "val", "valid", "dev", "dev_wav")
@@ -89,18 +89,20 @@ class TrialFiles:
                 owners |= zip(utterances, kaldi.read_speakers(listed, utterances), strict=True)
         roots = list(dict.fromkeys(str(root) for one in places if one.is_dir() for root in (one, unwrapped(one))))
 
+        find = FileFinder()
+
         def locate(name: str) -> str | None:
-            if name in ids:
-                return ids[name]
+            if known := ids.get(composed(name)):
+                return known
             # Lists go on saying .wav when the files are VoxCeleb's .m4a, or have been converted.
             endings = [*AUDIO_SUFFIXES, *map(str.upper, AUDIO_SUFFIXES)]
             for names in ([name], (without_suffix(name) + ending for ending in endings)):
                 for file in (os.path.join(root, one) for one in names for root in roots):  # noqa: PTH118
-                    if os.path.isfile(file):  # noqa: PTH113 (Path takes five times as long.)
-                        return file
+                    if found := find(file):
+                        return found
             return None
 
         trials, files = read_trials(path, locate, f"in {' or '.join(map(str, places))}", labelled=labelled)
         folders = (name.split("/")[depth - 1] for name in trials.names if name.count("/") >= depth)
-        speakers = {*folders, *(owners[name] for name in trials.names if name in owners)}
+        speakers = {*folders, *filter(None, (owners.get(composed(name)) for name in trials.names))}
         return cls(trials, path.parent, [file.removeprefix(f"{path.parent}/") for file in files], speakers)

@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from lightning_models.errors import InputError
 from lightning_models.reporting import progress_bar
 from lightning_models.storage.atomic import atomic_write
-from lightning_models.storage.cache import cached_folder, file_digest
+from lightning_models.storage.cache import built_once, file_digest
 
 _TIMEOUT_SECONDS = 60
 
@@ -56,4 +56,4 @@ def download_and_unpack(url: str, checksum: str, folder: Path, algorithm: str = 
                         shutil.copyfileobj(contents, stream)
                     bar.update()
 
-    return cached_folder(folder, build)
+    return built_once(folder, build)

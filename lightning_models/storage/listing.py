@@ -1,8 +1,10 @@
 """Finding files under a folder."""
 
+import itertools
 import os
+import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 from lightning_models.errors import InputError
@@ -10,7 +12,12 @@ from lightning_models.reporting import first_few, say
 
 SPLIT_NAMES = {"train": ["train"], "val": ["val", "valid", "validation", "dev"], "test": ["test"]}
 SPLIT_KINDS = {"train": "training", "val": "validation", "test": "test"}
+RUN_MARK = ".lightning-models-run"
+"""An empty file beside the samples of a run."""
 _CLUTTER = ("__MACOSX", "Thumbs.db", "desktop.ini", "@eaDir")
+_RUN_FILES = ("config.yaml", "hparams.yaml", "metrics.csv", "summary.json", ".lock", RUN_MARK)
+_RUN_FOLDERS = ("checkpoints", "samples", "predictions", "tensorboard")
+_ENOUGH_ENTRIES = 64
 
 
 def without_suffix(name: str) -> str:
@@ -22,14 +29,69 @@ def is_visible(name: str) -> bool:
     return not name.startswith(".") and name not in _CLUTTER
 
 
-def subfolders(folder: Path) -> list[Path]:
+def composed(name: str) -> str:
+    """macOS spells an accent in a file's name as a character of its own, and most programs do not."""
+    return unicodedata.normalize("NFC", name)
+
+
+class FileFinder:
+    """Finds files however their accents are composed. It lists a folder at most once."""
+
+    def __init__(self) -> None:
+        self._spellings: dict[str, dict[str, str]] = {}
+
+    def __call__(self, path: str) -> str | None:
+        found = path if os.path.isfile(path) or path.isascii() else self._respelt(path)  # noqa: PTH113
+        return found if os.path.isfile(found) else None  # noqa: PTH113 (Path takes five times as long, and can raise.)
+
+    def _respelt(self, path: str) -> str:
+        folder, name = os.path.split(path)
+        if path.isascii() or not name or os.path.exists(path):  # noqa: PTH110
+            return path
+        if (folder := self._respelt(folder)) not in self._spellings:
+            names = os.listdir(folder) if os.path.isdir(folder) else []  # noqa: PTH112, PTH208
+            self._spellings[folder] = {composed(one): one for one in names}
+        return os.path.join(folder, self._spellings[folder].get(composed(name), name))  # noqa: PTH118
+
+
+def _is_run(has: Callable[[str], bool]) -> bool:
+    """Whether a folder that `has` some entries is one that `fit`, `validate` or `test` has written.
+
+    Data sets have `samples` too, beside a `config.yaml`. So without checkpoints or events, it takes
+    our mark.
+    """
+    if has("checkpoints") or has("tensorboard"):
+        return any(map(has, _RUN_FILES))
+    return (has("samples") or has("predictions")) and has(RUN_MARK)
+
+
+def _holds_runs(folder: str, depth: int = 3) -> bool:
+    """Whether it is a run folder, or has some and no other folders."""
+    if _is_run(lambda name: os.access(f"{folder}/{name}", os.F_OK)):
+        return True
     with os.scandir(folder) as scan:
-        return sorted(Path(entry.path) for entry in scan if is_visible(entry.name) and entry.is_dir())
+        inner = [x.path for x in itertools.islice(scan, _ENOUGH_ENTRIES) if is_visible(x.name) and x.is_dir()]
+    return bool(depth and inner) and all(_holds_runs(path, depth - 1) for path in inner)
+
+
+def _entries(folder: str | Path) -> tuple[list[os.DirEntry[str]], bool]:
+    """The visible ones, without what a run in this folder has written, and whether there is such a run."""
+    with os.scandir(folder) as scan:
+        entries = {entry.name: entry for entry in scan}
+    is_run = _is_run(entries.__contains__)
+    return [x for name, x in entries.items() if is_visible(name) and not (is_run and name in _RUN_FOLDERS)], is_run
+
+
+def subfolders(folder: Path) -> list[Path]:
+    """Those that may hold data."""
+    paths = (entry.path for entry in _entries(folder)[0] if entry.is_dir())
+    return sorted(Path(path) for path in paths if not (os.access(path, os.R_OK) and _holds_runs(path)))
 
 
 def _walk(folder: str, prefix: str, above: tuple[str, ...], skipped: Collection[str]) -> Iterator[str]:
-    with os.scandir(folder) as scan:
-        entries = [entry for entry in scan if is_visible(entry.name)]
+    entries, is_run = _entries(folder)
+    if is_run and prefix:
+        return
     for entry in entries:
         if not entry.is_dir():
             yield prefix + entry.name
@@ -44,7 +106,7 @@ def find_files(
 ) -> list[str]:
     """The relative names of the files at any depth that end in `suffixes`, in an order that their endings do not sway.
 
-    Hidden files and the folders `skip` are passed over. Other files are counted and reported.
+    Hidden files, run folders and the folders `skip` are passed over. Other files are counted and reported.
     """
     names, others = [], Counter[str]()
     for name in _walk(str(folder), "", (os.path.realpath(folder),), {os.path.realpath(path) for path in skip}):

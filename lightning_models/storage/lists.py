@@ -2,14 +2,18 @@
 
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from lightning_models.reporting import first_few, say
 from lightning_models.storage.text import read_lines
 
+LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".lst")
+MOST_HEADINGS = 10
+"""The most lines of titles and column names above a list."""
 _FIELD = re.compile(r'"([^"]*)"|(\S+)')
 _COLUMN_NAME = re.compile(
-    r"\W*(audio|wav|clip|file|path|name|id|key|utt|utterance|label|target|enroll?(ment)?|_)+([|\s;,\"]|$)",
+    r"\W*(audio|wav|clip|file|path|name|id|key|utt|utterance|label|target|enroll?(ment)?|_)+\d?([|\s;,\"]|$)",
     re.IGNORECASE,
 )
 
@@ -26,13 +30,26 @@ def is_header(text: str) -> bool:
     return _COLUMN_NAME.match(text) is not None
 
 
+def cells_of(text: str, separator: str) -> list[str]:
+    """Double quotes keep a cell together. A space as the `separator` stands for any run of white space."""
+    if separator == " ":
+        return [quoted or bare for quoted, bare in _FIELD.findall(text)] if '"' in text else text.split()
+    cells = next(csv.reader([text.replace("\r", " ")], delimiter=separator, skipinitialspace=True), [])
+    return [cell.strip() for cell in cells]
+
+
+def separators_in(text: str) -> list[str]:
+    """In the order to try them, since a name may hold the later ones."""
+    return [*(separator for separator in "\t;," if separator in text), " "]
+
+
 def ways_to_split(text: str) -> Iterator[list[str]]:
-    """The line's fields between tabs, semicolons, commas or spaces. Double quotes keep a field together."""
-    for separator in "\t;,":
-        if separator in text:
-            cells = next(csv.reader([text.replace("\r", " ")], delimiter=separator, skipinitialspace=True))
-            yield [cell.strip() for cell in cells if cell.strip()]
-    yield [quoted or bare for quoted, bare in _FIELD.findall(text)] if '"' in text else text.split()
+    return (cells_of(text, separator) for separator in separators_in(text))
+
+
+def say_headings(path: Path, numbers: Sequence[int]) -> None:
+    if numbers:
+        say(f"Passing over the heading of {path}, in line{'s' * (len(numbers) > 1)} {first_few(numbers)}.")
 
 
 def as_path_text(text: str) -> str:

@@ -42,10 +42,11 @@ def write_onnx(graph: Graph, owner: nn.Module, path: Location) -> None:
     """`owner` holds the weights that the graph's function uses."""
     require("onnxscript", "onnx")
     examples, axes = zip(*graph.inputs.values(), strict=True)
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
+    # They list each operator of torchvision that is missing, and each constant that is not folded.
+    levels = {logger: logger.level for logger in map(logging.getLogger, ("torch.onnx", "onnxscript", "onnx_ir"))}
     try:
-        logger.setLevel(logging.ERROR)  # It lists each operator of torchvision that it misses.
+        for logger in levels:
+            logger.setLevel(logging.ERROR)
         with warnings.catch_warnings(action="ignore"):
             program: Any = torch.onnx.export(
                 _Holder(owner, graph.function).eval(),
@@ -57,7 +58,8 @@ def write_onnx(graph: Graph, owner: nn.Module, path: Location) -> None:
                 verbose=False,
             )
     finally:
-        logger.setLevel(level)
+        for logger, level in levels.items():
+            logger.setLevel(level)
     for node in program.model.graph.all_nodes():  # They hold stack traces, with this machine's paths.
         node.metadata_props.clear()
     program.model.metadata_props.update({name: json.dumps(value) for name, value in graph.metadata.items()})

@@ -35,4 +35,4 @@ def unpack(packed: Tensor, packing: Packing | None) -> Tensor:
     if packing is None:
         return packed
     zeros = packed.new_zeros(packing.rows * packing.length, *packed.shape[2:])
-    return zeros.index_add_(0, packing.places, packed.squeeze(0)).unflatten(0, (packing.rows, packing.length))
+    return zeros.index_add_(0, packing.places, packed.squeeze(0)).view(packing.rows, packing.length, *packed.shape[2:])

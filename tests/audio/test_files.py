@@ -1,5 +1,5 @@
+import os
 import struct
-import sys
 
 import av
 import numpy as np
@@ -7,7 +7,7 @@ import pytest
 import soundfile
 
 from lightning_models import InputError
-from lightning_models.audio import files
+from lightning_models.audio import decoders, files
 from tests.kits.sound import hum
 
 SPEECH = hum(0, 40_000, 22_050).astype(np.float32)
@@ -67,7 +67,7 @@ def test_a_crop_decodes_only_itself(tmp_path, name, monkeypatch):
     path, decoded = written(tmp_path / name), []
     monkeypatch.setattr(files, "check_samples", lambda block, _: decoded.append(len(block)))
     read = soundfile.SoundFile.read
-    monkeypatch.setattr(files._Forward, "read", lambda *args: decoded.append(args[1]) or read(*args))
+    monkeypatch.setattr(decoders._Forward, "read", lambda *args: decoded.append(args[1]) or read(*args))
     files.read_crop(path, 22_050, 22_050, 30_000, 500)
     assert decoded == [500, 500]
 
@@ -104,11 +104,77 @@ def test_a_wav_that_was_written_to_a_pipe_is_whole(tmp_path):
     assert files.examine(tmp_path / "b.wav") == files.examine(tmp_path / "a.wav")
 
 
-def test_m4a_without_the_extra_names_it(tmp_path, monkeypatch):
-    written(tmp_path / "a.m4a")
-    monkeypatch.setitem(sys.modules, "av", None)
-    with pytest.raises(InputError, match=r"a\.m4a.*pip install .lightning-models\[m4a\]"):
-        files.examine(tmp_path / "a.m4a")
+def _assert_reads_as(path, expected, tolerance=0.0):
+    whole, random = files.read_audio(path, 22_050), np.random.default_rng(0)
+    assert files.examine(path).frames == len(whole) == len(expected)
+    np.testing.assert_allclose(whole, expected, atol=tolerance, rtol=0)
+    for start in random.integers(len(whole), size=5).tolist():
+        np.testing.assert_array_equal(
+            files.read_crop(path, 22_050, 22_050, start, 30_000), files.fitted(whole[start:], 30_000)
+        )
+
+
+@pytest.mark.parametrize("name", ["a.mp3", "a.wav"])
+def test_a_variable_rate_mp3_without_its_header_frame_is_whole(tmp_path, name, capfd):
+    loud_then_quiet = np.concatenate([np.random.default_rng(0).uniform(-0.5, 0.5, 20_000), np.zeros(60_000), SPEECH])
+    contents = written(tmp_path / "whole.mp3", samples=loud_then_quiet).read_bytes()
+    (tmp_path / name).write_bytes(contents[contents.index(contents[:2], 100) :])
+    assert b"Xing" not in (tmp_path / name).read_bytes()
+    assert 0 <= len(files.read_audio(tmp_path / name, 22_050)) - len(loud_then_quiet) < 3000
+    assert not capfd.readouterr().err
+
+
+@pytest.mark.parametrize("tag", [b"", b"ID3\4\0\0\0\0\1\0" + bytes(128)], ids=["bare", "tagged"])
+def test_joined_mp3s_are_whole(tmp_path, tag, capfd):
+    (tmp_path / "joined.mp3").write_bytes(3 * (tag + written(tmp_path / "a.mp3").read_bytes()))
+    assert abs(len(files.read_audio(tmp_path / "joined.mp3", 22_050)) - 3 * len(SPEECH)) < 6000  # Encoders pad.
+    assert not capfd.readouterr().err
+
+
+@pytest.mark.parametrize("suffix", [".ogg", ".wav", ".flac", ".aiff"])
+def test_joined_files_are_their_parts_in_turn(tmp_path, suffix):
+    parts = [written(tmp_path / f"{n}{suffix}", samples=x) for n, x in enumerate([SPEECH, SPEECH[:9001] / 2])]
+    parts.append(parts[0])
+    (path := tmp_path / f"joined{suffix}").write_bytes(b"".join(part.read_bytes() for part in parts))
+    _assert_reads_as(path, np.concatenate([files.read_audio(part, 22_050) for part in parts]))
+    path.write_bytes(parts[0].read_bytes() + written(parts[1], rate=16_000).read_bytes())
+    with pytest.raises(InputError, match=r"joined.*22,050 and 16,000"):
+        files.examine(path)
+
+
+@pytest.mark.parametrize("is_outer_stale", [False, True])
+@pytest.mark.parametrize("size", [0, 2, 20_000, 79_000])
+@pytest.mark.parametrize("samples", [SPEECH, np.pad(SPEECH[:20_000], (20_000, 0))], ids=["sound", "silence first"])
+def test_a_wav_with_a_stale_size_is_whole(tmp_path, size, is_outer_stale, samples):
+    contents = bytearray(written(tmp_path / "a.wav", samples=samples).read_bytes())
+    contents[40:44] = struct.pack("<I", size)
+    if is_outer_stale:
+        contents[4:8] = struct.pack("<I", size and size + 36)
+    (tmp_path / "b.wav").write_bytes(contents)
+    _assert_reads_as(tmp_path / "b.wav", files.read_audio(tmp_path / "a.wav", 22_050))
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [b"LIST\x64\0\0\0INFO" + b"x" * 96, b"ID3\3" + b"x" * 200, b"TAG" + b"x" * 125, bytes(999), b"\n"],
+    ids=range(5),
+)
+def test_what_follows_a_wavs_samples_is_no_sound(tmp_path, tail):
+    (tmp_path / "b.wav").write_bytes(written(tmp_path / "a.wav").read_bytes() + tail)
+    assert files.examine(tmp_path / "b.wav") == files.examine(tmp_path / "a.wav")
+
+
+@pytest.mark.parametrize("subtype", ["GSM610", "IMA_ADPCM", "MS_ADPCM", "G721_32", "ULAW"])
+def test_a_telephone_wav_is_cropped_like_any_other(tmp_path, subtype):
+    path = written(tmp_path / "a.wav", subtype)
+    _assert_reads_as(path, soundfile.read(path, soundfile.info(path).frames, dtype="float32")[0])
+
+
+@pytest.mark.parametrize("own", [".wav", ".flac", ".ogg", ".mp3", ".m4a"])
+@pytest.mark.parametrize("given", [".wav", ".mp3"])
+def test_a_wrong_ending_and_a_name_in_latin_1_change_nothing(tmp_path, own, given):
+    expected = files.read_audio(written(tmp_path / f"a{own}"), 22_050)
+    _assert_reads_as((tmp_path / f"a{own}").rename(tmp_path / os.fsdecode(b"caf\xe9" + given.encode())), expected, 1e-6)
 
 
 def test_loud_samples_are_clipped_and_never_wrap(tmp_path):

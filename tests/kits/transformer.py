@@ -25,7 +25,7 @@ class ModelKit(Kit):
     learning_steps, learning_margin = 150, 40.0
 
     def write_data(self, folder, *, flavour=0, items=None, messy=False):
-        folder.mkdir(parents=True)
+        folder.mkdir(parents=True, exist_ok=True)
         sizes = {"train": items} if items else {"train": 100, "valid": 261, "test": 21}
         for offset, (split, size) in enumerate(sizes.items()):
             pairs = [spell(1 + (3 * number + offset) * 37 % 9973) for number in range(size)]

@@ -1,6 +1,7 @@
 import copy
 import pickle
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from lightning_models.training.importing import only_parameters
 from lightning_models.vocoding.batch import Segments
 from tests.commands import run
 from tests.kits.sound import save
+from tests.originals import write_original
 from tests.rawnet2.parity import QUIET, Losses
 
 FEATURES = {"n_fft": 64, "win_length": 50, "hop_length": 20, "n_mels": 6}
@@ -125,3 +127,16 @@ def test_transformer_tts_files_bring_their_weights_and_adams_state(reference, tm
     assert all(torch.equal(state["exp_avg"], expected[name]) for name, state in original.optimizer_states.items())
     with pytest.raises(InputError, match="post-net"):
         PostNet.from_original(reference / "parity/waveglow/weights.safetensors")
+
+
+def test_weights_with_few_bins_say_how_to_give_the_window(reference):
+    path, _ = write_original("postnet", reference, Path("original"))
+    weights = torch.load(path)["model"]
+    torch.save({name: x[:257] if "post_projection" in name else x for name, x in weights.items()}, path)
+    with pytest.raises(InputError, match=r"features=.*win_length.*--model.features.win_length"):
+        PostNet.from_original(path)
+    with pytest.raises(InputError, match=r"features=.*win_length"):
+        PostNet.from_original(path, win_length=40)
+    with pytest.raises(InputError, match=r"features=.*hop_length"):
+        PostNet.from_original(path, features={"win_length": 4, "hop_length": 2}, hop_length=2)
+    assert PostNet.from_original(path, features={"win_length": 400, "hop_length": 100}).features.n_fft == 512

@@ -54,9 +54,10 @@ def test_waveglow_in_onnx_runtime(encoder_channels):
 
 
 @pytest.mark.parametrize("options", [{}, {"gru_cell": "parakeet", "skip_channels": 8}], ids=str)
-def test_the_postnet_in_onnx_runtime(options):
+def test_the_postnet_in_onnx_runtime(options, caplog):
     model = _shaken(PostNet(channels=8, bank_size=2, highway_layers=1, **options))
     magnitudes, _ = _in_onnx_runtime(model)
+    assert not [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
     for mel in (torch.rand(1, 1, 80), torch.rand(3, 37, 80)):
         _assert_close(magnitudes(mel=mel), model(mel))
 

@@ -10,6 +10,7 @@ import resource
 import warnings
 import zipfile
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,8 +18,9 @@ import pytest
 import torch
 
 from lightning_models import InputError, catalog, load_recipe
+from lightning_models.audio import layouts
 from lightning_models.audio.arrays import read_mel
-from lightning_models.audio.files import AUDIO_SUFFIXES
+from lightning_models.audio.files import AUDIO_SUFFIXES, examine, read_crop
 from lightning_models.biggan.images.packed import read_cifar
 from lightning_models.datamodules.recordings.lists import read_list
 from lightning_models.datamodules.transformer.corpora import TabSeparated
@@ -27,7 +29,9 @@ from lightning_models.rawnet2.layout import TrialFiles, speaker_set
 from lightning_models.storage.pickles import read_inert
 from lightning_models.transformer.fairseq_vocabulary import read_dictionary
 from lightning_models.transformer.tokenizers import bpe_splitter, read_bpe_codes
+from tests.audio.test_files import written
 from tests.commands import call
+from tests.kits.sound import hum
 from tests.originals import KINDS, write_original
 from tests.transformer.test_binary import write_indexed
 
@@ -129,6 +133,12 @@ def _mel(name, save):
     return [path], lambda: read_mel(path, 4)
 
 
+def _sound(name, subtype=None, copies=1):
+    written(path := Path(name).absolute(), subtype, hum(0, 3000))
+    path.write_bytes(path.read_bytes() * copies)
+    return [path], lambda: (layouts._parts.cache_clear(), examine(path), read_crop(path, 22_050, 22_050, 2000, 2000))
+
+
 _TEXTS = {
     "dictionary": ({"dict_txt": "a 5\nb@@ 3\n. 2 #fairseq:overwrite\n"}, read_dictionary),
     "codes": ({"codes": "#version: 0.2\na b\nab c</w> 7\n"}, lambda path: bpe_splitter(read_bpe_codes(path))),
@@ -138,6 +148,14 @@ _TEXTS = {
         {"trials_txt": '1 a/1.wav "a/2.wav"\na/1.wav,b/1.wav,nontarget\n'},
         lambda path: TrialFiles.read(path, path.parent / "wavs", labelled=True),
     ),
+    "wide trials": (
+        {"trials_csv": "T\n,a,b,label\n0,a/1.wav,a/2.wav,1.0\n1,a/1.wav,b/1.wav,0.0\n2,a/2.wav,b/1.wav,0.0\n"},
+        lambda path: TrialFiles.read(path, path.parent / "wavs", labelled=True),
+    ),
+    "wide list": (
+        {"list_tsv": "Title\nid\tpath\n1\twavs/a/1.wav\n2\twavs/b/1.wav\n"},
+        lambda p: read_list(p, AUDIO_SUFFIXES),
+    ),
     "kaldi": ({"wav_scp": "u wavs/a/1.wav\nv wavs/b/1.wav\n", "utt2spk": "u a\nv b\n"}, speaker_set),
     "config": ({"a_yaml": "model: &m\n  optimizer: {lr: 1e-3}\ndata: {x: [2026-01-02, *m]}\n"}, load_recipe),
     "cifar": (
@@ -146,6 +164,8 @@ _TEXTS = {
     ),
 }
 _BINARIES = {
+    **{name: partial(_sound, name, copies=2) for name in ("two.wav", "two.aiff", "two.flac", "two.ogg", "two.mp3")},
+    "m4a": partial(_sound, "a.m4a"),
     "mmap": lambda: _binary(legacy=False),
     "legacy": lambda: _binary(legacy=True),
     "npy": lambda: _mel("mel.npy", lambda path, mel: np.save(path, mel.numpy())),

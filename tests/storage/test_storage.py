@@ -36,7 +36,7 @@ def test_only_a_line_feed_ends_a_line(seed):
         ("a\nfünf\n".encode("cp1252"), "line 2.*UTF-8"),
         ("a\r\nb\r\n".encode("utf-16"), "line 1.*UTF-8"),
         ("a\nb\n".encode("utf-16-le"), "line 1.*UTF-8"),
-        (b"a\rb\r", "line 1.*carriage"),
+        (b"a\r" + b"x" * 9 * MAX_LINE_LENGTH, "line 2.*100,000"),
         (b"a\n" + b"x" * (MAX_LINE_LENGTH + 1), "line 2.*100,000"),
         ("字".encode() * 3 * MAX_LINE_LENGTH, "line 1.*100,000"),
     ],
@@ -45,6 +45,40 @@ def test_only_a_line_feed_ends_a_line(seed):
 def test_other_text_is_refused_with_its_line(saved, words):
     with pytest.raises(InputError, match=f"file, {words}"):
         list(decode_lines(io.BytesIO(saved), "file"))
+
+
+@pytest.mark.parametrize("count", [2, 150_000])
+@pytest.mark.parametrize("end", [b"", b"\r", b"\n", b"\r\n", b"\n\n"])
+def test_carriage_returns_end_lines_where_nothing_else_does(count, end):
+    lines = [f"l{number}" for number in range(count)]
+    found = list(decode_lines(io.BytesIO("\r".join(lines).encode() + end), "file"))
+    assert found == lines + [""] * (end == b"\n\n")
+
+
+def test_a_stray_carriage_return_stays_in_its_line():
+    assert list(decode_lines(io.BytesIO(b"a\rb\n\nc\rd\n"), "file")) == ["a\rb", "", "c\rd"]
+
+
+@pytest.mark.parametrize("size", [100, 9 << 20])
+@pytest.mark.parametrize("damage", ["cut", "zeroed", "zeroed in a crash", "one byte", "removed", "manifest"])
+def test_a_damaged_cache_entry_is_built_again(tmp_path, size, damage):
+    sound, builds, file = b"\7" * size, [], tmp_path / "entry" / "rows"
+
+    def ask():
+        cached_folder(file.parent, lambda folder: builds.append((folder / "rows").write_bytes(sound)))
+        return file.read_bytes() == sound, len(builds)
+
+    assert ask() == ask() == (True, 1)
+    written = file.stat().st_mtime_ns
+    if damage in ("removed", "manifest"):
+        file.unlink() if damage == "removed" else next(file.parent.glob(".*")).write_bytes(bytes(9))
+    else:
+        middle = size // 2 + 9
+        file.write_bytes(
+            {"cut": sound[:-1], "one byte": sound[:middle] + b"?" + sound[middle + 1 :]}.get(damage, bytes(size))
+        )
+        os.utime(file, ns=(written, written + (damage != "zeroed in a crash")))
+    assert ask() == (True, 2)
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
@@ -75,7 +109,7 @@ def test_a_cache_is_built_once_and_never_half(tmp_path):
         return cached_folder(tmp_path / "entry", lambda folder: builds.append((folder / "whole").write_text("x")))
 
     with ThreadPoolExecutor(4) as pool:
-        assert [os.listdir(folder) for folder in pool.map(ask, range(4))] == [["whole"]] * 4  # noqa: PTH208
+        assert [(folder / "whole").read_text() for folder in pool.map(ask, range(4))] == ["x"] * 4
     assert len(builds) == 1
 
 

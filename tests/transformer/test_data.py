@@ -85,6 +85,8 @@ def test_skipped_training_pairs_are_counted_and_validation_keeps_every_line(mess
     [
         ("EN\tDE\na\tb\n", [("a", "b")]),
         ("de\ten\nb\ta\nd\tc", [("a", "b"), ("c", "d")]),
+        ("German\tEnglish\nb\ta\n", [("a", "b")]),
+        ("de-DE\ten-US\nb\ta\n", [("a", "b")]),
         ("A title\t\nde\ten\nb\ta\n", [("A title", ""), ("a", "b")]),
         ("a\tb\t\n\t\t\n", [("a", "b"), ("", "")]),
         ('"Hi"\t"Hallo"\nhe said "no"\ter\n', [('"Hi"', '"Hallo"'), ('he said "no"', "er")]),

@@ -19,6 +19,7 @@ import numpy as np
 from lightning_models.biggan.images.classes import LABELS_FILE, SHEET, classes_of
 from lightning_models.biggan.images.decoding import IMAGE_SUFFIXES, Square, image_size, lost_share, read_image
 from lightning_models.biggan.images.sets import ImageSet
+from lightning_models.broken import gathering_broken, report_broken
 from lightning_models.errors import InputError
 from lightning_models.reporting import progress_bar
 from lightning_models.storage.cache import cached_folder, digest
@@ -83,10 +84,14 @@ def first_side(path: Path) -> int | None:
 
 
 def _decode(path: Path, square: Square, folder: Path) -> None:
-    lost, texts = list[tuple[str, float]](), dict[str, str]()
+    lost, texts, broken = list[tuple[str, float]](), dict[str, str](), dict[str, str]()
 
-    def decoded(file: tuple[str, bytes]) -> tuple[np.ndarray, float]:
-        return read_image(path / file[0], *square, io.BytesIO(file[1])), lost_share(path / file[0], io.BytesIO(file[1]))
+    def decoded(file: tuple[str, bytes]) -> tuple[np.ndarray, float] | InputError:
+        place, contents = path / file[0], file[1]
+        try:
+            return read_image(place, *square, io.BytesIO(contents)), lost_share(place, io.BytesIO(contents))
+        except InputError as error:
+            return error
 
     def rows() -> Iterator[np.ndarray]:
         files = _files(path)
@@ -94,13 +99,16 @@ def _decode(path: Path, square: Square, folder: Path) -> None:
             while some := list(itertools.islice(files, _AT_ONCE)):
                 texts.update({name: x.decode("latin-1") for name, x in some if name.endswith(LABELS_FILE)})
                 images = [file for file in some if file[0] not in texts]
-                for (name, _), (pixels, share) in zip(images, pool.map(decoded, images), strict=True):
-                    lost.append((name, share))
-                    yield pixels
+                for (name, _), outcome in zip(images, pool.map(decoded, images), strict=True):
+                    if isinstance(outcome, InputError):
+                        broken[name] = str(outcome)
+                    else:
+                        lost.append((name, outcome[1]))
+                        yield outcome[0]
                 bar.update(len(images))
 
     write_rows(folder, rows())
-    (folder / _CONTENTS).write_text(json.dumps({"lost": lost, "texts": texts}))
+    (folder / _CONTENTS).write_text(json.dumps({"lost": lost, "texts": texts, "broken": broken}))
 
 
 def _tops(names: Sequence[str], prefix: str) -> dict[str, int]:
@@ -133,6 +141,9 @@ def read_archive(
         cache / digest(_CONTENTS, stamp(path.parent, [path.name]), *square), partial(_decode, path, square)
     )
     contents = json.loads((entry / _CONTENTS).read_text())
+    with gathering_broken():
+        for name, problem in contents.get("broken", {}).items():
+            report_broken(path / name, problem)
     rows = {name: row for row, (name, _) in enumerate(contents["lost"])}  # Of two of one name, the later counts.
     if known is None:
         rows, folders = {name: row for name, row in rows.items() if posixpath.basename(name) != SHEET}, {"train": ""}

@@ -1,5 +1,6 @@
 """Images in a folder for each class, or in one flat folder."""
 
+import itertools
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -37,6 +38,8 @@ def read_folder(
     for path in subfolders(folder) if used and listing is None and known is not None else ():
         if path.name not in used and path.resolve() not in spared:
             raise InputError(f"The class {path} has no images ({', '.join(IMAGE_SUFFIXES)}). Add some, or remove it.")
-    entries = survey_to_cache(folder, files, lambda path: read_image(path, *square), np.uint8, cache, *square)
-    lost = survey(folder, files, lost_share, np.float32, cache, "lost")
-    return ImageSet(folder, square.side, entries, labels, names, named, lost=lost)
+    entries, is_sound = survey_to_cache(folder, files, lambda path: read_image(path, *square), np.uint8, cache, *square)
+    if not entries:
+        return None
+    lost = survey(folder, list(itertools.compress(files, is_sound)), lost_share, np.float32, cache, "lost")
+    return ImageSet(folder, square.side, entries, labels[is_sound], names, named, lost=lost)

@@ -1,0 +1,53 @@
+"""TensorBoard's writer without its thread, which dies of a full disk with a traceback, and takes the run with it."""
+
+import io
+import os
+import socket
+import time
+from pathlib import Path
+from typing import Any
+
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.summary.writer.record_writer import RecordWriter
+from torch.utils.tensorboard.writer import FileWriter, SummaryWriter
+
+from lightning_models.callbacks.logs import LogFile
+
+
+class _EventFile:
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / f"events.out.tfevents.{int(time.time()):010d}.{socket.gethostname()}.{os.getpid()}.0"
+        self._file = LogFile()
+        self._file.attempt(folder, lambda: folder.mkdir(parents=True, exist_ok=True))
+
+    def get_logdir(self) -> str:
+        return str(self._path.parent)
+
+    def add_event(self, event: Any) -> None:
+        RecordWriter(record := io.BytesIO()).write(event.SerializeToString())
+        self._file.append(self._path, record.getvalue())
+
+    def flush(self) -> None:
+        """Each event was written as it came."""
+
+    close = flush
+
+
+class _DirectFileWriter(FileWriter):
+    def __init__(self, folder: Path) -> None:
+        self.event_writer = _EventFile(folder)
+
+
+class EventWriter(SummaryWriter):
+    file_writer: Any
+    all_writers: Any
+
+    def _get_file_writer(self) -> Any:
+        if self.file_writer is None:
+            self.file_writer = writer = _DirectFileWriter(Path(self.log_dir))
+            self.all_writers = {str(self.log_dir): writer}
+            writer.add_event(Event(file_version="brain.Event:2"))
+            if self.purge_step is not None:  # Readers drop what earlier files hold from this step on.
+                writer.add_event(Event(session_log=SessionLog(status=SessionLog.START)), self.purge_step)
+                self.purge_step = None
+        return self.file_writer
