@@ -14,6 +14,7 @@ from lightning_models.kernels.devices import compute_dtype, is_eager_float32_on_
 
 _ONEDNN_MIN_MULTIPLIES = 1 << 23  # Below this, oneDNN's set-up costs more than it saves.
 _USUAL_ROWS = 256
+_AVX2_MIN_WIDTH = 1024
 
 
 @functools.cache
@@ -25,7 +26,7 @@ def _onednn_min_width() -> float:
     is_amd = torch.cpu.get_capabilities().get("sse4a")  # No other maker has SSE4a.
     if not (is_amd and torch.backends.mkldnn.is_available()):
         return math.inf
-    return 0 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 1024
+    return 0 if torch.backends.cpu.get_cpu_capability() == "AVX512" else _AVX2_MIN_WIDTH
 
 
 def is_mkl_slow() -> bool:
@@ -46,6 +47,19 @@ def _may_use_onednn(rows: Tensor, weight: Tensor) -> bool:
 def _prefers_onednn(rows: Tensor, weight: Tensor) -> bool:
     # It copies transposed rows first, which only twice the speed makes up for.
     return len(weight) >= _onednn_min_width() and (rows.is_contiguous() or is_mkl_slow())
+
+
+def _prefers_weight_first(rows: Tensor) -> bool:
+    """On AMD's AVX2, MKL's threads split the left factor. With few rows there, each would read the whole weight."""
+    is_split = _onednn_min_width() == _AVX2_MIN_WIDTH and torch.get_num_threads() > 1
+    return is_split and is_eager_float32_on_cpu(rows) and rows.numel() <= _USUAL_ROWS * rows.shape[-1]
+
+
+def _weight_first(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`, with the rows' axis innermost in memory."""
+    columns = rows.reshape(-1, rows.shape[-1]).T
+    product = weight @ columns if bias is None else torch.addmm(bias[:, None], weight, columns)
+    return product.T.view(*rows.shape[:-1], len(weight))
 
 
 class _MixedLinear(torch.autograd.Function):
@@ -102,6 +116,8 @@ class Linear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         packed = self.packed
+        if packed is not None and _prefers_weight_first(input):
+            return _weight_first(input, self.weight, self.bias)
         if packed is None or not (_may_use_onednn(input, self.weight) and _prefers_onednn(input, self.weight)):
             return linear(input, self.weight, self.bias)
         if not packed:
@@ -112,7 +128,7 @@ class Linear(nn.Linear):
 
 @contextmanager
 def packing(networks: Iterable[nn.Module]) -> Iterator[None]:
-    """Inference on weights that stand still, so that oneDNN need not lay them out again for every product."""
+    """Inference on weights that stand still, which oneDNN lays out once. Outputs need not be contiguous."""
     layers = [layer for network in networks for layer in network.modules() if isinstance(layer, Linear)]
     try:
         for layer in layers:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightning_models import kernels
 
-_FIRST_STEPS = 64  # Memory that is never written costs nothing.
+_FIRST_STEPS = 32  # Memory that is never written costs nothing.
 
 
 @dataclass
@@ -51,7 +51,8 @@ class ListedCache:
         parts, used, self._used = self._as_heads(projected), self._used, self._used + len(projected)
         if self._used > len(self._past):
             earlier = self._past[:used]
-            self._past = parts.new_empty(max(2 * self._used, _FIRST_STEPS * len(parts)), *earlier.shape[1:])
+            steps = _FIRST_STEPS if used else 1  # Only the second step shows how wide the beam is.
+            self._past = parts.new_empty(max(2 * used + len(parts), steps * len(parts)), *earlier.shape[1:])
             self._past[:used] = earlier
         self._past[used : self._used] = parts[:, parts.shape[1] // 3 :]
         newest = np.arange(used, self._used)[:, None]

@@ -132,7 +132,7 @@ class Decoding:
         """From the hypotheses so far, `</s>` first [rows, step + 1], to [live sentences, hypotheses, ids]."""
         pairs, step = zip(self.networks, self._states, strict=True), tokens.shape[1] - 1
         logits = (network.output(network.decoder(tokens[:, -1:], state)).float() for network, state in pairs)
-        log_probs, *others = each = [values.view(len(self.live), -1, values.shape[2]) for values in logits]
+        log_probs, *others = each = [x.contiguous().view(len(self.live), -1, x.shape[2]) for x in logits]
         self.ceilings, *_ = map(kernels.log_softmax_, each)
         if others:
             log_probs = torch.stack(each).logsumexp(0) - math.log(len(self.networks))

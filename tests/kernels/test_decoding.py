@@ -10,8 +10,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lightning_models import kernels
-from lightning_models.transformer import caches
+from lightning_models import Transformer, kernels
+from lightning_models.kernels import matmul
+from lightning_models.transformer import caches, learn_vocabulary
 from lightning_models.transformer.batch import pad
 from tests.transformer.conftest import tiny_network
 
@@ -81,3 +82,26 @@ def test_the_kernels_need_neither_a_c_compiler_nor_a_sound_cache(tmp_path):
         assert "-4.158" in subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
         (index,) = tmp_path.rglob("*.nbi")
         index.write_bytes(index.read_bytes()[:10])
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("shape", [(1, 24), (5, 1, 24), (3, 7, 24), (300, 1, 24)])
+def test_few_rows_give_the_same_with_the_weight_first(monkeypatch, shape, bias):
+    monkeypatch.setattr(matmul, "_onednn_min_width", lambda: matmul._AVX2_MIN_WIDTH)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    layer, rows = kernels.Linear(24, 40, bias=bias), torch.randn(shape)
+    expected = layer(rows)
+    with kernels.packing([layer]):
+        torch.testing.assert_close(layer(rows), expected)
+
+
+@pytest.mark.parametrize("settings", [{}, {"sampling": True}, {"no_repeat_ngram_size": 2}])
+def test_search_gives_the_same_with_the_weight_first(monkeypatch, settings):
+    torch.manual_seed(0)
+    vocabulary = learn_vocabulary(["A dog runs.", "Ein Hund rennt."], size=40)
+    model = Transformer(vocabulary=vocabulary, dim=32, ffn_dim=48, heads=2, encoder_layers=1, decoder_layers=2)
+    found = []
+    for is_first in (False, True):
+        monkeypatch.setattr(matmul, "_prefers_weight_first", lambda _, choice=is_first: choice)
+        found.append([best.tokens for (best,) in model.generate([[5, 6, 7, 2], [8, 2]], max_len_b=4, **settings)])
+    assert found[0] == found[1]
