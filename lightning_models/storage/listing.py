@@ -3,8 +3,8 @@
 import itertools
 import os
 import unicodedata
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
 from lightning_models.errors import InputError
@@ -65,6 +65,17 @@ def _is_run(has: Callable[[str], bool]) -> bool:
     return (has("samples") or has("predictions")) and has(RUN_MARK)
 
 
+def written_by_runs(names: Iterable[str]) -> tuple[str, ...]:
+    """Among the paths of an archive's files, the folders that runs have written, each with its last slash."""
+    entries = defaultdict[str, set[str]](set)
+    for parts in (name.split("/") for name in names):
+        for depth, part in enumerate(parts):
+            if part in (*_RUN_FILES, *_RUN_FOLDERS):
+                entries["/".join([*parts[:depth], ""])].add(part)
+    runs = (folder for folder, own in entries.items() if _is_run(own.__contains__))
+    return tuple(f"{folder}{name}/" for folder in runs for name in _RUN_FOLDERS)
+
+
 def _holds_runs(folder: str, depth: int = 3) -> bool:
     """Whether it is a run folder, or has some and no other folders."""
     if _is_run(lambda name: os.access(f"{folder}/{name}", os.F_OK)):
@@ -115,7 +126,8 @@ def find_files(
         else:
             others[name[len(without_suffix(name)) :] or "no ending"] += 1
     if others and not is_quiet:
-        say(f"Passing over {others.total():,} files of other kinds in {folder} ({first_few(sorted(others), 5)}).")
+        kinds = "file of another kind" if others.total() == 1 else "files of other kinds"
+        say(f"Passing over {others.total():,} {kinds} in {folder} ({first_few(sorted(others), 5)}).")
     return sorted(names, key=lambda name: (without_suffix(name), name))
 
 

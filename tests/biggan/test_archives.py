@@ -32,6 +32,16 @@ def test_an_archive_gives_what_its_folder_gives(tmp_path, kind, names, is_wrappe
     assert_same(contents(prepared(None, train_path=archive, val_path=archive)), contents(prepared(folder)))
 
 
+@pytest.mark.parametrize("run", ["runs/first", "."])
+def test_a_run_folder_in_an_archive_is_no_data(tmp_path, run):
+    folder = write_folders(tmp_path / "data", "abc")
+    expected, image = contents(prepared(folder)), next(folder.rglob("*.png"))
+    for name in ("config.yaml", "checkpoints/last.ckpt", "samples/val-grid.png"):
+        (folder / run / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(image, folder / run / name)
+    assert_same(contents(prepared(shutil.make_archive("packed", "zip", tmp_path, "data"))), expected)
+
+
 def test_splits_may_be_in_an_archive_or_be_archives(tmp_path):
     for split, names in {"Train": "abc", "valid": "cab"}.items():
         shutil.make_archive(f"each/{split}", "zip", write_folders(tmp_path / "data" / split, names))

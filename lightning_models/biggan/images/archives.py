@@ -23,7 +23,7 @@ from lightning_models.broken import gathering_broken, report_broken
 from lightning_models.errors import InputError
 from lightning_models.reporting import progress_bar
 from lightning_models.storage.cache import cached_folder, digest
-from lightning_models.storage.listing import SPLIT_NAMES, is_visible, without_suffix
+from lightning_models.storage.listing import SPLIT_NAMES, is_visible, without_suffix, written_by_runs
 from lightning_models.survey import stamp, write_rows
 
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
@@ -53,11 +53,13 @@ def _members(path: Path) -> Iterator[tuple[str, Callable[[], IO[bytes] | None]]]
             yield from ((one.name, partial(tar.extractfile, one)) for one in tar if not one.isdir())
 
 
-def _files(path: Path) -> Iterator[tuple[str, bytes]]:
-    """The visible images and label files, in the archive's order."""
+def _files(path: Path, seen: list[str] | None = None) -> Iterator[tuple[str, bytes]]:
+    """The visible images and label files, in the archive's order. `seen` gets the name of every file."""
     try:
         for stored, opened in _members(path):
             name = posixpath.normpath(stored.replace("\\", "/")).lstrip("/")
+            if seen is not None:
+                seen.append(name)
             is_wanted = name.lower().endswith(IMAGE_SUFFIXES) or posixpath.basename(name) == LABELS_FILE
             if is_wanted and all(map(is_visible, name.split("/"))) and (stream := opened()) is not None:
                 with stream:
@@ -85,6 +87,7 @@ def first_side(path: Path) -> int | None:
 
 def _decode(path: Path, square: Square, folder: Path) -> None:
     lost, texts, broken = list[tuple[str, float]](), dict[str, str](), dict[str, str]()
+    names: list[str] = []
 
     def decoded(file: tuple[str, bytes]) -> tuple[np.ndarray, float] | InputError:
         place, contents = path / file[0], file[1]
@@ -94,7 +97,7 @@ def _decode(path: Path, square: Square, folder: Path) -> None:
             return error
 
     def rows() -> Iterator[np.ndarray]:
-        files = _files(path)
+        files = _files(path, names)
         with ThreadPoolExecutor() as pool, progress_bar(f"Reading {path.name}", None, "images") as bar:
             while some := list(itertools.islice(files, _AT_ONCE)):
                 texts.update({name: x.decode("latin-1") for name, x in some if name.endswith(LABELS_FILE)})
@@ -108,7 +111,8 @@ def _decode(path: Path, square: Square, folder: Path) -> None:
                 bar.update(len(images))
 
     write_rows(folder, rows())
-    (folder / _CONTENTS).write_text(json.dumps({"lost": lost, "texts": texts, "broken": broken}))
+    contents = {"lost": lost, "texts": texts, "broken": broken, "of_runs": written_by_runs(names)}
+    (folder / _CONTENTS).write_text(json.dumps(contents))
 
 
 def _tops(names: Sequence[str], prefix: str) -> dict[str, int]:
@@ -141,10 +145,12 @@ def read_archive(
         cache / digest(_CONTENTS, stamp(path.parent, [path.name]), *square), partial(_decode, path, square)
     )
     contents = json.loads((entry / _CONTENTS).read_text())
+    of_runs = tuple(contents.get("of_runs", ()))
     with gathering_broken():
         for name, problem in contents.get("broken", {}).items():
             report_broken(path / name, problem)
     rows = {name: row for row, (name, _) in enumerate(contents["lost"])}  # Of two of one name, the later counts.
+    rows = {name: row for name, row in rows.items() if not name.startswith(of_runs)}
     if known is None:
         rows, folders = {name: row for name, row in rows.items() if posixpath.basename(name) != SHEET}, {"train": ""}
     else:
