@@ -1,4 +1,4 @@
-"""What a release has promised. `format_1/` holds run folders as version 0.1.0 wrote them: never write them again."""
+"""What a release has promised. `format_N/` holds run folders as they were first written: never write them again."""
 
 import csv
 import json
@@ -11,13 +11,18 @@ import torch
 
 from lightning_models import RawNet2, catalog
 from lightning_models.rawnet2 import Enrolments
+from lightning_models.storage.migrations import FORMAT_VERSION
 from tests.commands import load, run
 from tests.frozen.surface import PINNED, surface
 from tests.kits import kit_for
 from tests.kits.sound import hum
 
-FORMAT_1 = Path(__file__).with_name("format_1")
 MODELS = ["transformer", "waveglow", "postnet", "rawnet2", "biggan"]
+
+
+@pytest.fixture(params=range(1, FORMAT_VERSION + 1), ids="format_{}".format)
+def frozen(request):
+    return Path(__file__).with_name(f"format_{request.param}")
 
 
 def test_the_public_surface_is_the_pinned_one():
@@ -39,29 +44,27 @@ def outputs(model):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_checkpoint_of_format_1_gives_its_recorded_outputs(name):
-    expected = json.loads((FORMAT_1 / name / "outputs.json").read_text())
-    for path in [FORMAT_1 / name / "checkpoints" / "last.ckpt", *(FORMAT_1 / name).glob("*model.safetensors")]:
+def test_a_checkpoint_gives_its_recorded_outputs(frozen, name):
+    expected = json.loads((frozen / name / "outputs.json").read_text())
+    for path in [frozen / name / "checkpoints" / "last.ckpt", *(frozen / name).glob("*model.safetensors")]:
         found = outputs(catalog.model_class(name).load_from_checkpoint(path))
         np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4 * np.abs(expected).max())
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_run_folder_of_format_1_goes_on(name, tmp_path):
-    folder = shutil.copytree(FORMAT_1 / name, tmp_path / "run")
+def test_a_run_folder_goes_on(frozen, name, tmp_path):
+    folder = shutil.copytree(frozen / name, tmp_path / "run")
     said = run("fit", "--config", folder / "config.yaml", "--trainer.max_steps", 7).succeeded().err
     assert "Resuming at step 6" in said and "applied: trainer.max_steps: 6 -> 7\n" in said
-    old, new = (
-        list(csv.DictReader((one / "metrics.csv").read_text().splitlines())) for one in (FORMAT_1 / name, folder)
-    )
+    old, new = (list(csv.DictReader((one / "metrics.csv").read_text().splitlines())) for one in (frozen / name, folder))
     assert all(row.items() <= kept.items() for row, kept in zip(old, new[: len(old)], strict=True))
     steps = [state["step"] for state in load(folder)["optimizer_states"][0]["state"].values() if "step" in state]
     assert set(map(int, steps)) == {7}
 
 
-def test_enrolments_of_format_1_open():
-    model = RawNet2.load_from_checkpoint(FORMAT_1 / "rawnet2" / "checkpoints" / "last.ckpt")
-    known = Enrolments.load(FORMAT_1 / "rawnet2" / "enrolments.safetensors", model)
+def test_enrolments_open(frozen):
+    model = RawNet2.load_from_checkpoint(frozen / "rawnet2" / "checkpoints" / "last.ckpt")
+    known = Enrolments.load(frozen / "rawnet2" / "enrolments.safetensors", model)
     assert known.identify(hum(2, 3000)).name == "second"
 
 
