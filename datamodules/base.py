@@ -17,10 +17,9 @@ from lightning_models.kernels import can_pin_memory
 from lightning_models.reporting import warn, warn_if_mixed
 from lightning_models.settings import check_range, plain
 from lightning_models.storage.cache import default_cache_dir
-from lightning_models.storage.remote import require_local
+from lightning_models.storage.remote import AnyPath, require_local
 
 _Batch = TypeVar("_Batch")
-AnyPath = str | os.PathLike[str]
 
 
 def absolute(path: AnyPath) -> Path:
@@ -93,6 +92,10 @@ class BaseDataModule(LightningDataModule):
 
     def prepare(self, stage: str) -> None:
         """Find and check what `stage` needs, so that bad input fails before any work is done. This may take long."""
+
+    def _check_data_dir(self) -> None:
+        if self.data_dir is not None and not self.data_dir.exists():
+            raise InputError(f"The data folder {self.data_dir} does not exist. Check --data.data_dir.")
 
     def training_batches(self) -> Batches[Any]:
         """Called once the model has its assets, so it may encode the data with them. This may take long."""

@@ -31,6 +31,16 @@ class Batches(Protocol[_Batch]):
         """Make the batch for an entry of the plan. This may run in a worker process."""
 
 
+class NumberedBatches:
+    """A base for `Batches` that come in order, and are known by their numbers."""
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def plan(self, random: np.random.Generator) -> range:
+        return range(len(self))
+
+
 @runtime_checkable
 class FinishedOnDevice(Protocol):
     """Batches whose heavy arithmetic a device can do. `load` gives the same as `finish` does of `load_raw`."""

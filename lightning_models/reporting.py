@@ -3,8 +3,8 @@
 import logging
 import sys
 import warnings
-from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 from tqdm import auto, tqdm
@@ -36,6 +36,19 @@ def warn_on_this_rank(message: str) -> None:
 
 
 warn = rank_zero_only(warn_on_this_rank)
+
+
+@contextmanager
+def logging_at(levels: Mapping[str, int]) -> Iterator[None]:
+    """A block in which the loggers of these names have other levels."""
+    before = {name: logging.getLogger(name).level for name in levels}
+    try:
+        for name, level in levels.items():
+            logging.getLogger(name).setLevel(level)
+        yield
+    finally:
+        for name, level in before.items():
+            logging.getLogger(name).setLevel(level)
 
 
 def warn_if_mixed() -> None:

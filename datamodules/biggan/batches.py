@@ -8,6 +8,7 @@ import torch
 from lightning_models.biggan.batch import Draws, Images
 from lightning_models.biggan.images.sets import ImageSet
 from lightning_models.biggan.sampling import count_variants
+from lightning_models.datamodules.loader import NumberedBatches
 from lightning_models.datamodules.shuffled import ShuffledBatches
 
 _DRAWS = 50
@@ -34,7 +35,7 @@ class TrainingBatches(ShuffledBatches):
         return Images(torch.from_numpy(planes), torch.from_numpy(self.labels[entry]).long())
 
 
-class DrawBatches:
+class DrawBatches(NumberedBatches):
     """An image for each of `labels`, in order."""
 
     def __init__(self, labels: np.ndarray) -> None:
@@ -42,9 +43,6 @@ class DrawBatches:
 
     def __len__(self) -> int:
         return math.ceil(len(self.labels) / _DRAWS)
-
-    def plan(self, random: np.random.Generator) -> range:
-        return range(len(self))
 
     def load(self, entry: int, random: object = None) -> Draws:
         part = slice(entry * _DRAWS, (entry + 1) * _DRAWS)

@@ -14,7 +14,7 @@ from lightning_models.biggan.images import archives, folders, packed
 from lightning_models.biggan.images.decoding import Resize, Square
 from lightning_models.biggan.images.reading import FORMS, read_images
 from lightning_models.biggan.images.sets import ImageSet
-from lightning_models.datamodules.base import AnyPath, BaseDataModule, absolute
+from lightning_models.datamodules.base import BaseDataModule, absolute
 from lightning_models.datamodules.biggan import digits, prediction
 from lightning_models.datamodules.biggan.batches import DrawBatches, TrainingBatches, labels_like
 from lightning_models.datamodules.biggan.targets import TargetBatches
@@ -24,6 +24,7 @@ from lightning_models.reporting import say
 from lightning_models.settings import check_range, suggest
 from lightning_models.storage.download import download_and_unpack
 from lightning_models.storage.listing import SPLIT_KINDS
+from lightning_models.storage.remote import AnyPath
 
 _SIDE_WITHOUT_MODEL = 32
 _NOTABLE_LOSS = 0.02
@@ -142,8 +143,7 @@ class BigGANDataModule(BaseDataModule):
             download_and_unpack(self.download_url, packed.CIFAR_MD5, parent / packed.CIFAR_FOLDER, "md5")
         if self.download and self.data_dir is None:
             self.data_dir = self.cache_dir / packed.CIFAR_FOLDER
-        if self.data_dir is not None and not self.data_dir.exists():
-            raise InputError(f"The data folder {self.data_dir} does not exist. Check --data.data_dir.")
+        self._check_data_dir()
         if stage == "fit":
             self._prepare_training()
         split = "test" if stage == "test" else "val"
@@ -270,7 +270,8 @@ class BigGANDataModule(BaseDataModule):
         if self.task == "project" and self._targets is not None:
             with self._targets.writer(absolute(output)) as write_latents:
                 yield write_latents
-            say(f"Wrote the latents and reconstructions of {len(self._targets.files):,} images to {output}.")
+            count = len(self._targets.files)
+            say(f"Wrote the latents and reconstructions of {count:,} image{'s' * (count > 1)} to {output}.")
             return
         assert self._model is not None and self._requested is not None
         with prediction.image_writer(absolute(output), self._requested, self._model.class_names, self._side) as write:

@@ -15,13 +15,13 @@ from lightning_models.biggan.images import archives
 from lightning_models.biggan.images.classes import SHEET
 from lightning_models.biggan.images.decoding import IMAGE_SUFFIXES, Square, read_image
 from lightning_models.biggan.projection import UNKNOWN
-from lightning_models.biggan.sampling import clean_name
 from lightning_models.biggan.sheets import MAX_ROWS, sheet
 from lightning_models.broken import report_broken
 from lightning_models.datamodules.biggan import prediction
+from lightning_models.datamodules.loader import NumberedBatches
 from lightning_models.errors import InputError
 from lightning_models.storage.atomic import atomic_write
-from lightning_models.storage.listing import find_files, without_suffix
+from lightning_models.storage.listing import composed, find_files, without_suffix
 from lightning_models.storage.pictures import save_png
 from lightning_models.survey import attempt
 
@@ -49,7 +49,7 @@ def _read(path: Path, square: Square, output: Path | None) -> dict[str, np.ndarr
     return images
 
 
-class TargetBatches:
+class TargetBatches(NumberedBatches):
     """An image, or all in a folder or an archive. One under a folder that is named for a class has that class."""
 
     def __init__(self, path: Path, square: Square, names: Sequence[str], output: Path | None) -> None:
@@ -63,14 +63,11 @@ class TargetBatches:
         self.files = sorted(images, key=lambda name: (without_suffix(name), name))
         self.pixels = np.stack([images[name].transpose(2, 0, 1) for name in self.files])
         self.names, numbers = names, {name: number for number, name in enumerate(names)}
-        folders = ([clean_name(folder) for folder in name.split("/")[:-1]] for name in self.files)
+        folders = ([composed(folder) for folder in name.split("/")[:-1]] for name in self.files)
         self.labels = np.array([next((numbers[x] for x in above if x in numbers), UNKNOWN) for above in folders])
 
     def __len__(self) -> int:
         return math.ceil(len(self.files) / _BATCH)
-
-    def plan(self, random: np.random.Generator) -> range:
-        return range(len(self))
 
     def load(self, entry: int, random: object = None) -> Targets:
         part = slice(entry * _BATCH, (entry + 1) * _BATCH)

@@ -85,9 +85,6 @@ class Augmenter:
         self.settings = settings
         self.noises, self.responses = _open(settings.noise_dir, cache_dir), _open(settings.reverb_dir, cache_dir)
 
-    def __call__(self, crop: np.ndarray, rate: int, random: np.random.Generator) -> np.ndarray:
-        return self.draw(crop, rate, random).applied(rate)
-
     def draw(self, crop: np.ndarray, rate: int, random: np.random.Generator) -> Pending:
         """Make every draw for a crop. A room and noise are left for later, unless a transmission must follow them."""
         settings = self.settings

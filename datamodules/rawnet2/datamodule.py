@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from lightning_models.audio.excerpts import excerpt
-from lightning_models.datamodules.base import AnyPath, BaseDataModule, absolute
+from lightning_models.datamodules.base import BaseDataModule, absolute
 from lightning_models.datamodules.holdout import held_out
 from lightning_models.datamodules.loader import ResumableLoader
 from lightning_models.datamodules.rawnet2.augmentation import AugmentationSettings, Augmenter
@@ -30,6 +30,7 @@ from lightning_models.reporting import first_few, say, warn
 from lightning_models.settings import check_range, plain, with_changes
 from lightning_models.storage.cache import cached_folder
 from lightning_models.storage.listing import SPLIT_KINDS
+from lightning_models.storage.remote import AnyPath
 from lightning_models.training.checks import FINE_TUNE_HINT
 
 _AUGMENT = AugmentationSettings()
@@ -142,11 +143,10 @@ class RawNet2DataModule(BaseDataModule):
             return model if isinstance(model, RawNet2) else RawNet2()
 
     def _places(self) -> dict[str, Place]:
+        self._check_data_dir()
         folder = self.data_dir
         if folder is None and self.dataset == "voices" and self._given["train"].recordings is None:
             folder = cached_folder(self.cache_dir / "synthetic-voices", write_voices)
-        if folder is not None and not folder.exists():
-            raise InputError(f"The data folder {folder} does not exist. Check --data.data_dir.")
         places = dict(self._given)
         for split, found in ({} if folder is None else find_places(folder)).items():
             if places[split].recordings is None:

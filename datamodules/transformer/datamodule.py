@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Literal
 
-from lightning_models.datamodules.base import AnyPath, BaseDataModule, absolute
+from lightning_models.datamodules.base import BaseDataModule, absolute
 from lightning_models.datamodules.loader import ResumableLoader
 from lightning_models.datamodules.transformer import builtin, layout, mixing
 from lightning_models.datamodules.transformer.batching import TokenBatches
@@ -37,6 +37,7 @@ from lightning_models.reporting import say
 from lightning_models.settings import check_range, plain
 from lightning_models.storage.cache import digest
 from lightning_models.storage.listing import SPLIT_KINDS
+from lightning_models.storage.remote import AnyPath
 from lightning_models.storage.text import read_lines
 from lightning_models.transformer import Transformer, Vocabulary
 from lightning_models.transformer.batch import Lines, Pairs

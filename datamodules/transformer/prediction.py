@@ -15,11 +15,12 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from lightning_models.broken import BrokenItems
-from lightning_models.datamodules.base import AnyPath
+from lightning_models.datamodules.loader import NumberedBatches
 from lightning_models.datamodules.transformer.corpora import looks_split
 from lightning_models.errors import InputError
 from lightning_models.reporting import warn
 from lightning_models.storage.atomic import atomic_write
+from lightning_models.storage.remote import AnyPath
 from lightning_models.storage.text import decode_lines
 from lightning_models.transformer.batch import Lines
 
@@ -37,7 +38,7 @@ def _as_lines(items: list[Any], first: int, like: Lines) -> Lines:
     return replace(lines, sources=items) if isinstance(items[0], str) else replace(lines, source_ids=items)
 
 
-class PredictionBatches:
+class PredictionBatches(NumberedBatches):
     """Runs of a file's lines. They are spooled to disk, so that all are checked first and memory stays flat."""
 
     def __init__(self, items: Iterable[Item], like: Lines = _NO_LINES) -> None:
@@ -51,9 +52,6 @@ class PredictionBatches:
 
     def __len__(self) -> int:
         return len(self._offsets)
-
-    def plan(self, random: np.random.Generator) -> range:
-        return range(len(self))
 
     def load(self, entry: int, random: np.random.Generator) -> Lines:
         self._spool.seek(self._offsets[entry])

@@ -14,6 +14,7 @@ from torch import Tensor
 from lightning_models.audio.arrays import MEL_SUFFIXES
 from lightning_models.audio.files import AUDIO_SUFFIXES
 from lightning_models.broken import gathering_broken, report_broken
+from lightning_models.datamodules.loader import NumberedBatches
 from lightning_models.datamodules.recordings.index import Recordings
 from lightning_models.errors import InputError
 from lightning_models.reporting import warn
@@ -160,7 +161,7 @@ class Clips:
         return torch.cat(given, dim=1), torch.cat(computed, dim=1)
 
 
-class WholeClips:
+class WholeClips(NumberedBatches):
     """Clips to score, one to a batch. Each is cut to a multiple of `multiple` samples."""
 
     def __init__(self, clips: Clips, multiple: int) -> None:
@@ -168,9 +169,6 @@ class WholeClips:
 
     def __len__(self) -> int:
         return len(self.clips)
-
-    def plan(self, random: np.random.Generator) -> range:
-        return range(len(self))
 
     def load(self, entry: int, random: np.random.Generator) -> Clip:
         clips, features = self.clips, self.clips.features

@@ -12,7 +12,7 @@ from torch import Tensor
 from lightning_models.audio.arrays import MEL_SUFFIXES
 from lightning_models.audio.files import AUDIO_SUFFIXES
 from lightning_models.audio.spectra import Features
-from lightning_models.datamodules.base import AnyPath, BaseDataModule, absolute
+from lightning_models.datamodules.base import BaseDataModule, absolute
 from lightning_models.datamodules.holdout import held_out
 from lightning_models.datamodules.loader import ResumableLoader
 from lightning_models.datamodules.recordings.index import Recordings
@@ -23,6 +23,7 @@ from lightning_models.errors import InputError
 from lightning_models.reporting import say
 from lightning_models.settings import check_range
 from lightning_models.storage.listing import SPLIT_KINDS, without_suffix
+from lightning_models.storage.remote import AnyPath
 from lightning_models.vocoding.batch import Clip, Vocoded
 from lightning_models.vocoding.inputs import MelInput
 from lightning_models.vocoding.module import Vocoder
@@ -119,8 +120,7 @@ class VocoderDataModule(BaseDataModule):
             self.data_dir = builtin.download_ljspeech(self.data_dir or self.cache_dir)
         elif self.data_dir is None and self.dataset == "librivox" and "train" not in self._paths:
             self.data_dir = builtin.LIBRIVOX
-        if self.data_dir is not None and not self.data_dir.exists():
-            raise InputError(f"The data folder {self.data_dir} does not exist. Check --data.data_dir.")
+        self._check_data_dir()
         wanted = {"fit": ["train", "val"], "validate": ["val"], "test": ["test"]}[stage]
         sets, mels = self._splits(wanted), None if self.mel_dir is None else MelFolder(self.mel_dir, stage == "fit")
         self._clips |= {split: Clips(sets[split], self.mel_input, mels, self.cache_dir) for split in wanted}

@@ -7,6 +7,7 @@ import torch
 
 from lightning_models.audio.arrays import MEL_SUFFIXES, write_mel
 from lightning_models.audio.files import AUDIO_SUFFIXES, is_our_wav, read_audio, read_blocks, write_wav
+from lightning_models.datamodules.loader import NumberedBatches
 from lightning_models.datamodules.recordings.index import Recordings
 from lightning_models.datamodules.recordings.lists import read_list
 from lightning_models.datamodules.vocoding.clips import bare_name, check_mels
@@ -20,7 +21,7 @@ from lightning_models.vocoding.inputs import MelInput
 _AUDIBLE_CLIPPING = 1e-3
 
 
-class Inputs:
+class Inputs(NumberedBatches):
     """A file, a list of files, or all under a folder, each checked. They are served one to a batch."""
 
     def __init__(
@@ -47,9 +48,6 @@ class Inputs:
 
     def __len__(self) -> int:
         return len(self.names)
-
-    def plan(self, random: np.random.Generator) -> range:
-        return range(len(self))
 
     def load(self, entry: int, random: object = None) -> Clip:
         path, features = self.root / self.names[entry], self.mel_input.features

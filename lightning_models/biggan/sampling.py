@@ -4,7 +4,6 @@ import math
 import numbers
 import os
 import secrets
-import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -20,19 +19,15 @@ from lightning_models.errors import InputError
 from lightning_models.randomness import derive_seed
 from lightning_models.reporting import first_few, progress_bar
 from lightning_models.settings import suggest
+from lightning_models.storage.listing import composed
 from lightning_models.storage.text import read_lines
 
 Label = str | int
 Labels = Label | Sequence[Label] | np.ndarray | Tensor
 
 
-def clean_name(name: str) -> str:
-    """macOS stores accents apart from their letters."""
-    return unicodedata.normalize("NFC", name)
-
-
 def read_class_names(path: Path) -> list[str]:
-    return [clean_name(line.strip()) for line in read_lines(path) if line.strip()]
+    return [composed(line.strip()) for line in read_lines(path) if line.strip()]
 
 
 def class_assets(classes: int | Sequence[str] | os.PathLike[str]) -> dict[str, Any]:
@@ -42,7 +37,7 @@ def class_assets(classes: int | Sequence[str] | os.PathLike[str]) -> dict[str, A
     elif isinstance(classes, str | os.PathLike):
         names = read_class_names(Path(classes))
     else:
-        names = [clean_name(str(name)) for name in classes]
+        names = [composed(str(name)) for name in classes]
     if not names or len(set(names)) < len(names):
         problem = f"{Counter(names).most_common(1)[0][0]!r} is there twice" if names else "there are none"
         raise InputError(f"classes must be one or more different names, but {problem}.")
@@ -60,7 +55,7 @@ class Classes:
 
     def number(self, label: Any) -> int:
         if isinstance(label, str):
-            if (name := clean_name(label)) in self._numbers:
+            if (name := composed(label)) in self._numbers:
                 return self._numbers[name]
             if not (name.isascii() and name.isdecimal() and len(name) < 10):
                 advice = suggest(name, self.names)

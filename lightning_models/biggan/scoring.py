@@ -20,8 +20,8 @@ from lightning_models.metrics import FrechetDistance, InceptionScore, KernelDist
 from lightning_models.reporting import progress_bar
 from lightning_models.storage.cache import default_cache_dir
 from lightning_models.storage.pictures import save_png
+from lightning_models.storage.remote import AnyPath
 
-_AnyPath = str | os.PathLike[str]
 _BATCH, _FEWEST_IMAGES = 50, 4
 _COMPARISONS: dict[str, Any] = {"fid": FrechetDistance, "kid": KernelDistance, "precision": Precision, "recall": Recall}
 _SIDES = range(8, 1025)
@@ -39,7 +39,7 @@ def _image_set(images: Any, square: Square, cache: Path, role: str) -> ImageSet:
     return found
 
 
-def _features(extractor: str | Extractor | Features, weights: _AnyPath | None, cache: Path) -> Features:
+def _features(extractor: str | Extractor | Features, weights: AnyPath | None, cache: Path) -> Features:
     if isinstance(extractor, str):
         return Features(extractor, shipped_extractor(extractor, None if weights is None else Path(weights), cache))
     if weights is not None:
@@ -63,12 +63,12 @@ def score_images(
     real: Any,
     *,
     extractor: str | Extractor | Features = "inception",
-    extractor_weights: _AnyPath | None = None,
+    extractor_weights: AnyPath | None = None,
     resolution: int | None = None,
     resize: Resize = "crop",
-    nearest: _AnyPath | None = None,
+    nearest: AnyPath | None = None,
     device: str | torch.device = "cpu",
-    cache_dir: _AnyPath | None = None,
+    cache_dir: AnyPath | None = None,
 ) -> dict[str, float]:
     """The Fréchet and kernel distances, precision and recall, and the Inception score if the extractor has classes.
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_models.biggan.batch import Reference
 from lightning_models.biggan.sampling import as_bytes, between, count_variants, noise
+from lightning_models.text import encodable
 
 COLUMNS = 10
 MAX_ROWS = 50
@@ -22,7 +23,7 @@ _GAP, _FONT_SIZE, _MAX_CAPTION = 2, 11, 24
 def sheet(rows: Sequence[Sequence[np.ndarray] | np.ndarray], captions: Sequence[str] = ()) -> np.ndarray:
     """Rows of [3, side, side] bytes as one [height, width, 3] image, each row after its caption."""
     font, captions = ImageFont.load_default(_FONT_SIZE), [" ".join(text.split())[:_MAX_CAPTION] for text in captions]
-    captions = [text.encode(errors="replace").decode() for text in captions]
+    captions = [*map(encodable, captions)]
     margin = max((int(font.getlength(text)) + 3 * _GAP for text in captions), default=_GAP)
     pitch = rows[0][0].shape[1] + _GAP
     canvas = Image.new("RGB", (margin + pitch * max(map(len, rows)), _GAP + pitch * len(rows)), "white")

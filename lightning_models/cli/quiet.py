@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from lightning_models.framework import ROOTS, PossibleUserWarning
-from lightning_models.reporting import LOGGER
+from lightning_models.reporting import LOGGER, logging_at
 
 _HARMLESS = (
     ".*LeafSpec",
@@ -19,17 +19,9 @@ _HARMLESS = (
 
 @contextmanager
 def without_chatter() -> Iterator[None]:
-    names = (*ROOTS, "lightning_utilities")
-    levels = {LOGGER: logging.INFO} | {logging.getLogger(name): logging.WARNING for name in names}
-    before = {logger: logger.level for logger in levels}
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", PossibleUserWarning)
-            for message in _HARMLESS:
-                warnings.filterwarnings("ignore", message)
-            for logger, level in levels.items():
-                logger.setLevel(level)
-            yield
-    finally:
-        for logger, level in before.items():
-            logger.setLevel(level)
+    levels = {LOGGER.name: logging.INFO} | dict.fromkeys((*ROOTS, "lightning_utilities"), logging.WARNING)
+    with warnings.catch_warnings(), logging_at(levels):
+        warnings.simplefilter("ignore", PossibleUserWarning)
+        for message in _HARMLESS:
+            warnings.filterwarnings("ignore", message)
+        yield

@@ -30,11 +30,11 @@ from lightning_models.rawnet2.windows import cut_windows
 from lightning_models.reporting import first_few, progress_bar, say, warn
 from lightning_models.settings import plain
 from lightning_models.storage.listing import find_files
+from lightning_models.storage.remote import AnyPath
 from lightning_models.training.persistent import PersistentModule
 
 _WINDOWS_AT_ONCE = 32
 _OF_TRIALS = ("threshold", "logistic", "scoring")
-AnyPath = str | os.PathLike[str]
 
 
 class NoSpeechError(InputError):

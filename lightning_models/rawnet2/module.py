@@ -19,7 +19,7 @@ from lightning_models.rawnet2 import checkpoint_import
 from lightning_models.rawnet2.architecture import Architecture, Loss, Pooling
 from lightning_models.rawnet2.batch import Crops, SpeakerData, Utterances, collate
 from lightning_models.rawnet2.evaluation import draw_trials, trial_metrics
-from lightning_models.rawnet2.inference import AnyPath, VerifyingModule, check_rate
+from lightning_models.rawnet2.inference import VerifyingModule, check_rate
 from lightning_models.rawnet2.network import RawNet2Network
 from lightning_models.rawnet2.recording import Recording
 from lightning_models.rawnet2.scoring import Calibration, Scoring, describe_speakers
@@ -28,7 +28,7 @@ from lightning_models.reporting import first_few, say
 from lightning_models.settings import check_range, fields_among, plain, with_changes
 from lightning_models.storage.checkpoint import RECORD
 from lightning_models.storage.onnx_graphs import Graph, write_onnx
-from lightning_models.storage.remote import Location
+from lightning_models.storage.remote import AnyPath, Location
 from lightning_models.training.checks import check_batch
 from lightning_models.training.fine_tuning import RowNames
 from lightning_models.training.importing import continuation

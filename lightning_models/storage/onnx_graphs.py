@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_models.extras import require
+from lightning_models.reporting import logging_at
 from lightning_models.storage.atomic import atomic_write
 from lightning_models.storage.remote import Location
 
@@ -43,23 +44,17 @@ def write_onnx(graph: Graph, owner: nn.Module, path: Location) -> None:
     require("onnxscript", "onnx")
     examples, axes = zip(*graph.inputs.values(), strict=True)
     # They list each operator of torchvision that is missing, and each constant that is not folded.
-    levels = {logger: logger.level for logger in map(logging.getLogger, ("torch.onnx", "onnxscript", "onnx_ir"))}
-    try:
-        for logger in levels:
-            logger.setLevel(logging.ERROR)
-        with warnings.catch_warnings(action="ignore"):
-            program: Any = torch.onnx.export(
-                _Holder(owner, graph.function).eval(),
-                examples,
-                input_names=list(graph.inputs),
-                output_names=[graph.output],
-                dynamic_shapes=(tuple(map(dict, axes)),),
-                opset_version=_OPSET,
-                verbose=False,
-            )
-    finally:
-        for logger, level in levels.items():
-            logger.setLevel(level)
+    levels = dict.fromkeys(("torch.onnx", "onnxscript", "onnx_ir"), logging.ERROR)
+    with logging_at(levels), warnings.catch_warnings(action="ignore"):
+        program: Any = torch.onnx.export(
+            _Holder(owner, graph.function).eval(),
+            examples,
+            input_names=list(graph.inputs),
+            output_names=[graph.output],
+            dynamic_shapes=(tuple(map(dict, axes)),),
+            opset_version=_OPSET,
+            verbose=False,
+        )
     for node in program.model.graph.all_nodes():  # They hold stack traces, with this machine's paths.
         node.metadata_props.clear()
     program.model.metadata_props.update({name: json.dumps(value) for name, value in graph.metadata.items()})

@@ -18,7 +18,8 @@ from lightning_models.errors import InputError
 from lightning_models.reporting import warn_on_this_rank
 
 Location = Path | UPath
-AnyLocation = str | os.PathLike[str] | UPath
+AnyPath = str | os.PathLike[str]
+AnyLocation = AnyPath | UPath
 RETRY_SECONDS = (0.5, 1, 2, 4, 8, 16, 32)
 
 

@@ -147,7 +147,7 @@ def test_noise_has_its_level_and_an_echo_keeps_the_timing(tmp_path, is_recorded)
 
     def augmented(**settings):
         augment = Augmenter(AugmentationSettings(**settings), tmp_path / "cache")
-        first, second = (augment(crop, 16_000, np.random.default_rng(0)) for _ in range(2))
+        first, second = (augment.draw(crop, 16_000, np.random.default_rng(0)).applied(16_000) for _ in range(2))
         assert np.array_equal(first, second) and first.dtype == np.float32
         return first
 

@@ -110,7 +110,7 @@ def test_channels_in_opposite_phase_do_not_cancel():
 def test_each_augmentation_changes_crops_by_its_generator_alone(kind, tmp_path):
     augmenter, crop = Augmenter(AugmentationSettings(**{kind: 1.0}), tmp_path), SPEECH[RATE : 2 * RATE]
     for seed in range(8):
-        one, again = (augmenter(crop, RATE, np.random.default_rng(seed)) for _ in range(2))
+        one, again = (augmenter.draw(crop, RATE, np.random.default_rng(seed)).applied(RATE) for _ in range(2))
         assert np.array_equal(one, again) and not np.array_equal(one, crop)
         assert one.shape == crop.shape and 0.3 < degradations.rms(one) / degradations.rms(crop) < 1.5
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from lightning_models.biggan.sampling import clean_name
 from lightning_models.errors import InputError
+from lightning_models.storage.listing import composed
 
 LABELS_FILE = "dataset.json"
 MAX_CLASSES = 100_000
@@ -27,7 +27,7 @@ def classes_of(folder: Path, files: Sequence[str], listing: bytes | None, known:
     """`listing` is the labels' file, if any. A model that has the folders as its `known` classes keeps them."""
     if known is None:
         return one_class(len(files))
-    owners = [clean_name(name.partition("/")[0]) if "/" in name else "" for name in files]
+    owners = [composed(name.partition("/")[0]) if "/" in name else "" for name in files]
     names = sorted({owner or _FLAT_CLASS for owner in owners})
     if listing is not None and names != list(known) and (listed := _listed(folder / LABELS_FILE, listing, files)):
         return listed
@@ -47,10 +47,10 @@ def _listed(path: Path, listing: bytes, files: Sequence[str]) -> Classes | None:
             return None
         if contents["labels"] is None:
             return one_class(len(files))
-        labels = {clean_name(name.replace("\\", "/")): label for name, label in dict(contents["labels"]).items()}
+        labels = {composed(name.replace("\\", "/")): label for name, label in dict(contents["labels"]).items()}
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(f"{path} is not JSON whose labels are [file, number] pairs ({error}). Correct it.") from None
-    found = [labels.get(clean_name(name)) for name in files]
+    found = [labels.get(composed(name)) for name in files]
     for name, label in zip(files, found, strict=True):
         if type(label) is not int or not 0 <= label < MAX_CLASSES:
             given = "no label" if label is None else f"the label {label!r:.40}"
