@@ -59,7 +59,12 @@ class ExactResume(Seeding):
     def repay_validation(self, trainer: Trainer) -> None:
         if self._owes_validation:
             self._owes_validation = False
+            self._seed_what_follows(trainer, trainer.lightning_module, "update")
             loops.validate_after_update(trainer, self._updates)
+
+    def _seed_what_follows(self, trainer: Trainer, module: LightningModule, event: str) -> None:
+        """A validation that is made up for has no batch before it, and must draw the same numbers all the same."""
+        self.reseed(module, event, trainer.global_rank, loops.processed_batches(trainer))
 
     def _loop_position(self) -> Position:
         """If a validation is owed, so is the end of its epoch."""
@@ -143,12 +148,17 @@ class ExactResume(Seeding):
         if loops.ends_update(trainer, batch_idx):
             self._next = Position.after_batch(trainer, batch_idx)
 
-    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         self.position(trainer)
+        self._seed_what_follows(trainer, pl_module, "update")  # Validation's workers start before any hook of its.
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._is_resuming:  # The epoch had no batch left.
             loops.end_empty_epoch(trainer, self._updates)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == "fit":
+            self._seed_what_follows(trainer, pl_module, "validation")
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Each rank has batch norm statistics of its own, and the checkpoint will hold the first rank's.

@@ -9,10 +9,11 @@ import pytest
 import torch
 from pytorch_lightning import Callback, Trainer, seed_everything
 from pytorch_lightning.callbacks import EMAWeightAveraging
+from torch.utils.data import DataLoader
 
 from lightning_models.callbacks import trainer_arguments
 from lightning_models.errors import RunInterrupted
-from tests.callbacks.plain import Points, Regression
+from tests.callbacks.plain import Noisy, Points, Regression
 from tests.commands import assert_same_weights, load
 
 
@@ -22,8 +23,12 @@ class _Counting(Regression):
     def on_train_epoch_end(self):
         self.epochs_begun += 100
 
+    def on_train_batch_end(self, *_):
+        if not self.trainer.datamodule.num_workers:  # Workers would take their seeds after this.
+            torch.rand(1)  # As a hook that draws samples does.
+
     def validation_step(self, batch, batch_idx):
-        self.log("error", (self.layers(batch[0].new_ones(4, 3) * batch_idx)[:, 0] - batch[1]).square().mean())
+        self.log("error", (self.layers(batch[0] + 0.1 * torch.randn(3))[:, 0] - batch[1]).square().mean())
         self.log("worsening", float(self.current_epoch))
 
 
@@ -47,12 +52,17 @@ class _Negating(Callback):
     on_validation_end = on_validation_start
 
 
-def _fit(folder, schedule, *callbacks, **options):
+class _Points(Points):
+    def val_dataloader(self):
+        return DataLoader(Noisy(8), batch_size=4, num_workers=self.num_workers)
+
+
+def _fit(folder, schedule, *callbacks, workers=0, **options):
     seed_everything(0, verbose=False)
     model = _Counting(4, schedule=schedule)
     quiet = {"accelerator": "cpu", "enable_progress_bar": False, "log_every_n_steps": 1}
     Trainer(**trainer_arguments(model, folder, callbacks=list(callbacks), **quiet, **options)).fit(
-        model, Points(), ckpt_path="last"
+        model, _Points(num_workers=workers), ckpt_path="last"
     )
 
 
@@ -69,6 +79,7 @@ def _scores(folder):
         (7, "cycle", {"max_steps": 12, "val_check_interval": 2}),
         (6, "plateau", {"max_epochs": 4, "accumulate_grad_batches": 2}),
         (10, "step", {"max_epochs": 2}),
+        (5, "step", {"max_epochs": 2, "workers": 1}),
         (8, "step", {"max_steps": 8}),
         (5, "stock average", {"max_epochs": 2}),
     ],
