@@ -105,3 +105,13 @@ def test_any_damage_gives_images_or_our_error(tmp_path, kind):
         except InputError:
             refused += 1
     assert refused
+
+
+def test_npz_files_are_splits_where_one_is_for_training(tmp_path):
+    folder = write_folders(tmp_path / "data", "abc")
+    np.savez(folder / "val.npz", x=PLANES[:2], y=LABELS[:2], classes=list("abc"))
+    assert prepared(folder).reference("val").kind == "training"
+    (arrays := Path("arrays")).mkdir()
+    shutil.move(folder / "val.npz", arrays)
+    np.savez(arrays / "train.npz", x=PLANES, y=LABELS, classes=list("abc"))
+    assert [len(prepared(arrays).reference(split)) for split in ("train", "val")] == [len(PLANES), 2]

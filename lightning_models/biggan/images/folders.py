@@ -19,7 +19,9 @@ def find_split(data_dir: Path, split: str) -> Path | None:
     """The folder or archive that is named for `split`. A folder of images beside `car` and `ship` is a class."""
     found, of_splits = find_named(data_dir, SPLIT_NAMES[split]), {x for names in SPLIT_NAMES.values() for x in names}
     if found is None or not found.is_dir():
-        return find_named(data_dir, [name + suffix for name in SPLIT_NAMES[split] for suffix in ARCHIVE_SUFFIXES])
+        # Beside images, a `test.npz` is more likely a prediction.
+        suffixes = (*ARCHIVE_SUFFIXES, ".npz") if find_named(data_dir, ["train.npz"]) else ARCHIVE_SUFFIXES
+        return find_named(data_dir, [name + suffix for name in SPLIT_NAMES[split] for suffix in suffixes])
     is_among_classes = any(path.name.lower() not in of_splits for path in subfolders(data_dir))
     return None if is_among_classes and not subfolders(found) else found
 
