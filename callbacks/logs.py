@@ -49,7 +49,8 @@ class LogFile:
 def _cells(line: str) -> list[str]:
     """A spreadsheet may have saved the file with semicolons or tabs, and then with decimal commas."""
     separator = next((one for one in ";\t" if one in line), ",")
-    return [cell.strip('" ').replace(",", ".") for cell in line.split(separator)]
+    cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True))
+    return [cell.strip() if separator == "," else cell.strip().replace(",", ".") for cell in cells]
 
 
 def _read_table(contents: bytes) -> tuple[list[str], list[_Row], bool]:
@@ -60,16 +61,16 @@ def _read_table(contents: bytes) -> tuple[list[str], list[_Row], bool]:
     if start is None:
         return [], [], not lines
     is_ours = not re.search("[;\t]", lines[start])
-    columns = next(csv.reader([lines[start][: csv.field_size_limit()]])) if is_ours else _cells(lines[start])
-    table = [_cells(line) for line in lines[start + 1 :]]
+    columns, *table = map(_cells, lines[start:])
     if table and len(table[-1]) < len(columns) and not text.endswith("\n"):  # A kill can leave half a line.
         table.pop()
     is_whole = is_ours and start == 0 and "" not in columns and len(set(columns)) == len(columns)
     rows = []
     for cells in table:
         row = {name: cell for name, cell in zip(columns, cells, strict=False) if name and _NUMBER.fullmatch(cell)}
-        is_whole &= len(row) == len(cells) == len(columns) and row.get("step", "").isdigit()
-        rows += [row] * (row.get("step", "").isdigit() and not any(cells[len(columns) + 1 :]))
+        row["step"] = re.sub(r"\.00?$", "", row.get("step", ""))  # As pandas may write it.
+        is_whole &= len(row) == len(cells) == len(columns) and row["step"].isdigit()
+        rows += [row] * (row["step"].isdigit() and not any(cells[len(columns) + 1 :]))
     return [*filter(None, columns)], rows, is_whole
 
 

@@ -80,9 +80,10 @@ class _List:
 
     def missing(self, number: int, line: str) -> str:
         name = min(filter(self._is_name, self.names_in(line)), key=len, default=next(self.names_in(line)))
+        cause = " A cell cannot hold a line break, which this line's lone quote suggests." * (line.count('"') % 2)
         return (
             f"{self.path}, line {number}: there is no file {self.as_file(name)}. A line has a path from the list's "
-            "folder or a name in wavs/, and perhaps more columns. Correct the line, or remove it."
+            f"folder or a name in wavs/, and perhaps more columns.{cause} Correct the line, or remove it."
         )
 
 

@@ -71,6 +71,11 @@ def test_a_first_line_without_its_file_is_no_title(text):
         read_list(_written(text), AUDIO_SUFFIXES)
 
 
+def test_a_line_break_in_a_cell_is_named():
+    with pytest.raises(InputError, match=r"line 2.*line break"):
+        read_list(_written('b.wav,"One,\ntwo."\nc.wav,Three.\n'), AUDIO_SUFFIXES)
+
+
 def test_all_missing_files_are_named_at_once():
     with pytest.raises(InputError, match=r"(?s)2 items.*line 2.*y\.wav.*line 4.*z\.wav"):
         read_list(_written("c.wav\ny.wav\nb.wav\nz.wav\n"), AUDIO_SUFFIXES)
