@@ -17,6 +17,7 @@ _TEXT_CHUNKS = (b"LIST", b"id3 ", b"ID3 ")  # Some programs leave out the byte t
 _NOT_ZERO = re.compile(rb"[^\0]")
 _LEAST_UNDECLARED = 64  # Bytes. Fewer after the samples are padding.
 _LARGEST_SIZE = 2**32 - 1
+_LEAST_REMEMBERED = 1 << 20  # Bytes. A smaller file is quickly searched again for each crop.
 
 
 class Part(NamedTuple):
@@ -98,5 +99,6 @@ def _parts(path: Path, size: int, modified: int) -> tuple[Part, ...]:
 def irregular_parts(path: Path) -> tuple[Part, ...]:
     """There are none in a file that libsndfile reads whole as it is."""
     status = path.stat()
-    parts = _parts(path, status.st_size, status.st_mtime_ns)
+    find = _parts if status.st_size >= _LEAST_REMEMBERED else _parts.__wrapped__
+    parts = find(path, status.st_size, status.st_mtime_ns)
     return () if parts == (Part(0, status.st_size),) else parts
