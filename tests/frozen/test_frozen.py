@@ -18,6 +18,7 @@ from tests.kits import kit_for
 from tests.kits.sound import hum
 
 MODELS = ["transformer", "waveglow", "postnet", "rawnet2", "biggan"]
+FORMAT_1 = Path(__file__).with_name("format_1")
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1), ids="format_{}".format)
