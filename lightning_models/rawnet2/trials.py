@@ -25,7 +25,7 @@ from lightning_models.storage.lists import (
 )
 
 _WORDS = {"target": 1, "nontarget": 0, "non-target": 0, "true": 1, "false": 0, "same": 1, "different": 0}
-_NUMBER = re.compile(r"[01]([.,]0*)?")
+_NUMBER = re.compile(r"[01]([.,]0*)?([eE][-+]?0+)?")
 _LABEL_COLUMN = re.compile(r"(is[_ ]?)?(label|target|same|key|match|class)([_ ]?(speaker|type))?", re.IGNORECASE)
 _HEAD_LINES = 200
 _Trial = tuple[str, str, int]

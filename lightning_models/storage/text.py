@@ -5,16 +5,18 @@ import gzip
 import itertools
 import zlib
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Protocol
 
 from lightning_models.broken import report_broken, skips_broken
 from lightning_models.errors import InputError
+from lightning_models.reporting import warn
 
 MAX_LINE_LENGTH = 100_000
 """The most characters in a line."""
 _MAX_LINE_BYTES = 4 * MAX_LINE_LENGTH + 8
+_warn_once = cache(warn)  # A corpus is read several times.
 
 
 def read_lines(path: Path, *, are_items: bool = False) -> Iterator[str]:
@@ -52,7 +54,7 @@ def _raw_lines(stream: _Readable) -> Iterator[bytes]:
 
 def decode_lines(stream: _Readable, name: str, *, are_items: bool = False) -> Iterator[str]:
     """Lines without their endings or a byte-order mark. If they `are_items`, a broken one is reported, and is blank."""
-    raws = _raw_lines(stream)
+    raws, watches_returns = _raw_lines(stream), are_items
     for number, raw in enumerate(raws, 1):
         problem = "this is not UTF-8 text, as it holds a NUL byte" if b"\0" in raw else None  # As UTF-16 does.
         try:
@@ -65,6 +67,12 @@ def decode_lines(stream: _Readable, name: str, *, are_items: bool = False) -> It
         elif problem:
             problem += ". Save the file with the encoding UTF-8."
         else:
+            if watches_returns and "\r" in line.strip():
+                watches_returns = False
+                _warn_once(
+                    f"{name}, line {number}: a carriage return stands inside it, and is not taken as a line's end, "
+                    "since the file has line feeds too. If it should be, save the file with one kind of line end."
+                )
             yield line
             continue
         # Reading on is of no use in a file of another kind, and could take long in a line without end.

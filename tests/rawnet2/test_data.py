@@ -127,7 +127,7 @@ def test_too_little_data_names_the_minimum(tmp_path, speakers, each, words):
 def test_any_trial_list_is_read_back_in_every_form(tmp_path):
     random, names = np.random.default_rng(0), ["a/1.wav", "b b/é.wav", "target.wav", "0-1", "#2.wav"]
     forms = ['{n} "{a}" "{b}"', "{n}\t{a}\t{b}", ' "{a}"  "{b}" {word} ', "{a}\t{b}\t{n}"]
-    for form in forms * 5:
+    for form in [*forms, "{n:.18e}\t{a}\t{b}"] * 5:  # As NumPy writes numbers.
         rows = [(*random.choice(names, 2), n) for n in [0, 1, *random.integers(2, size=6)]]
         lines = [form.format(a=a, b=b, n=n, word=["NonTarget", "target"][n]) for a, b, n in rows]
         (tmp_path / "list").write_text(random.choice(["\n", "\r\n", "\n\n"]).join(lines), "utf-8-sig")

@@ -59,6 +59,14 @@ def test_a_stray_carriage_return_stays_in_its_line():
     assert list(decode_lines(io.BytesIO(b"a\rb\n\nc\rd\n"), "file")) == ["a\rb", "", "c\rd"]
 
 
+def test_a_corpus_with_two_kinds_of_line_end_is_named_once(tmp_path, messages):
+    for _ in range(2):
+        lines = decode_lines(io.BytesIO(b"a\r\nb\rc\nd\re\n"), str(tmp_path), are_items=True)
+        assert list(lines) == ["a", "b\rc", "d\re"]
+    assert len(messages) == 1
+    assert f"{tmp_path}, line 2: a carriage return" in messages[0]
+
+
 @pytest.mark.parametrize("size", [100, 9 << 20])
 @pytest.mark.parametrize("damage", ["cut", "zeroed", "zeroed in a crash", "one byte", "removed", "manifest"])
 def test_a_damaged_cache_entry_is_built_again(tmp_path, size, damage):
