@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from collections import Counter
+from fnmatch import fnmatchcase
 
 from lightning_models.cli import main
 from tests.commands import assert_same_weights, call, load
@@ -20,7 +21,7 @@ def _die():
 
 
 def _fit_until(args, moment, amount):
-    """`moment` is `seconds`, or a folder at whose `amount`th file operation the run dies."""
+    """`moment` is `seconds`, or a pattern of paths at whose `amount`th file operation the run dies."""
     if moment == "seconds":
         (timer := threading.Timer(amount, _die)).daemon = True
         timer.start()
@@ -28,7 +29,7 @@ def _fit_until(args, moment, amount):
         left = iter(range(amount))
 
         def watch(event, arguments):
-            if event in _FILE_EVENTS and str(arguments[0]).startswith(str(moment)) and next(left, None) is None:
+            if event in _FILE_EVENTS and fnmatchcase(str(arguments[0]), moment) and next(left, None) is None:
                 _die()
 
         sys.addaudithook(watch)
@@ -50,14 +51,15 @@ def kill_repeatedly(kit, folder, kills, steps, *, timed):
     fit("whole").succeeded()
     share, draw, found = (time.perf_counter() - start) / kills, random.Random(kit.name), Counter()
     cache, saves = folder / "killed.cache", folder / "killed" / "checkpoints"
-    moments = [(cache, 8), (saves, 40), *[("seconds", 1 + 2 * share)] * 2 * timed]
+    in_build, in_save = "*/killed.cache/*.partial/*", "*/killed/checkpoints*"
+    moments = [(in_build, 5), (in_save, 40), *[("seconds", 1 + 2 * share)] * 2 * timed]
     for number in range(kills):
         moment, most = moments[number % len(moments)]
-        if moment == cache:
+        if moment == in_build:
             shutil.rmtree(cache, ignore_errors=True)
         result = fit("killed", moment, draw.uniform(0, most) if moment == "seconds" else draw.randrange(2, most))
         assert result.codes == [-signal.SIGKILL], result.err
-        found["in a save"] += any(saves.glob(".*.partial")) and moment != cache
+        found["in a save"] += any(saves.glob(".*.partial")) and moment != in_build
         found["in a cache"] += any(cache.rglob(".*.partial"))
     found["step reached"] = load(folder / "killed")["global_step"]
     fit("killed").succeeded()

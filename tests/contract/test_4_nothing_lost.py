@@ -91,7 +91,8 @@ def test_a_damaged_last_checkpoint_is_refused_and_the_way_on_works(fit, tmp_path
 
 
 def test_kills_during_saves_and_cache_building_change_nothing(kit, tmp_path):
-    assert kill_repeatedly(kit, tmp_path, kills=6, steps=40, timed=False)["step reached"] > 0
+    found = kill_repeatedly(kit, tmp_path, kills=6, steps=40, timed=False)
+    assert found["step reached"] > 0 and found["in a cache"] >= 3
 
 
 def test_a_dying_worker_is_explained_and_the_run_goes_on_exactly(fit, tmp_path):
