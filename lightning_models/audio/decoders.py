@@ -126,11 +126,16 @@ def _ffmpeg_blocks(path: Path, start: int, stop: float) -> Blocks:
         raise _unreadable(path, str(error.strerror)) from None
 
 
+def _is_for_ffmpeg(path: Path) -> bool:
+    if path.suffix.lower() not in FFMPEG_SUFFIXES:
+        return False
+    with path.open("rb") as stream:
+        return stream.read(4) not in (b"RIFF", b"FORM", b"OggS")
+
+
 def decode(path: Path, start: int = 0, stop: float = math.inf) -> Blocks:
     """The frames from `start` to `stop`. The contents decide on the format, since endings are often wrong."""
-    with path.open("rb") as stream:
-        is_for_ffmpeg = path.suffix.lower() in FFMPEG_SUFFIXES and stream.read(4) not in (b"RIFF", b"FORM", b"OggS")
-    if is_for_ffmpeg:
+    if _is_for_ffmpeg(path):
         yield from _ffmpeg_blocks(path, start, stop)
         return
     try:
