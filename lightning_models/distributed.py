@@ -1,6 +1,8 @@
 """Exchanges between ranks, on the device and through the host."""
 
+import atexit
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +18,7 @@ from lightning_models.errors import InputError, RankLostError
 
 _Value = TypeVar("_Value")
 _HEARTBEAT_SECONDS = 0.5
+_SETTLING_SECONDS = 0.2
 _HOST_GROUPS: "weakref.WeakKeyDictionary[Any, dict[str, Any]]" = weakref.WeakKeyDictionary()
 _BEATING = threading.Lock()
 _UNREACHABLE = (
@@ -45,6 +48,27 @@ def _gloo_group(purpose: str) -> Any:
         with _explained(_UNREACHABLE):
             groups[purpose] = dist.new_group(backend="gloo", timeout=timeout)
     return groups[purpose]
+
+
+@atexit.register  # On import, so that it runs after the handlers of whoever makes the process group.
+def _end_gloo_threads() -> None:
+    """Gloo's threads need the GIL to let go of an exchange's tensors, and abort the process if Python is shutting down.
+
+    They end when their group is freed. Lightning closes only NCCL's groups.
+    """
+    if not _HOST_GROUPS:
+        return
+    groups = weakref.WeakSet(group for own in _HOST_GROUPS.values() for group in own.values())
+    if dist.is_initialized() and dist.get_backend() == "gloo":
+        groups.add(dist.group.WORLD)
+        dist.destroy_process_group()
+    elif dist.is_initialized():
+        own = _HOST_GROUPS.get(dist.group.WORLD, {})
+        while own:
+            dist.destroy_process_group(own.popitem()[1])
+    _HOST_GROUPS.clear()
+    if groups:  # The program holds one still, as a metric may. Its threads stay, so they are given the GIL.
+        time.sleep(_SETTLING_SECONDS)
 
 
 def host_group() -> Any:

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 import socket
+import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -97,6 +98,19 @@ def call(function, *args, ranks=1, stdin=b"", env=None):
         out, err = (Path(folder, name).read_bytes().decode(errors="replace") for name in ("out", "err"))
         assert not hung, err
         return Result([process.exitcode for process in processes], out, err)
+
+
+def start(*args, **env):
+    """Start `python ARGS` afresh. Unlike a forked process, it goes through Python's shutdown."""
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)} | env
+    return subprocess.Popen([sys.executable, *map(str, args)], stderr=subprocess.PIPE, text=True, env=environment)
+
+
+def finish(*processes):
+    """Wait for all to succeed, and give their standard error."""
+    said = "".join(process.communicate(timeout=_TIMEOUT_SECONDS)[1] for process in processes)
+    assert not any(process.returncode for process in processes), said
+    return said
 
 
 class _Parsed(Exception):

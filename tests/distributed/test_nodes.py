@@ -2,8 +2,6 @@
 
 import os
 import re
-import subprocess
-import sys
 import time
 from datetime import timedelta
 
@@ -15,7 +13,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 
 from lightning_models.callbacks import trainer_arguments
 from lightning_models.datamodules.transformer.preparation import TrainingText
-from tests.commands import ROOT, assert_same_weights, call, free_port, load, run
+from tests.commands import assert_same_weights, call, finish, free_port, load, run, start
 from tests.faults import FAULT_FLAGS
 from tests.kits import kit_for
 
@@ -39,34 +37,23 @@ def expected(fit, tmp_path_factory):
     return load(folder)
 
 
-def _start(*args, **env):
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)} | env
-    return subprocess.Popen([sys.executable, *map(str, args)], stderr=subprocess.PIPE, text=True, env=environment)
-
-
-def _finish(*processes):
-    said = "".join(process.communicate(timeout=300)[1] for process in processes)
-    assert not any(process.returncode for process in processes), said
-    return said
-
-
 def test_two_torchrun_nodes(fit, expected):
     torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    nodes = [_start(*torchrun, f"--node-rank={node}", *PROGRAM, *fit, *TWO_NODES) for node in range(2)]
-    assert _finish(*nodes).count("on 2 x cpu") == 1
+    nodes = [start(*torchrun, f"--node-rank={node}", *PROGRAM, *fit, *TWO_NODES) for node in range(2)]
+    assert finish(*nodes).count("on 2 x cpu") == 1
     assert_same_weights(load("run"), expected)
 
 
 def test_two_tasks_in_slurms_environment(fit, expected):
     job = {"SLURM_NTASKS": "2", "SLURM_JOB_NAME": "train", "SLURM_JOB_ID": "7", "SLURM_LOCALID": "0"}
     job |= {"SLURM_NTASKS_PER_NODE": "1", "SLURM_NODELIST": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    _finish(*(_start(*PROGRAM, *fit, *TWO_NODES, SLURM_PROCID=node, SLURM_NODEID=node, **job) for node in "01"))
+    finish(*(start(*PROGRAM, *fit, *TWO_NODES, SLURM_PROCID=node, SLURM_NODEID=node, **job) for node in "01"))
     assert_same_weights(load("run"), expected)
 
 
 def test_under_lightnings_launcher_a_killed_rank_ends_the_job_and_the_command_resumes_it(fit, expected):
     flags = [*fit, *FAULT_FLAGS, "--checkpoint.every_n_steps=1"]
-    job = _start(*PROGRAM, *flags, "--trainer.accelerator=cpu", "--trainer.devices=2", FAULT="die 3 1")
+    job = start(*PROGRAM, *flags, "--trainer.accelerator=cpu", "--trainer.devices=2", FAULT="die 3 1")
     said = job.communicate(timeout=300)[1]
     assert job.returncode != 0 and "Traceback" not in said, said
     assert "Resuming at step 2" in run(*flags, ranks=2).succeeded().err
