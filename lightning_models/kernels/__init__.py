@@ -30,7 +30,7 @@ from lightning_models.kernels.int8 import in_int8
 from lightning_models.kernels.layers import attend, attention, dropout
 from lightning_models.kernels.matmul import Linear, add_linear, add_product_, linear, packing
 from lightning_models.kernels.recurrence import onnx_gru, run_grus
-from lightning_models.kernels.threads import map_in_threads, side_by_side
+from lightning_models.kernels.threads import deal_to_threads, map_in_threads, side_by_side
 
 __all__ = [
     "Linear",
@@ -48,6 +48,7 @@ __all__ = [
     "convolve",
     "convolve_image",
     "copy_ahead",
+    "deal_to_threads",
     "device_memory_bytes",
     "dropout",
     "exact_convolutions",

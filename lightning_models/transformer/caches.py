@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from lightning_models import kernels
@@ -24,6 +25,22 @@ class LayerCache:
         self.keys, self.values = self.keys.index_select(0, hypotheses), self.values.index_select(0, hypotheses)
         if sentences is not None:
             self.source_keys, self.source_values = self.source_keys[sentences], self.source_values[sentences]
+
+
+def stacked_to_the_right(upper: np.ndarray, lower: np.ndarray, padding: int) -> np.ndarray:
+    """The rows of both, the narrower of which is padded on the left."""
+    width = max(upper.shape[1], lower.shape[1])
+    return np.vstack(
+        [np.pad(rows, ((0, 0), (width - rows.shape[1], 0)), constant_values=padding) for rows in (upper, lower)]
+    )
+
+
+def _merged(memory: Tensor, slots: np.ndarray, other: Tensor, other_slots: np.ndarray) -> tuple[Tensor, np.ndarray]:
+    """`memory` and what is still listed of `other`, with the lists of both."""
+    listed = other_slots[:, (other_slots >= 0).any(0)]
+    kept = np.unique(listed[listed >= 0])
+    moved = np.where(listed >= 0, len(memory) + kept.searchsorted(listed), -1)
+    return torch.cat([memory, other[torch.from_numpy(kept)]]), stacked_to_the_right(slots, moved, -1)
 
 
 class ListedCache:
@@ -64,3 +81,10 @@ class ListedCache:
         self._slots = self._slots[hypotheses.numpy()]
         if sentences is not None:
             self._source_slots = self._source_slots[sentences.numpy()]
+
+    def take_over(self, other: "ListedCache") -> None:
+        """Add the rows of `other` after these, however long their past."""
+        assert self._slots is not None and other._slots is not None
+        self._source, self._source_slots = _merged(self._source, self._source_slots, other._source, other._source_slots)
+        self._past, self._slots = _merged(self._past[: self._used], self._slots, other._past, other._slots)
+        self._used = len(self._past)

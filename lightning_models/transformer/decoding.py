@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Literal
 
 import numpy as np
@@ -114,7 +115,7 @@ class Decoding:
     ) -> None:
         """The first `given` tokens of each prefix cost nothing. `room` lengthens each sentence's limit."""
         self.networks, self.source, self.search, self.given = networks, source, search, given
-        self.prefixes = prefixes or [()] * len(source)
+        self.prefixes = list(prefixes or [()] * len(source))
         longest = min(network.architecture.max_positions for network in networks) - 1
         sizes = zip((source != PAD).sum(1).tolist(), self.prefixes, room or [0] * len(source), strict=True)
         self.limits = [
@@ -124,13 +125,18 @@ class Decoding:
         """The step at which each sentence must end."""
         self.live = list(range(len(source)))
         """The sentences that are still in the batch."""
+        self.steps = [0] * len(source)
+        """How many tokens each live sentence has. They differ only after `take_over`."""
         self.ceilings: np.ndarray | None = None
         """Bounds on the latest log-probabilities, for `kernels.best_sums`."""
         self._states = [network.start_search(source) for network in networks]
 
     def log_probabilities(self, tokens: Tensor) -> Tensor:
-        """From the hypotheses so far, `</s>` first [rows, step + 1], to [live sentences, hypotheses, ids]."""
-        pairs, step = zip(self.networks, self._states, strict=True), tokens.shape[1] - 1
+        """From the hypotheses so far, `</s>` first [rows, step + 1], to [live sentences, hypotheses, ids].
+
+        Where the steps differ, shorter rows begin with padding in place of `</s>`.
+        """
+        pairs = zip(self.networks, self._states, strict=True)
         logits = (network.output(network.decoder(tokens[:, -1:], state)).float() for network, state in pairs)
         log_probs, *others = each = [x.contiguous().view(len(self.live), -1, x.shape[2]) for x in logits]
         self.ceilings, *_ = map(kernels.log_softmax_, each)
@@ -138,15 +144,16 @@ class Decoding:
             log_probs = torch.stack(each).logsumexp(0) - math.log(len(self.networks))
         if others or self.search.unkpen < 0 or self.search.beam_rules.renormalize:
             self.ceilings = None
-        log_probs = self._with_bans(log_probs, tokens, step)
+        log_probs = self._with_bans(log_probs, tokens)
+        self.steps = [step + 1 for step in self.steps]
         if self.search.beam_rules.renormalize:
             log_probs -= log_probs.logsumexp(2, keepdim=True).nan_to_num_(neginf=0)
         return log_probs
 
-    def _with_bans(self, log_probs: Tensor, tokens: Tensor, step: int) -> Tensor:
+    def _with_bans(self, log_probs: Tensor, tokens: Tensor) -> Tensor:
         """Apply bans and penalties in place. A prefix or the limit overrides them."""
         search, forced = self.search, {}
-        for row, sentence in enumerate(self.live):
+        for row, (sentence, step) in enumerate(zip(self.live, self.steps, strict=True)):
             if step == self.limits[sentence] or step < len(self.prefixes[sentence]):
                 forced[row] = EOS if step == self.limits[sentence] else self.prefixes[sentence][step]
         if search.unkpen:
@@ -156,15 +163,15 @@ class Decoding:
         log_probs[:, :, PAD].fill_(-math.inf)
         if search.sampling and self.networks[0].architecture.variant.start_token != "pad":  # Marian has no `<s>`.
             log_probs[:, :, BOS].fill_(-math.inf)
-        if 0 < search.no_repeat_ngram_size <= step:
+        if 0 < search.no_repeat_ngram_size < tokens.shape[1]:
             _ban_repeats(log_probs.flatten(0, 1), tokens[:, 1:], search.no_repeat_ngram_size)
-        if step < search.min_len:
-            log_probs[:, :, EOS].fill_(-math.inf)
+        if min(self.steps) < search.min_len:
+            short = [row for row, step in enumerate(self.steps) if step < search.min_len]
+            log_probs[:, :, EOS].index_fill_(0, self._indices(short), -math.inf)
         if kept is not None and rows is not None:
             ends_free = search.beam_rules.at_limit != "scored"
-            if free := [
-                n for n, word in enumerate(forced.values()) if step < self.given or (ends_free and word == EOS)
-            ]:
+            is_free = (self.steps[row] < self.given or (ends_free and word == EOS) for row, word in forced.items())
+            if free := list(compress(range(len(forced)), is_free)):
                 kept[self._indices(free)] *= 0  # Damaged weights still show as NaN.
                 self.ceilings = None
             log_probs.index_fill_(0, rows, -math.inf)
@@ -180,4 +187,19 @@ class Decoding:
         kept = self._indices(going) if len(going) < len(self.live) else None
         for state in self._states:
             state.select(parents, kept)
-        self.live = [self.live[row] for row in going]
+        self.live, self.steps = [self.live[row] for row in going], [self.steps[row] for row in going]
+
+    @property
+    def can_take_over(self) -> bool:
+        """Only the CPU's caches hold rows of different lengths."""
+        return all(state.can_take_over for state in self._states)
+
+    def take_over(self, other: "Decoding", width: int) -> None:
+        """Add the live sentences of `other` after these. Both have begun, and have `width` rows for each."""
+        self.live += range(len(self.limits), len(self.limits) + len(other.live))
+        self.limits += [other.limits[sentence] for sentence in other.live]
+        self.prefixes += [other.prefixes[sentence] for sentence in other.live]
+        self.steps += other.steps
+        steps = self._indices(self.steps).repeat_interleave(width)[:, None]
+        for ours, theirs in zip(self._states, other._states, strict=True):
+            ours.take_over(theirs, steps - ours.length)

@@ -70,17 +70,18 @@ class InputEmbedding(nn.Module):
             table = position_table(architecture.positions, self.max_positions, architecture.dim)
             self.register_buffer("positions", table, persistent=False)
 
-    def forward(self, ids: Tensor, start: int = 0, first: int | None = None) -> Tensor:
+    def forward(self, ids: Tensor, start: int = 0, first: int | None = None, leads: Tensor | None = None) -> Tensor:
         """[batch, length], padded on either side, to [batch, length, dim].
 
-        `start` tokens came before. The id `first` takes the first column's place, and is no padding.
+        `start` tokens came before, and `leads` [batch, 1] more in each row. The id `first` takes the first column's
+        place, and is no padding.
         """
         if start + ids.shape[1] > self.max_positions:
             raise ValueError(f"{start + ids.shape[1]} tokens exceed max_positions ({self.max_positions}).")
         real = ids != PAD
         if first is not None:
             ids, real = F.pad(ids[:, 1:], (1, 0), value=first), F.pad(real[:, 1:], (1, 0), value=True)
-        places = (real.cumsum(1) + start) * real + PAD
+        places = (real.cumsum(1) + (start if leads is None else start + leads)) * real + PAD
         vectors = F.embedding(places, self.positions, PAD).add(self.tokens(ids), alpha=self.scale)
         return kernels.dropout(vectors, self.dropout, self.training)
 

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import cast
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_models import kernels
@@ -30,6 +32,8 @@ class DecoderState:
     source_mask: Tensor  # [sentences, 1, 1, source length]
     layers: Sequence[LayerCache | ListedCache]
     length: int = 0
+    leads: Tensor | None = None
+    """[hypotheses, 1]: how many tokens more than `length` each has, once another batch has joined."""
 
     def select(self, hypotheses: Tensor, sentences: Tensor | None = None) -> None:
         """Go on with these rows of hypotheses and, if some sentences are finished, only these sentences."""
@@ -37,6 +41,21 @@ class DecoderState:
             cache.select(hypotheses, sentences)
         if sentences is not None:
             self.source_mask = self.source_mask[sentences]
+        if self.leads is not None:
+            self.leads = self.leads[hypotheses]
+
+    @property
+    def can_take_over(self) -> bool:
+        return all(isinstance(cache, ListedCache) for cache in self.layers)
+
+    def take_over(self, other: "DecoderState", leads: Tensor) -> None:
+        """Add the rows of `other` after these. `leads` are those of all rows."""
+        for ours, theirs in zip(self.layers, other.layers, strict=True):
+            cast(ListedCache, ours).take_over(cast(ListedCache, theirs))
+        masks = self.source_mask, other.source_mask
+        length = max(mask.shape[3] for mask in masks)
+        self.source_mask = torch.cat([F.pad(mask, (0, length - mask.shape[3])) for mask in masks])
+        self.leads = leads
 
 
 def _key_mask(ids: Tensor) -> Tensor:
@@ -72,7 +91,7 @@ class Decoder(_Stack):
     def forward(self, previous: Tensor, state: DecoderState, packing: Packing | None = None) -> Tensor:
         """[rows, length] ids to [rows, length, dim]. After the first call on a `state`, the length is 1."""
         first = None if state.length else _OTHER_STARTS.get(self.architecture.variant.start_token)
-        states = pack(self.embedding(previous, state.length, first), packing)
+        states = pack(self.embedding(previous, state.length, first, state.leads), packing)
         for layer, cache in zip(self.layers, state.layers, strict=True):
             states = layer(states, state.source_mask, cache, packing)
         state.length += previous.shape[1]

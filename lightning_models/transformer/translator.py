@@ -3,6 +3,7 @@
 import math
 import operator
 import time
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
@@ -174,21 +175,33 @@ class Translator:
             [[*chain(*self.vocabulary.split_start(prefix, "target"))] for prefix in prefixes] if given else prefixes
         )
 
-        def search_batch(indices: list[int]) -> list[list[Hypothesis]]:
+        def start_batch(indices: list[int]) -> Decoding:
             source, forced = pad([sources[index] for index in indices]).to(device), [prefixes[n] for n in indices]
+            room = None if phrases is None else [sum(map(len, phrases[index])) for index in indices]
+            return Decoding(self.networks, source, search, forced, given=len(given), room=room)
+
+        def search_batch(indices: list[int]) -> list[list[Hypothesis]]:
             if phrases is None:
-                decoding = Decoding(self.networks, source, search, forced, given=len(given))
-                hypotheses = sample(decoding) if search.sampling else beam_search(decoding)
+                return sample(start_batch(indices))
+            return constrained_search(start_batch(indices), [phrases[index] for index in indices], boundaries)
+
+        def search_share(share: Iterator[list[int]]) -> dict[int, list[Hypothesis]]:
+            order: list[int] = []
+
+            def counted() -> Iterator[list[int]]:
+                for indices in share:
+                    yield indices
+                    order.extend(indices)
+                    bar.update(len(indices))
+
+            if phrases is None and not search.sampling:
+                lists = beam_search(map(start_batch, counted()))
             else:
-                room = [sum(map(len, phrases[index])) for index in indices]
-                decoding = Decoding(self.networks, source, search, forced, given=len(given), room=room)
-                hypotheses = constrained_search(decoding, [phrases[index] for index in indices], boundaries)
-            bar.update(len(indices))
-            return hypotheses
+                lists = [*chain.from_iterable(map(search_batch, counted()))]
+            return dict(zip(order, lists, strict=True))
 
         with progress_bar("Translating", len(sources), "sentences") as bar, kernels.packing(self.networks):
-            results = kernels.map_in_threads(search_batch, batches, device)
-        found = dict(zip(chain(*batches), chain(*results), strict=True))
+            found = ChainMap(*kernels.deal_to_threads(search_share, batches, device))
         self.speed.sentences += len(sources)
         self.speed.tokens += sum(len(hypotheses[0].tokens) for hypotheses in found.values() if hypotheses)
         self.speed.seconds += time.perf_counter() - start

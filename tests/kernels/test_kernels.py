@@ -3,6 +3,7 @@
 import random
 import re
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -124,6 +125,24 @@ def test_jobs_side_by_side_share_the_threads_and_give_them_back(two_threads):
     assert torch.get_num_threads() == _threads_of_a_new_thread() == 2
     with pytest.raises(ZeroDivisionError):
         kernels.map_in_threads(lambda job: 1 / job, range(6), torch.device("cpu"))
+    assert torch.get_num_threads() == _threads_of_a_new_thread() == 2
+
+
+@torch.no_grad()
+@kernels.side_by_side(True)
+def test_dealt_jobs_go_to_fixed_threads_and_none_begins_after_an_error(two_threads):
+    assert kernels.deal_to_threads(list, range(5), torch.device("cpu")) == [[0, 2, 4], [1, 3]]
+    assert kernels.deal_to_threads(list, range(3), torch.device("cpu")) == [[0, 1, 2]]
+    begun = []
+
+    def work(share):
+        for job in share:
+            begun.append(1 / (job - 1))
+            time.sleep(0.01)
+
+    with pytest.raises(ZeroDivisionError):
+        kernels.deal_to_threads(work, range(10_000), torch.device("cpu"))
+    assert len(begun) < 5_000
     assert torch.get_num_threads() == _threads_of_a_new_thread() == 2
 
 

@@ -12,7 +12,7 @@ from lightning_models import InputError, Transformer
 from lightning_models.transformer import translator
 from lightning_models.transformer.batch import pad
 from lightning_models.transformer.constraints import Boundaries, constrained_search
-from lightning_models.transformer.decoding import Decoding, Search
+from lightning_models.transformer.decoding import BeamRules, Decoding, Search
 from lightning_models.transformer.sampling import sample
 from lightning_models.transformer.search import beam_search
 from lightning_models.transformer.vocabulary import EOS
@@ -92,11 +92,58 @@ def test_batched_search_follows_the_rules_for_each_sentence(seed, dtype):
     )
     sources = [[*(draw.randrange(3, ids) for _ in range(draw.randint(0, 5))), 2] for _ in range(4)]
     prefixes = [[draw.randrange(2, ids) for _ in range(draw.choice([0, 0, 1, 3]))] for _ in sources]
-    results = beam_search(Decoding(networks, pad(sources), search, prefixes))
+    results = beam_search([Decoding(networks, pad(sources), search, prefixes)])
     for source, prefix, found in zip(sources, prefixes, results, strict=True):
         expected = _plain_search(networks, source, search, prefix)
         assert [hypothesis.tokens for hypothesis in found] == [tokens for _, tokens in expected]
         assert [hypothesis.score for hypothesis in found] == pytest.approx([score for score, _ in expected], abs=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(40))
+@torch.no_grad()
+def test_stragglers_that_join_later_batches_get_what_they_get_alone(seed):
+    draw = random.Random(seed)
+    ids, beam, given = draw.choice([8, 12, 40, 40]), draw.randint(1, 9), draw.randint(0, 2)
+    networks = [tiny_network(ids, seed + member, max_positions=20) for member in range(draw.choice([1, 1, 2]))]
+    rules = draw.choice(["fairseq", "early", "heuristic"]), draw.choice(["scored", "forced", "cut"]), seed % 4 == 0
+    search = Search(
+        beam=beam,
+        nbest=draw.randint(1, beam),
+        min_len=draw.randint(0, 6),
+        max_len_a=2,
+        max_len_b=draw.randint(0, 2),
+        no_early_stop=draw.random() < 0.3,
+        no_repeat_ngram_size=draw.randint(1, 3) if ids == 40 else 0,
+        beam_rules=BeamRules(*rules),
+    )
+
+    def words(count):
+        return [draw.randrange(3, ids) for _ in range(count)]
+
+    def start(batch):
+        return Decoding(networks, pad([one for one, _ in batch]), search, [one for _, one in batch], given=given)
+
+    batches = [
+        [([*words(draw.choice([0, 1, 2, 9])), EOS], words(given + draw.choice([0, 0, 5]))) for _ in range(size)]
+        for size in (6, 3, 1, 5, 4)
+    ]
+    alone = [beam_search([start([one])])[0] for batch in batches for one in batch]
+    for found, expected in zip(beam_search(map(start, batches)), alone, strict=True):
+        assert [(one.tokens, one.truncated) for one in found] == [(one.tokens, one.truncated) for one in expected]
+        for ours, theirs in zip(found, expected, strict=True):
+            assert ours.score == pytest.approx(theirs.score, abs=1e-4)
+            assert ours.positional_scores == pytest.approx(theirs.positional_scores, abs=1e-4)
+
+
+@torch.no_grad()
+def test_long_sentences_of_several_batches_share_their_steps():
+    network, rows = tiny_network(12, max_positions=64), []
+    network.decoder.register_forward_hook(lambda _, inputs, output: rows.append(len(output)))
+    search = Search(beam=2, min_len=60, max_len_a=2, max_len_b=0)
+    batch = pad([[*[5] * 19, EOS], *[[EOS]] * 3])
+    found = beam_search(Decoding([network], batch, search) for _ in range(3))
+    assert [len(best.tokens) for (best,) in found] == [41, 3, 3, 3] * 3
+    assert len(rows) < 2 * 41
 
 
 def test_searching_on_finds_better_hypotheses_and_no_worse(nvidia_folder, nvidia_model):
@@ -139,7 +186,7 @@ def test_the_nucleus_is_the_fewest_tokens_that_reach_the_share():
 
 
 @pytest.mark.parametrize("size", [1, 2, 3])
-@pytest.mark.parametrize("method", [beam_search, sample])
+@pytest.mark.parametrize("method", [lambda decoding: beam_search([decoding]), sample], ids=["beam", "sample"])
 @torch.no_grad()
 def test_no_ngram_comes_twice(size, method):
     def repeats(banned):

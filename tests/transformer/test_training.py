@@ -212,4 +212,4 @@ def test_batches_are_searched_side_by_side_only_once_training_has_ended(two_thre
     assert set(threads) == {2}
     threads.clear()
     model.translate([source for source, _ in PAIRS[:6]])
-    assert threads == [1] * 6
+    assert threads == [1, 1]
