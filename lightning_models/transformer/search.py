@@ -117,8 +117,10 @@ def beam_search(batches: Iterable[Decoding]) -> list[list[Hypothesis]]:
             beams.take_over(earlier)
         elif earlier is not None:
             earlier.advance_until(0)
+        earlier = None  # Its caches are large.
         beams.advance_until(_DRAINED * size if decoding.can_take_over else 0)
         earlier = beams if beams.going else None
+        del beams, decoding  # A device must not hold a finished batch beside the next.
     if earlier is not None:
         earlier.advance_until(0)
     return results
