@@ -6,13 +6,12 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Literal
 
-from lightning_models.datamodules.base import BaseDataModule, absolute
+from lightning_models.datamodules.base import BaseDataModule
 from lightning_models.datamodules.loader import ResumableLoader
 from lightning_models.datamodules.transformer import builtin, layout, mixing
 from lightning_models.datamodules.transformer.batching import TokenBatches
 from lightning_models.datamodules.transformer.corpora import (
     Corpus,
-    InMemory,
     TabSeparated,
     in_order,
     table_rows,
@@ -29,6 +28,7 @@ from lightning_models.datamodules.transformer.prediction import (
     warning_if_split,
     writing,
 )
+from lightning_models.datamodules.transformer.splits import FILE_NAMES, Split, Splits, missing
 from lightning_models.datamodules.transformer.training import TrainingSet, training_sets
 from lightning_models.errors import InputError
 from lightning_models.kernels import runs_behind_host
@@ -36,15 +36,12 @@ from lightning_models.loops import scaled_setting
 from lightning_models.reporting import say
 from lightning_models.settings import check_range, plain
 from lightning_models.storage.cache import digest
-from lightning_models.storage.listing import SPLIT_KINDS
 from lightning_models.storage.remote import AnyPath
 from lightning_models.storage.text import read_lines
 from lightning_models.transformer import Transformer, Vocabulary
 from lightning_models.transformer.batch import Lines, Pairs
 from lightning_models.transformer.directions import NO_TAG, Direction, Directions, tag_symbol
 
-_Split = Literal["train", "val", "test"]
-_FILE_NAMES = {"train": ["train"], "val": ["valid", "val", "validation", "dev"], "test": ["test"]}
 _SCALE_ON_DEVICE = 3  # Of evaluation batches. Their loss then takes about as many tokens as a training batch.
 
 
@@ -162,20 +159,8 @@ class TransformerDataModule(BaseDataModule):
             "test": test_path,
         }
         lists = {"train": train_pairs, "val": val_pairs, "test": test_pairs}
-        self._paths = {split: absolute(path) for split, path in paths.items() if path is not None}
-        self._lists = {split: InMemory(pairs, f"{split}_pairs") for split, pairs in lists.items() if pairs is not None}
-        if both := self._paths.keys() & self._lists.keys():
-            raise InputError(f"Give {min(both)}_path or {min(both)}_pairs, not both.")
         subsets = {"train": train_subset, "val": val_subsets, "test": test_subset}
-        self._subsets = {
-            key: [names] if isinstance(names, str) else [*names] for key, names in subsets.items() if names
-        }
-        for split in self._subsets:
-            if split in self._paths | self._lists or data_dir is None:
-                raise InputError(
-                    f"{split}_subset{'s' * (split == 'val')} names what is in data_dir, so give data_dir, and neither "
-                    f"{split}_path nor {split}_pairs."
-                )
+        self._splits = Splits(paths, lists, subsets, has_data_dir=data_dir is not None)
         self._training: list[TrainingSet] = []
         self._sets: dict[str, dict[str, EvaluationSet]] = {}
 
@@ -213,60 +198,29 @@ class TransformerDataModule(BaseDataModule):
     def asked_direction(self) -> Direction:
         return Direction(self.source_lang, self.target_lang, self.tag)
 
-    def _locate(self, split: _Split) -> AnyCorpus | None:
-        is_training = split == "train"
-        if split in self._lists:
-            return self._lists[split]
-        if split in self._paths:
-            return layout.open_path(self._paths[split], self.languages, sharded=is_training)
-        if self.data_dir is None:
-            if self.dataset == "numbers" and "train" not in self._paths | self._lists:
-                return InMemory(builtin.number_words(_FILE_NAMES[split][0]), "the synthetic number words")
-            return None
-        if self.data_dir.is_file():
-            return layout.open_path(self.data_dir, self.languages, sharded=True) if is_training else None
-        if split in self._subsets:
-            return layout.open_path(self.data_dir / self._subsets[split][0], self.languages, sharded=is_training)
-        corpus = layout.find_split(self.data_dir, _FILE_NAMES[split], self.languages, sharded=is_training)
-        if corpus is None and is_training:
-            others = [*_FILE_NAMES["val"], *_FILE_NAMES["test"], *itertools.chain(*self._subsets.values())]
-            return layout.only_table(self.data_dir, self.languages, others)
-        return corpus
+    def _locate(self, split: Split) -> AnyCorpus | None:
+        return self._splits.locate(split, self.data_dir, self.languages, self.dataset)
 
     def _recognised(self, corpus: AnyCorpus) -> AnyCorpus:
         if isinstance(corpus, Corpus):
             corpus.pre_split = (corpus.pre_split or corpus.looks_split()) if self.pre_split is None else self.pre_split
         return corpus
 
-    def _find(self, split: _Split) -> AnyCorpus | None:
+    def _find(self, split: Split) -> AnyCorpus | None:
         corpus = self._locate(split)
         return None if corpus is None else self._recognised(corpus)
 
-    def _missing(self, split: _Split) -> InputError:
-        name, (source, target) = _FILE_NAMES[split][0], self.languages
-        kind = SPLIT_KINDS[split]
-        if self.data_dir is None:
-            fetch = " To fetch Multi30k, add --data.download true." if self.dataset == "multi30k" else ""
-            return InputError(f"There is no {kind} data. Give --data.data_dir or --data.{split}_path.{fetch}")
-        if self.data_dir.is_file():
-            return InputError(f"{self.data_dir} is taken as training data. Give the {kind} set as --data.{split}_path.")
-        if not self.data_dir.exists():
-            several = " For several corpora, give --data.train_path a list." * self.data_dir.as_posix().endswith("]")
-            return InputError(f"The data folder {self.data_dir} does not exist. Check --data.data_dir.{several}")
-        return InputError(
-            f"There is no {kind} split: expected {name}.{source} and {name}.{target}, {name}.tsv, or "
-            f"{name}.{source}-{target}.*.idx. Add it, give --data.{split}_subset{'s' * (split == 'val')} or "
-            f"--data.{split}_path, or set --data.source_lang and --data.target_lang. "
-            f"{layout.describe_folder(self.data_dir)}"
-        )
+    def _missing(self, split: Split) -> InputError:
+        return missing(split, self.data_dir, self.languages, self.dataset)
 
     def _evaluation_set(self, corpus: AnyCorpus, direction: Direction | None = None) -> EvaluationSet:
         direction = direction or Direction(*self.languages, self.tag)
         return EvaluationSet(self._recognised(corpus), direction)
 
     def _validation_sets(self) -> dict[str, EvaluationSet]:
-        if self.data_dir is not None and "val" in self._subsets:
-            found = {name: layout.open_path(self.data_dir / name, self.languages) for name in self._subsets["val"]}
+        if self.data_dir is not None and "val" in self._splits.subsets:
+            names = self._splits.subsets["val"]
+            found = {name: layout.open_path(self.data_dir / name, self.languages) for name in names}
         else:
             found = {} if (corpus := self._locate("val")) is None else {"valid": corpus}
         sets = {name: self._evaluation_set(corpus) for name, corpus in found.items()}
@@ -278,9 +232,9 @@ class TransformerDataModule(BaseDataModule):
                 sets[name] = self._evaluation_set(corpus, direction._replace(tag=one.tag or NO_TAG))
         return sets
 
-    def _open(self, path: Path, entry: TrainingCorpus, split: _Split) -> AnyCorpus:
+    def _open(self, path: Path, entry: TrainingCorpus, split: Split) -> AnyCorpus:
         languages = self._languages_of(entry)
-        found = layout.find_split(path, _FILE_NAMES[split], languages, split == "train") if path.is_dir() else None
+        found = layout.find_split(path, FILE_NAMES[split], languages, split == "train") if path.is_dir() else None
         corpus = found or layout.open_path(path, languages, split == "train")
         if isinstance(corpus, TabSeparated):  # A table without a header has its columns in the usual order.
             corpus = TabSeparated(corpus.path, languages, is_reversed=languages == self.languages[::-1])
@@ -291,7 +245,9 @@ class TransformerDataModule(BaseDataModule):
             found = [(self._open(Path(x.path), x, "train"), self._languages_of(x)) for x in self._corpora]
             if not found and (corpus := self._find("train")) is not None:
                 found = [(corpus, self.languages)]
-            has_validation = "val" in self._subsets or any(one.val_path for one in self._corpora) or self._locate("val")
+            has_validation = (
+                "val" in self._splits.subsets or any(one.val_path for one in self._corpora) or self._locate("val")
+            )
             self._training = training_sets(found, self.cache_dir / "transformer", hold_out=not has_validation)
         return self._training
 
