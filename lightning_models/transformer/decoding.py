@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import compress
 from typing import Literal
 
 import numpy as np
@@ -158,7 +157,7 @@ class Decoding:
                 forced[row] = EOS if step == self.limits[sentence] else self.prefixes[sentence][step]
         if search.unkpen:
             log_probs[:, :, UNK] -= search.unkpen
-        rows, words = map(self._indices, (list(forced), list(forced.values()))) if forced else (None, None)
+        rows, words = map(self.on_device, (list(forced), list(forced.values()))) if forced else (None, None)
         kept = log_probs[rows, :, words] if forced else None
         log_probs[:, :, PAD].fill_(-math.inf)
         if search.sampling and self.networks[0].architecture.variant.start_token != "pad":  # Marian has no `<s>`.
@@ -167,24 +166,25 @@ class Decoding:
             _ban_repeats(log_probs.flatten(0, 1), tokens[:, 1:], search.no_repeat_ngram_size)
         if min(self.steps) < search.min_len:
             short = [row for row, step in enumerate(self.steps) if step < search.min_len]
-            log_probs[:, :, EOS].index_fill_(0, self._indices(short), -math.inf)
+            log_probs[:, :, EOS].index_fill_(0, self.on_device(short), -math.inf)
         if kept is not None and rows is not None:
             ends_free = search.beam_rules.at_limit != "scored"
-            is_free = (self.steps[row] < self.given or (ends_free and word == EOS) for row, word in forced.items())
-            if free := list(compress(range(len(forced)), is_free)):
-                kept[self._indices(free)] *= 0  # Damaged weights still show as NaN.
+            if free := [
+                n for n, row in enumerate(forced) if self.steps[row] < self.given or (ends_free and forced[row] == EOS)
+            ]:
+                kept[self.on_device(free)] *= 0  # Damaged weights still show as NaN.
                 self.ceilings = None
             log_probs.index_fill_(0, rows, -math.inf)
             log_probs[rows, :, words] = kept
         return log_probs
 
-    def _indices(self, numbers: list[int]) -> Tensor:
+    def on_device(self, values: list[int] | np.ndarray) -> Tensor:
         """Indexing by a list would make the host wait for the device."""
-        return kernels.to_device(torch.tensor(numbers, device="cpu"), self.source.device)
+        return kernels.to_device(torch.from_numpy(np.ascontiguousarray(values)), self.source.device)
 
     def select(self, parents: Tensor, going: list[int]) -> None:
         """Go on with the rows `going` of the live sentences, and with these rows of hypotheses."""
-        kept = self._indices(going) if len(going) < len(self.live) else None
+        kept = self.on_device(going) if len(going) < len(self.live) else None
         for state in self._states:
             state.select(parents, kept)
         self.live, self.steps = [self.live[row] for row in going], [self.steps[row] for row in going]
@@ -200,6 +200,6 @@ class Decoding:
         self.limits += [other.limits[sentence] for sentence in other.live]
         self.prefixes += [other.prefixes[sentence] for sentence in other.live]
         self.steps += other.steps
-        steps = self._indices(self.steps).repeat_interleave(width)[:, None]
+        steps = self.on_device(self.steps).repeat_interleave(width)[:, None]
         for ours, theirs in zip(self._states, other._states, strict=True):
             ours.take_over(theirs, steps - ours.length)

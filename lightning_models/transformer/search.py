@@ -4,8 +4,6 @@ import math
 from collections.abc import Iterable
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from lightning_models import kernels
 from lightning_models.errors import InputError
@@ -35,15 +33,12 @@ class _Beams:
     def width(self) -> int:
         return len(self._tokens) // len(self.decoding.live)
 
-    def _on_device(self, values: np.ndarray) -> Tensor:
-        return kernels.to_device(torch.from_numpy(np.ascontiguousarray(values)), self.decoding.source.device)
-
     def advance(self) -> None:
         """By one token."""
         decoding, beam, width = self.decoding, self.search.beam, self.width
         live, steps = decoding.live, decoding.steps
-        log_probs = decoding.log_probabilities(self._on_device(self._tokens))
-        offsets = self._on_device(self._sums[:, -1]).view(-1, width, 1)
+        log_probs = decoding.log_probabilities(decoding.on_device(self._tokens))
+        offsets = decoding.on_device(self._sums[:, -1]).view(-1, width, 1)
         best, places = kernels.best_sums(log_probs, offsets, 2 * beam, decoding.ceilings)
         parents, words = np.divmod(places, log_probs.shape[2])
         parents += np.arange(len(live))[:, None] * width
@@ -69,7 +64,7 @@ class _Beams:
         self.going = len(going)
         if going:
             best, parents, words = (np.take_along_axis(x, picks, 1)[going].ravel() for x in (best, parents, words))
-            decoding.select(self._on_device(parents), going)
+            decoding.select(decoding.on_device(parents), going)
             self._tokens = np.column_stack([self._tokens[parents], words])
             self._sums = np.column_stack([self._sums[parents], best])
 
