@@ -202,8 +202,8 @@ def test_the_test_set_is_reported_on_request_and_steers_nothing(tmp_path):
 
 def test_batches_are_searched_side_by_side_only_once_training_has_ended(two_threads, monkeypatch):
     monkeypatch.setattr(translator, "_TOKENS_PER_BATCH", 1)
-    threads, search = [], translator.beam_search
-    monkeypatch.setattr(translator, "beam_search", lambda job: threads.append(torch.get_num_threads()) or search(job))
+    threads, pad = [], translator.pad  # Each batch is padded once, in the thread that searches it.
+    monkeypatch.setattr(translator, "pad", lambda batch: threads.append(torch.get_num_threads()) or pad(batch))
     model, data = (
         Transformer(**TINY, max_len_b=2),
         TransformerDataModule(train_pairs=PAIRS[::2], val_pairs=PAIRS[1:12:2]),
@@ -212,4 +212,4 @@ def test_batches_are_searched_side_by_side_only_once_training_has_ended(two_thre
     assert set(threads) == {2}
     threads.clear()
     model.translate([source for source, _ in PAIRS[:6]])
-    assert threads == [1, 1]
+    assert threads == [1] * 6
