@@ -19,7 +19,15 @@ from lightning_models.rawnet2.trials import Trials, is_audio_name, quoted
 from lightning_models.reporting import first_few, say, warn
 from lightning_models.storage.atomic import atomic_write, write_text
 from lightning_models.storage.listing import find_files
-from lightning_models.storage.lists import MOST_HEADINGS, entries_of, ways_to_split
+from lightning_models.storage.lists import (
+    LIST_SUFFIXES,
+    MOST_HEADINGS,
+    TABLE_SUFFIXES,
+    entries_of,
+    path_cell,
+    table_text,
+    ways_to_split,
+)
 
 _NO_SPEECH = "no-speech"
 
@@ -82,7 +90,7 @@ class Inputs:
             return
         if output.resolve() == self.path.resolve() or (output.exists() and output.suffix.lower() in AUDIO_SUFFIXES):
             raise InputError(f"--output {output} would overwrite the input or a recording. Give another path.")
-        if output.is_dir() or (not is_binary and output.suffix.lower() == ".npz"):
+        if output.is_dir() or output.suffix.lower() in (LIST_SUFFIXES if is_binary else (".npz",)):
             example = (
                 "embeddings.npz"
                 if is_binary
@@ -104,16 +112,23 @@ class Inputs:
 
     def write(self, output: Path | None, embeddings: np.ndarray, model: RawNet2, scorer: Scorer) -> None:
         finished, has_speech = scorer.finish(embeddings), self._has_speech(model)
+        suffix = output.suffix.lower() if output else ""
         if self.groups:
             labels = clustering.cluster(finished, has_speech, scorer, self.speakers, model.threshold or 0.0)
             speakers = (_NO_SPEECH if label == clustering.NOBODY else f"speaker{label}" for label in labels)
-            lines = [f"{quoted(name)} {speaker}" for name, speaker in zip(self.names, speakers, strict=True)]
+            rows = list(zip(self.names, speakers, strict=True))
+            if suffix in TABLE_SUFFIXES:
+                text = table_text([("file", "speaker"), *((path_cell(name), x) for name, x in rows)], suffix)
+            else:
+                text = "".join(f"{quoted(name)} {speaker}\n" for name, speaker in rows)
         elif self.trials is not None:
             is_scored = has_speech[self.trials.pairs].all(1)
-            lines = self.trials.lines(np.where(is_scored, scorer.scores(finished, self.trials.pairs), -np.inf))
-            lines = [
-                line if is_plain else f"{line} {_NO_SPEECH}" for line, is_plain in zip(lines, is_scored, strict=True)
-            ]
+            scores = np.where(is_scored, scorer.scores(finished, self.trials.pairs), -np.inf)
+            if suffix in TABLE_SUFFIXES:
+                text = table_text(self.trials.table(scores), suffix)
+            else:
+                lines = zip(self.trials.lines(scores), is_scored, strict=True)
+                text = "".join(f"{line}\n" if is_plain else f"{line} {_NO_SPEECH}\n" for line, is_plain in lines)
         else:
             assert output is not None
             with atomic_write(output) as stream:
@@ -122,7 +137,6 @@ class Inputs:
                 f"Wrote {len(finished):,} embeddings to {output}, as the arrays `names`, `embeddings` and `has_speech`."
             )
             return
-        text = "".join(f"{line}\n" for line in lines)
         if output is None:
             sys.stdout.buffer.write(text.encode(errors="surrogateescape"))
         else:

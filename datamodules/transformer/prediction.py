@@ -20,6 +20,7 @@ from lightning_models.datamodules.transformer.corpora import looks_split
 from lightning_models.errors import InputError
 from lightning_models.reporting import warn
 from lightning_models.storage.atomic import atomic_write
+from lightning_models.storage.lists import TABLE_SUFFIXES, table_text
 from lightning_models.storage.remote import AnyPath
 from lightning_models.storage.text import decode_lines
 from lightning_models.transformer.batch import Lines
@@ -142,7 +143,8 @@ def warning_if_split(lines: Iterator[str]) -> Iterator[str]:
 
 @contextmanager
 def writing(output: AnyPath, form: OutputFormat | None) -> Iterator[Callable[[list[Any]], None]]:
-    chosen: OutputFormat = form or ("jsonl" if Path(output).suffix.lower() == ".jsonl" else "text")
+    suffix = Path(output).suffix.lower()
+    chosen = form or (suffix if suffix in TABLE_SUFFIXES else "jsonl" if suffix == ".jsonl" else "text")
     numbers = itertools.count()
     with nullcontext(sys.stdout.buffer) if output == "-" else atomic_write(Path(output)) as stream:
 
@@ -153,10 +155,15 @@ def writing(output: AnyPath, form: OutputFormat | None) -> Iterator[Callable[[li
         yield write
 
 
-def _formatted(result: Any, number: int, form: OutputFormat) -> str:
+def _formatted(result: Any, number: int, form: str) -> str:
     """What `predict_step` gave for the line `number`, which counts from 0 as in Moses's n-best lists."""
     if isinstance(result, str):
         return f"{result}\n"
+    if form in TABLE_SUFFIXES:
+        is_score = isinstance(result, float)
+        header = ["id", "score"] if is_score else ["id", "score", "text"]
+        rows = [[number, round(result, 6)]] if is_score else [[number, round(x.score, 6), x.text] for x in result]
+        return table_text(rows if number else [header, *rows], form)
     if isinstance(result, float):
         return f"{result:.6f}\n" if form == "text" else json.dumps({"id": number, "score": round(result, 6)}) + "\n"
     if form == "text":

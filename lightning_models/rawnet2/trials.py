@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import re
 from array import array
 from collections.abc import Callable, Sequence
@@ -19,6 +20,7 @@ from lightning_models.storage.lists import (
     cells_of,
     entries_of,
     is_header,
+    path_cell,
     say_headings,
     separators_in,
     ways_to_split,
@@ -55,6 +57,18 @@ class Trials:
         kinds = [2] * len(scores) if self.is_target is None else self.is_target.tolist()
         rows, labels = zip(*self.pairs.T.tolist(), scores.tolist(), kinds, strict=True), (" nontarget", " target", "")
         return [f"{names[one]} {names[other]} {score:.6f}{labels[kind]}" for one, other, score, kind in rows]
+
+    def table(self, scores: np.ndarray) -> list[Sequence[str | float | None]]:
+        """The same under a header. A score that is not finite is left empty, since spreadsheets have no such number."""
+        names = [*map(path_cell, self.names)]
+        columns: dict[str, Sequence[str | float | None]] = {
+            "enrol": [names[number] for number in self.pairs[:, 0]],
+            "test": [names[number] for number in self.pairs[:, 1]],
+            "score": [round(score, 6) if math.isfinite(score) else None for score in scores.tolist()],
+        }
+        if self.is_target is not None:
+            columns["label"] = ["target" if is_target else "nontarget" for is_target in self.is_target]
+        return [[*columns], *zip(*columns.values(), strict=True)]
 
 
 def quoted(name: str) -> str:

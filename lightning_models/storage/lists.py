@@ -1,17 +1,20 @@
-"""Lists of files as people write them."""
+"""Lists of files as people write them, and tables for spreadsheets."""
 
 import csv
+import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from lightning_models.reporting import first_few, say
 from lightning_models.storage.text import read_lines
 
 LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".lst")
+TABLE_SUFFIXES = (".csv", ".tsv")
 MOST_HEADINGS = 10
 """The most lines of titles and column names above a list."""
 _FIELD = re.compile(r'"([^"]*)"|(\S+)')
+_FORMULA = re.compile(r"\s*[-=+@－＝＋＠]")
 _COLUMN_NAME = re.compile(
     r"\W*(audio|wav|clip|file|path|name|id|key|utt|utterance|label|target|enroll?(ment)?|_)+\d?([|\s;,\"]|$)",
     re.IGNORECASE,
@@ -58,3 +61,17 @@ def as_path_text(text: str) -> str:
     if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'":
         text = text[1:-1]
     return text.replace("\\", "/").removeprefix("./")
+
+
+def path_cell(name: str) -> str:
+    """The same path in a form that is no formula, so that it needs no apostrophe and still leads to its file."""
+    return f"./{name}" if _FORMULA.match(name) else name
+
+
+def table_text(rows: Iterable[Sequence[str | float | None]], suffix: str) -> str:
+    """Rows of a `.csv` or a `.tsv`. Text that a spreadsheet would run as a formula gets an apostrophe before it."""
+    text = io.StringIO()
+    # All text is quoted in a CSV, since some spreadsheets cut at semicolons, which would start a cell inside it.
+    writer = csv.writer(text, "excel-tab") if suffix == ".tsv" else csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerows([f"'{x}" if isinstance(x, str) and _FORMULA.match(x) else x for x in row] for row in rows)
+    return text.getvalue()

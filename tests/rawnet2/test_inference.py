@@ -1,5 +1,7 @@
 """A trained model: scores, decisions, enrolments and `predict`."""
 
+import csv
+import itertools
 import json
 import math
 import tracemalloc
@@ -12,6 +14,7 @@ from PIL import Image
 
 from lightning_models import InputError, RawNet2
 from lightning_models.datamodules.rawnet2 import batches
+from lightning_models.datamodules.rawnet2.prediction import Inputs
 from lightning_models.datamodules.rawnet2.synthetic import utterance
 from lightning_models.datamodules.recordings.index import Recordings
 from lightning_models.metrics.verification import ErrorCurve
@@ -70,6 +73,32 @@ def test_unlabelled_trials_are_scored_from_another_folder(folder, best, tmp_path
     run("predict", *flags).refused("pairs.txt, line 1")
     run("predict", *flags, "--data.trials_dir", folder / "data/test").succeeded()
     assert len((tmp_path / "scores.txt").read_text().split()) == 3
+
+
+@pytest.mark.parametrize(("suffix", "dialect"), [("csv", "excel"), ("TSV", "excel-tab")])
+def test_tables_hold_no_formula_and_can_be_read_back(model, tmp_path, suffix, dialect):
+    names = ["+a, b.wav", "-c;=d.wav", "=1+1.wav", '@e "f".wav', "silent.wav"]
+    for number, name in enumerate(names):
+        soundfile.write(name, utterance(number % 3, 0) * (name != "silent.wav"), 16_000)
+    with (tmp_path / "pairs.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([number % 2, *pair] for number, pair in enumerate(itertools.pairwise(names)))
+
+    def table(source, name, groups):
+        inputs, output = Inputs(source, None, tmp_path / "cache", groups), tmp_path / f"{name}.{suffix}"
+        embeddings = np.random.default_rng(0).normal(size=(len(names), 48)).astype(np.float32)
+        inputs.write(output, embeddings, model, model.scorer())
+        with output.open(newline="") as file:
+            return list(csv.DictReader(file, dialect=dialect))
+
+    groups, scores = table(tmp_path, "groups", True), table(tmp_path / "pairs.csv", "scores", False)
+    files = [f"./{name}" for name in names[:-1]] + names[-1:]
+    assert [row["file"] for row in groups] == files and groups[-1]["speaker"] == "no-speech"
+    assert [(row["enrol"], row["test"]) for row in scores] == list(itertools.pairwise(files))
+    assert [bool(row["score"]) for row in scores] == [True, True, True, False]
+    assert table(tmp_path / f"groups.{suffix}", "again", True) == groups
+    assert table(tmp_path / f"scores.{suffix}", "again", False) == scores
+    with pytest.raises(InputError, match="--output"):
+        Inputs(tmp_path, None, tmp_path / "cache").check_output(tmp_path / f"embeddings.{suffix}")
 
 
 def test_the_threshold_is_the_validations_and_belongs_to_its_scoring(folder, best, model):

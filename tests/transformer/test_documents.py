@@ -1,5 +1,7 @@
 """Text as people bring it: several sentences, spans, odd spaces, terms, and pipes."""
 
+import csv
+import io
 import json
 import os
 import random
@@ -9,11 +11,13 @@ import subprocess
 import sys
 import unicodedata
 from pathlib import Path
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
 
 from lightning_models import Transformer
+from lightning_models.datamodules.transformer.prediction import writing
 from lightning_models.errors import InputError
 from lightning_models.metrics import BLEU, CHRF
 from lightning_models.text import as_it_looks
@@ -279,6 +283,21 @@ def test_nbest_lists_in_python_as_text_and_as_json(checkpoint, fairseq_model):
     assert [(int(row[0]), row[1], float(row[3])) for row in rows] == expected
     records = map(json.loads, Path("out.jsonl").read_text().splitlines())
     assert [(line["id"], one["text"], one["score"]) for line in records for one in line["translations"]] == expected
+
+
+@pytest.mark.parametrize(("name", "dialect"), [("out.csv", "excel"), ("out.tsv", "excel-tab")])
+def test_a_table_of_translations_or_scores_holds_no_formula(name, dialect):
+    def table(path, *rounds):
+        with writing(path, None) as write:
+            [*map(write, rounds)]
+        return list(csv.reader(io.StringIO(Path(path).read_text()), dialect))
+
+    texts = ['Ja, "gut";\tso', "=1+1", "- Wer?", " @anna"]
+    rows = table(name, *([[SimpleNamespace(text=text, score=-0.5)]] for text in texts))
+    guarded = [texts[0], *(f"'{text}" for text in texts[1:])]
+    assert rows == [["id", "score", "text"], *([str(n), "-0.5", text] for n, text in enumerate(guarded))]
+    assert table(f"scores-{name}", [-1.5, -2.0]) == [["id", "score"], ["0", "-1.5"], ["1", "-2.0"]]
+    assert table(f"plain-{name}", texts[1:3]) == [["=1+1"], ["- Wer?"]]
 
 
 def test_pairs_are_scored_by_their_mean_log_probability(checkpoint, fairseq_model):
