@@ -108,7 +108,7 @@ class RunReport(ScoreHistory):
         }
         lines = [f"Finished at step {trainer.global_step}: {summary['stopped_because']}."]
         if self.best:
-            lines += ["", textwrap.indent(self.best["preview"], "  ")] if self.best["preview"] else []
+            lines += ["", textwrap.indent(self.best_preview, "  ")] if self.best_preview else []
             lines += ["", f"Best model, step {self.best['step']}:"]
             lines.append(textwrap.indent(as_table(self.best["scores"]), "  "))
         lines += self._against_start(pl_module)

@@ -31,12 +31,13 @@ class EvaluationResults(Callback):
 
 
 class ScoreHistory(EvaluationResults):
-    """Keeps three validations, each with its `step`, `scores` and `preview`. Only a fine-tune has a `start`."""
+    """Keeps three validations, each with its `step` and `scores`. Only a fine-tune has a `start`."""
 
     def __init__(self) -> None:
         self.start: dict[str, Any] = {}
         self.best: dict[str, Any] = {}
         self.latest: dict[str, Any] = {}
+        self.best_preview = ""  # It quotes the data, so no checkpoint gets it.
 
     @property
     def state_key(self) -> str:
@@ -48,13 +49,13 @@ class ScoreHistory(EvaluationResults):
         results, monitor = self._results(trainer, pl_module), getattr(pl_module, "monitor", None) or ""
         if monitor in trainer.callback_metrics:  # It may be a training score.
             results[monitor] = float(trainer.callback_metrics[monitor])
-        preview = next((samples.preview for samples in samples_of(pl_module).values()), "")
-        self.latest = {"step": trainer.global_step, "scores": results, "preview": preview}
+        self.latest = {"step": trainer.global_step, "scores": results}
         self.start = self.start if trainer.global_step else self.latest
         sign = 1 if getattr(pl_module, "monitor_mode", "min") == "max" else -1
         score, best = results.get(monitor), self.best.get("scores", {}).get(monitor)
         if best is None or (score is not None and sign * float(score) >= sign * best):
             self.best = self.latest
+            self.best_preview = next((samples.preview for samples in samples_of(pl_module).values()), "")
 
     def state_dict(self) -> dict[str, Any]:
         return {"start": self.start, "best": self.best, "latest": self.latest}

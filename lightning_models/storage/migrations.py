@@ -42,4 +42,6 @@ def migrate(checkpoint: dict[str, Any], record: dict[str, Any]) -> None:
                 holder[section] = _filled(holder[section], implied)
     if record["format_version"] == 1 and (checkpoint.get("datamodule_hyper_parameters") or {}).get("mel_dir"):
         record["calibration"] = {"mels": {"low": -1e4, "high": 1e4}}  # It has learnt mels whose range was not kept.
+    for validation in (checkpoint.get("callbacks") or {}).get("RunReport", {}).values():
+        validation.pop("preview", None)  # It quotes the data, and a resumed run would pass it on.
     record["format_version"] = FORMAT_VERSION

@@ -32,6 +32,14 @@ def test_a_checkpoint_has_a_format_version_and_needs_no_other_file(kit, fit, dat
     assert "test/" in run("test", "--ckpt_path", "alone.ckpt", "--data.data_dir", data).succeeded().out
 
 
+def test_a_checkpoint_does_not_quote_what_validation_showed(fit, tmp_path):
+    fit(tmp_path / "run", "--model.previews=2").succeeded()
+    shown = [line for path in tmp_path.glob("run/samples/*.txt") for line in path.read_text().splitlines() if line]
+    for name in ("best", "last"):
+        stored = tmp_path.joinpath(f"run/checkpoints/{name}.ckpt").read_bytes()
+        assert not [line for line in shown if len(line) > 20 and line.encode() in stored]
+
+
 def test_python_and_the_command_line_read_each_others_checkpoints(kit, data, best, tmp_path):
     _, datamodule = kit.build(data)
     model = catalog.model_class(kit.name).load_from_checkpoint(best)
