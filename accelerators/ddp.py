@@ -47,9 +47,21 @@ class NPUDDPStrategy(NPUStrategy, DDPStrategy):
     def setup_distributed(self) -> None:
         for name, seconds in _HCCL_TIMEOUTS.items():
             os.environ.setdefault(name, str(seconds))
+        # Lightning would bind the group to the NPU. Every later group inherits that, and gloo's then cannot be made.
+        if not dist.is_initialized():
+            assert (cluster := self.cluster_environment) is not None
+            self.set_world_ranks()
+            os.environ.update(MASTER_ADDR=cluster.main_address, MASTER_PORT=str(cluster.main_port))
+            dist.init_process_group(
+                self.process_group_backend, rank=self.global_rank, world_size=self.world_size, timeout=self._timeout
+            )
         super().setup_distributed()
         atexit.unregister(_close_process_group)
         atexit.register(_close_process_group)  # Lightning does this for NCCL only.
+
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        if dist.is_initialized():  # With no device bound or named, torch warns.
+            dist.barrier(device_ids=self.determine_ddp_device_ids())
 
     def _setup_model(self, model: nn.Module) -> DistributedDataParallel:
         # Lightning's opens a CUDA stream.

@@ -8,6 +8,7 @@ import torch
 
 from lightning_models.accelerators import runtime
 from lightning_models.framework import Profiler
+from lightning_models.settings import local_path
 
 
 class TraceProfiler(Profiler):
@@ -17,7 +18,7 @@ class TraceProfiler(Profiler):
     """
 
     def __init__(self, dirpath: str | os.PathLike[str] | None = None, warmup: int = 3, active: int = 5) -> None:
-        super().__init__(None if dirpath is None else Path(dirpath))
+        super().__init__(None if dirpath is None else local_path(dirpath))
         self.warmup, self.active = warmup, active
         self._batches = 0
         self._recording: Any = None

@@ -24,6 +24,11 @@ def _series(version: str) -> str:
     return ".".join(version.split(".")[:2])
 
 
+def _install_command() -> str:
+    """torch-npu pins torch's patch version. With the installed torch named too, pip stops where it would replace it."""
+    return f"pip install 'torch=={importlib.metadata.version('torch')}' 'torch-npu=={_series(torch.__version__)}.*'"
+
+
 def version_mismatch() -> str | None:
     """What is wrong with the installed pair of torch and torch-npu, if anything."""
     try:
@@ -34,26 +39,25 @@ def version_mismatch() -> str | None:
         return None
     return (
         f"torch-npu {theirs} does not go with torch {torch.__version__}. Their first two numbers must be equal: "
-        f"pip install 'torch-npu=={_series(torch.__version__)}.*'"
+        f"{_install_command()}"
     )
 
 
 @functools.cache  # A failed import is slow, and leaves modules half loaded.
 def _import_problem() -> str | None:
+    other_build = torch.version.cuda and (
+        f"torch-npu needs the CPU build of torch, but {torch.__version__} is for CUDA. Use an environment with that."
+    )
     if not is_installed():
-        return (
-            "torch-npu is not installed. Install the Ascend driver and CANN, and then: "
-            f"pip install 'torch-npu=={_series(torch.__version__)}.*'"
-        )
+        missing = f"torch-npu is not installed. Install the Ascend driver and CANN, and then: {_install_command()}"
+        return other_build or missing
     if mismatch := version_mismatch():
         return mismatch
     try:
         importlib.import_module("torch_npu")
     except Exception as error:  # A bad CANN environment raises a bare Exception.
-        if torch.version.cuda is not None:
-            return f"torch-npu needs the CPU build of torch, but {torch.__version__} is for CUDA. Reinstall torch."
         reason = str(error).strip().partition("\n")[0]
-        return (
+        return other_build or (
             f"torch-npu is installed, but CANN does not load ({reason}). Install the CANN toolkit and kernels, and run "
             "`source /usr/local/Ascend/ascend-toolkit/set_env.sh` in this shell."
         )

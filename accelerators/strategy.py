@@ -77,6 +77,8 @@ class NPUStrategy(Strategy):
 
     def setup_optimizers(self, trainer: Trainer) -> None:
         super().setup_optimizers(trainer)
+        for optimizer in self.optimizers:  # Huawei's scaler would pass torch's fused ones an argument that they lack.
+            vars(optimizer).pop("_step_supports_amp_scaling", None)
         self._guards = tuple(FusedOptimizerGuard(optimizer) for optimizer in self.optimizers if is_fused(optimizer))
         if self._guards and getattr(self.model, "gradient_as_bucket_view", False):
             raise InputError("A fused optimiser and gradient_as_bucket_view both claim the gradients. Drop one.")

@@ -36,6 +36,8 @@ def _explained(advice: str) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
+        if "No backend type" in str(error):  # The group is at fault, and not the network or another rank.
+            raise
         raise RankLostError(f"{advice} Torch says: {str(error).partition(chr(10))[0]}") from error
 
 

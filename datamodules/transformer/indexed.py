@@ -2,11 +2,12 @@
 
 import os
 import struct
+import threading
 import weakref
 import zlib
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -72,8 +73,14 @@ class IndexedFile:
         self.lengths: NDArray[np.int32] = lengths.astype(np.int32, copy=False)
         self._check_size()
         # Mapped, the file would count as the process's memory: the kernel maps megabytes round each sentence.
-        self._descriptor = os.open(ids, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
+        self._streams: dict[tuple[int, int], BinaryIO] = {}
+
+    def _stream(self) -> BinaryIO:
+        """One for each process and thread, which would otherwise move each other's place in the file."""
+        if (reader := (os.getpid(), threading.get_ident())) not in self._streams:
+            self._streams[reader] = self.path.open("rb", buffering=0)
+            weakref.finalize(self, self._streams[reader].close)
+        return self._streams[reader]
 
     def _check_size(self) -> None:
         size, needed = self.path.stat().st_size, int(self._ends[-1]) * self._type.itemsize
@@ -89,7 +96,8 @@ class IndexedFile:
 
     def __getitem__(self, number: int) -> Numbers:
         length, size = int(self.lengths[number]), self._type.itemsize
-        raw = os.pread(self._descriptor, length * size, (int(self._ends[number]) - length) * size)
+        (stream := self._stream()).seek((int(self._ends[number]) - length) * size)
+        raw = stream.read(length * size)
         if len(raw) < length * size:
             raise InputError(f"{self.path}, sentence {number + 1:,}: the file has shrunk since it was opened. {_CURE}")
         return np.frombuffer(raw, self._type).astype(np.int64) - self._shift

@@ -7,7 +7,7 @@ from typing import Any
 from lightning_models import catalog
 from lightning_models.callbacks.report import as_table
 from lightning_models.callbacks.scores import stored_scores
-from lightning_models.settings import flatten
+from lightning_models.settings import flatten, without_credentials
 from lightning_models.storage.checkpoint import RECORD, read_checkpoint, stored_class
 from lightning_models.storage.remote import is_stored, locate
 from lightning_models.training.provenance import ORIGINS, Provenance, predict_command
@@ -42,6 +42,9 @@ def run(place: str) -> None:
     architecture = {name: str(x) for name, x in flatten(record.get("architecture", {})).items()}
     sections: dict[str, Mapping[str, object]] = {"": rows, "Architecture": architecture}
     sections[f"Validation at step {latest.get('step', facts.step)}"] = latest.get("scores", facts.scores)
-    print("\n\n".join(f"{title}\n{as_table(table)}".lstrip() for title, table in sections.items() if table))
+    parts = [f"{title}\n{as_table(table)}".lstrip() for title, table in sections.items() if table]
     if kind is not None:
-        print(f"\nTo use the model:\n  {predict_command(path, own, checkpoint['hyper_parameters'], kind.needs_input)}")
+        parts += [
+            f"To use the model:\n  {predict_command(path, own, checkpoint['hyper_parameters'], kind.needs_input)}"
+        ]
+    print(without_credentials("\n\n".join(parts)))

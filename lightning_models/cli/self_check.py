@@ -1,22 +1,23 @@
 """What `doctor` tries on a device."""
 
-import tempfile
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lightning_models import catalog, kernels
-from lightning_models.accelerators import runtime, with_npu
+from lightning_models.accelerators import NPUDDPStrategy, with_npu
+from lightning_models.distributed import all_ranks_together, from_all_ranks
 from lightning_models.errors import LightningModelsError
-from lightning_models.framework import Callback, LightningModule, Trainer
+from lightning_models.framework import Callback, DDPStrategy, LightningModule, Trainer
 from lightning_models.randomness import seeded_cpu
 
 _TOLERANCE = 1e-2  # Accelerators may multiply float32 matrices in a shorter format.
+_QUIET: dict[str, Any] = dict.fromkeys(
+    ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
+)
 
 
 def usable_precisions(kind: str) -> list[str]:
@@ -65,8 +66,7 @@ def _first_update(name: str, kind: str) -> list[torch.Tensor]:
     recipe, recorder = catalog.load_recipe(f"{name}/demo"), _FirstUpdate()
     with seeded_cpu(0):
         model = catalog.model_class(name)(**recipe["model"])
-    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    options = with_npu(accelerator=kind, devices=1, max_steps=1, limit_val_batches=0, callbacks=[recorder], **quiet)
+    options = with_npu(accelerator=kind, devices=1, max_steps=1, limit_val_batches=0, callbacks=[recorder], **_QUIET)
     Trainer(**options).fit(model, datamodule=catalog.datamodule_class(name)(**recipe["data"]))
     return recorder.values[:2]
 
@@ -85,20 +85,31 @@ def compare_with_cpu(name: str, kind: str) -> str:
     )
 
 
-def _sum_ranks(rank: int, kind: str, store: str) -> None:
-    if kind == "npu":
-        runtime.torch_npu()
-    torch.get_device_module(kind).set_device(rank)
-    backend = "hccl" if kind == "npu" else "nccl"
-    dist.init_process_group(backend, store, timedelta(minutes=2), world_size=2, rank=rank)
-    total = torch.tensor([rank + 1.0], device=torch.device(kind, rank))
-    dist.all_reduce(total)
-    if total.item() != 3:
-        raise LightningModelsError(f"1 + 2 gave {total.item()} on rank {rank}")
-    dist.destroy_process_group()
+class _Exchanges(LightningModule):
+    """One update, with an exchange of each kind that a run makes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(()))
+
+    def setup(self, stage: str) -> None:
+        with all_ranks_together():
+            if (ranks := from_all_ranks(self.global_rank)) != [0, 1]:
+                raise LightningModelsError(f"the ranks 0 and 1 came through the host as {ranks}")
+
+    def training_step(self, batch: object, batch_idx: int) -> torch.Tensor:
+        return self.weight * (self.global_rank + 1)
+
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if self.weight.grad != 1.5:
+            raise LightningModelsError(f"the mean of 1 and 2 was {self.weight.grad} on rank {self.global_rank}")
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.SGD(self.parameters())
 
 
 def try_collective(kind: str) -> str:
-    with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(_sum_ranks, (kind, Path(folder, "store").as_uri()), nprocs=2)  # type: ignore[attr-defined, no-untyped-call]
-    return "ok: an all-reduce over two devices"
+    """Through the strategy that `fit` takes. Its usual launcher would run the whole command again."""
+    strategy = (NPUDDPStrategy if kind == "npu" else DDPStrategy)(start_method="spawn", timeout=timedelta(minutes=2))
+    Trainer(accelerator=kind, strategy=strategy, devices=2, max_steps=1, **_QUIET).fit(_Exchanges(), range(1))
+    return "ok: an update on two devices, and an exchange through their hosts"

@@ -2,8 +2,9 @@
 
 import functools
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -61,40 +62,85 @@ def orthogonalisation_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if device.type == "cuda" and has_bfloat16(device) else torch.float32
 
 
-@contextmanager
-def _set_for_now(name: str, value: object, holders: Sequence[object]) -> Iterator[None]:
-    before = [getattr(holder, name) for holder in holders]
+class _Flags:
+    """Some of torch's flags. They hold for the whole process, and the blocks of several threads end in any order."""
+
+    def __init__(self, read: Callable[[], Any], write: Callable[[Any], None]) -> None:
+        self._read, self._write, self._lock = read, write, threading.Lock()
+        self._wanted: dict[object, Any] = {}  # The program's own value, and then each open block's.
+
+    @contextmanager
+    def set_to(self, value: object) -> Iterator[None]:
+        with self._lock:
+            self._wanted = self._wanted or {None: self._read()}
+            self._wanted[block := object()] = value
+            self._write(value)
+        try:
+            yield
+        finally:
+            with self._lock:
+                del self._wanted[block]
+                self._write(next(reversed(self._wanted.values())))
+                if len(self._wanted) == 1:
+                    self._wanted.clear()
+
+
+def _flag(holder: object, name: str) -> _Flags:
+    return _Flags(functools.partial(getattr, holder, name), functools.partial(setattr, holder, name))
+
+
+def _read_cudnn_precision() -> tuple[bool, str, str]:
+    """The older flag `allow_tf32` raises when it is read, unless the two newer ones agree with it."""
+    newer = _CUDNN.conv.fp32_precision, _CUDNN.rnn.fp32_precision
+    _CUDNN.conv.fp32_precision = _CUDNN.rnn.fp32_precision = "tf32"
     try:
-        for holder in holders:
-            setattr(holder, name, value)
-        yield
+        return _CUDNN.allow_tf32, *newer
+    except RuntimeError:
+        return False, *newer
     finally:
-        for holder, old in zip(holders, before, strict=True):
-            setattr(holder, name, old)
+        _CUDNN.conv.fp32_precision, _CUDNN.rnn.fp32_precision = newer
 
 
-def _cudnn_operators(device: torch.device) -> list[object]:
-    cudnn: Any = torch.backends.cudnn
-    return [cudnn.conv, cudnn.rnn] if device.type == "cuda" else []
+def _write_cudnn_precision(flags: tuple[bool, str, str]) -> None:
+    _CUDNN.allow_tf32, _CUDNN.conv.fp32_precision, _CUDNN.rnn.fp32_precision = flags
 
 
-def tensor_float32(device: torch.device, enabled: bool) -> AbstractContextManager[None]:
-    """Whether a CUDA device may round float32 to a 10-bit mantissa in products and convolutions.
+_CUDNN: Any = torch.backends.cudnn
+_CONVOLUTIONS = _Flags(_read_cudnn_precision, _write_cudnn_precision)
+_PRODUCTS, _BENCHMARK = _flag(torch.backends.cuda.matmul, "fp32_precision"), _flag(_CUDNN, "benchmark")
+_ROUNDED, _EXACT = (True, "tf32", "tf32"), (False, "ieee", "ieee")
 
-    The older flags `allow_tf32` cannot even be read in a program that has used `fp32_precision`.
-    """
-    holders = [torch.backends.cuda.matmul, *_cudnn_operators(device)] if device.type == "cuda" else []
-    return _set_for_now("fp32_precision", "tf32" if enabled else "ieee", holders)
+
+@contextmanager
+def tensor_float32(device: torch.device, enabled: bool) -> Iterator[None]:
+    """Whether a CUDA device may round float32 to a 10-bit mantissa in products and convolutions."""
+    with ExitStack() as flags:
+        if device.type == "cuda":
+            flags.enter_context(_PRODUCTS.set_to("tf32" if enabled else "ieee"))
+            flags.enter_context(_CONVOLUTIONS.set_to(_ROUNDED if enabled else _EXACT))
+        yield
 
 
 def exact_convolutions(device: torch.device) -> AbstractContextManager[None]:
     """cuDNN rounds float32 unless it is told not to. Products are exact unless the user has asked otherwise."""
-    return _set_for_now("fp32_precision", "ieee", _cudnn_operators(device))
+    return _CONVOLUTIONS.set_to(_EXACT) if device.type == "cuda" else nullcontext()
+
+
+def default_convolutions() -> AbstractContextManager[None]:
+    """For torch's exporter. On any device it reads cuDNN's older flag, which a program's own settings may forbid."""
+    return _CONVOLUTIONS.set_to(_ROUNDED)
 
 
 def tuned_convolutions(device: torch.device, enabled: bool) -> AbstractContextManager[None]:
     """If `enabled`, cuDNN times its algorithms for each new shape, which pays where the shapes repeat."""
-    return _set_for_now("benchmark", True, [torch.backends.cudnn] if enabled and device.type == "cuda" else [])
+    return _BENCHMARK.set_to(True) if enabled and device.type == "cuda" else nullcontext()
+
+
+def log_abs_det(matrices: Tensor) -> Tensor:
+    """Of small [..., size, size]. MPS has no kernel for its gradient, and an NPU none at all."""
+    where = matrices.device if matrices.is_cuda else "cpu"
+    logarithms: Tensor = torch.linalg.slogdet(matrices.to(where)).logabsdet
+    return logarithms.to(matrices.device)
 
 
 def runs_behind_host(device: torch.device) -> bool:

@@ -2,6 +2,8 @@
 
 import functools
 import math
+import threading
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +17,7 @@ from lightning_models.kernels.devices import compute_dtype, is_eager_float32_on_
 _ONEDNN_MIN_MULTIPLIES = 1 << 23  # Below this, oneDNN's set-up costs more than it saves.
 _USUAL_ROWS = 256
 _AVX2_MIN_WIDTH = 1024
+_PACKING, _PACKERS = threading.Lock(), Counter[nn.Module]()  # For each layer, the `packing` blocks that are open.
 
 
 @functools.cache
@@ -115,7 +118,7 @@ class Linear(nn.Linear):
     """Within `packing`, this holds the weight in oneDNN's own layout from its first use on."""
 
     def forward(self, input: Tensor) -> Tensor:
-        packed = self.packed
+        packed = None if torch.is_grad_enabled() else self.packed  # Another thread may be the one that packs.
         if packed is not None and _prefers_weight_first(input):
             return _weight_first(input, self.weight, self.bias)
         if packed is None or not (_may_use_onednn(input, self.weight) and _prefers_onednn(input, self.weight)):
@@ -130,11 +133,17 @@ class Linear(nn.Linear):
 def packing(networks: Iterable[nn.Module]) -> Iterator[None]:
     """Inference on weights that stand still, which oneDNN lays out once. Outputs need not be contiguous."""
     layers = [layer for network in networks for layer in network.modules() if isinstance(layer, Linear)]
-    try:
+    with _PACKING:
         for layer in layers:
-            layer.packed = []
+            layer.packed = layer.packed if _PACKERS[layer] else []
+            _PACKERS[layer] += 1
+    try:
         with torch.inference_mode():
             yield
     finally:
-        for layer in layers:
-            layer.packed = None
+        with _PACKING:
+            for layer in layers:
+                _PACKERS[layer] -= 1
+                if not _PACKERS[layer]:
+                    layer.packed = None
+                    del _PACKERS[layer]

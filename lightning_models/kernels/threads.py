@@ -13,7 +13,7 @@ _Job = TypeVar("_Job")
 _Result = TypeVar("_Result")
 _WORKERS = 2  # They share Python's lock, so more would mostly wait for it.
 _LEAST_JOBS = 4  # With fewer, the worker that ends first idles for too much of the time.
-_local = threading.local()
+_local, _COUNTING = threading.local(), threading.Lock()
 
 
 @contextmanager
@@ -36,14 +36,17 @@ def _shares_threads(jobs: int, device: torch.device) -> bool:
     return is_allowed and is_worth_it and not torch.is_autocast_enabled("cpu")  # It holds for this thread alone.
 
 
-@contextmanager
-def _workers() -> Iterator[ThreadPoolExecutor]:
-    threads = torch.get_num_threads()
-    try:
-        with ThreadPoolExecutor(_WORKERS, initializer=torch.set_num_threads, initargs=(threads // _WORKERS,)) as pool:
-            yield pool
-    finally:
-        torch.set_num_threads(threads)  # New threads start with the number that was set last.
+def _limit_new_thread(count: int) -> None:
+    """Every new thread starts with the number that was set last, so a passing one sets the usual number again."""
+    with _COUNTING:
+        restoring = threading.Thread(target=torch.set_num_threads, args=(torch.get_num_threads(),))
+        torch.set_num_threads(count)
+        restoring.start()
+        restoring.join()
+
+
+def _workers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(_WORKERS, initializer=_limit_new_thread, initargs=(torch.get_num_threads() // _WORKERS,))
 
 
 def map_in_threads(work: Callable[[_Job], _Result], jobs: Sequence[_Job], device: torch.device) -> list[_Result]:

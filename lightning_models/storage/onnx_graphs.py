@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_models import kernels
 from lightning_models.extras import require
 from lightning_models.reporting import logging_at
 from lightning_models.storage.atomic import atomic_write
@@ -45,7 +46,7 @@ def write_onnx(graph: Graph, owner: nn.Module, path: Location) -> None:
     examples, axes = zip(*graph.inputs.values(), strict=True)
     # They list each operator of torchvision that is missing, and each constant that is not folded.
     levels = dict.fromkeys(("torch.onnx", "onnxscript", "onnx_ir"), logging.ERROR)
-    with logging_at(levels), warnings.catch_warnings(action="ignore"):
+    with logging_at(levels), warnings.catch_warnings(action="ignore"), kernels.default_convolutions():
         program: Any = torch.onnx.export(
             _Holder(owner, graph.function).eval(),
             examples,

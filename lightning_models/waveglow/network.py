@@ -116,7 +116,7 @@ class WaveGlowNetwork(nn.Module):
         groups = audio.shape[1] // group
         conditions, log_gain = self._conditions(mel, groups)
         signal = audio[:, : groups * group].reshape(-1, groups, group) * (-log_gain).exp()
-        log_det = groups * torch.linalg.slogdet(self.mixes()).logabsdet.sum() - group * log_gain.sum((1, 2))
+        log_det = groups * kernels.log_abs_det(self.mixes()).sum() - group * log_gain.sum((1, 2))
         if (gains := self.log_gains(mel.mT)) is not None:
             signal = filtered(signal, -gains.output)
             log_det = log_det - groups * group * (gains.output + gains.noise).mean((1, 2))

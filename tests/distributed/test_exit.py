@@ -75,3 +75,24 @@ def test_a_program_may_close_its_own_group_at_exit():
 
 def test_a_devices_group_is_left_to_its_owner():
     assert _end_without_gloo_threads(_OTHER_BACKEND).count("Still open: True") == 2
+
+
+_OPEN_LOADER = """
+import multiprocessing, os
+from lightning_models.datamodules.loader import ResumableLoader
+
+class Batches(list):
+    load = slice  # A worker finds this without importing anything.
+
+    def plan(self, random):
+        return self
+
+multiprocessing.set_start_method("forkserver")
+loader = ResumableLoader(Batches(range(9)), training=True, num_workers=1)
+next(iter(loader))
+"""
+
+
+@pytest.mark.parametrize("ending", ["", "os._exit(0)"], ids=["by itself", "abruptly"])
+def test_a_script_that_leaves_its_loader_open_ends_with_its_workers_under_forkserver(ending):
+    finish(start("-c", _OPEN_LOADER + ending))  # This waits for all who share the script's standard error.

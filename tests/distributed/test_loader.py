@@ -3,10 +3,14 @@ import itertools
 import multiprocessing
 import os
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from lightning_models.datamodules.loader import ResumableLoader
+from lightning_models.datamodules.transformer.indexed import IndexedFile
+from lightning_models.transformer.vocabulary import EOS
+from tests.transformer.test_binary import write_indexed
 
 
 class _Noisy:
@@ -83,3 +87,12 @@ def test_training_workers_serve_on_through_epochs_and_follow_a_seek():
     )
     parallel.close()
     assert not any(child.name.startswith("Process") for child in multiprocessing.active_children())
+
+
+def test_threads_read_a_binary_corpus_at_once_without_calls_that_windows_lacks(tmp_path, monkeypatch):
+    monkeypatch.delattr(os, "pread", raising=False)
+    sentences = [[number + 4] * (number % 7) + [EOS] for number in range(300)]
+    write_indexed(tmp_path / "a", sentences)
+    file = IndexedFile(tmp_path / "a.idx", tmp_path / "a.bin")
+    with ThreadPoolExecutor(4) as pool:
+        assert [ids.tolist() for ids in pool.map(file.__getitem__, range(300))] == sentences

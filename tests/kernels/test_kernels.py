@@ -1,5 +1,6 @@
 """Each hand-written kernel against torch's own, on seeded random shapes."""
 
+import functools
 import random
 import re
 import threading
@@ -170,3 +171,33 @@ def test_the_private_onednn_operators_are_there_and_multiply():
         torch.testing.assert_close(product, rows @ weight.T + bias)
     sources = "".join(path.read_text() for path in Path(kernels.__file__).parents[1].rglob("*.py"))
     assert set(re.findall(r"torch\.ops\.mkldnn\.(\w+)", sources)) == {"_linear_pointwise", "_reorder_linear_weight"}
+
+
+def _overlap(make_block, look):
+    """What `look` sees once the first of two blocks has ended, as that of another thread may, and then after both."""
+    first, second = make_block(), make_block()
+    with ThreadPoolExecutor(1) as other:
+        other.submit(first.__enter__).result()
+        with second:
+            other.submit(first.__exit__, None, None, None).result()
+            within = look()
+    return within, look()
+
+
+def test_flags_and_packed_weights_hold_until_the_last_thread_is_done():
+    cudnn, layer = torch.backends.cudnn, kernels.Linear(2, 2)
+    exact = functools.partial(kernels.exact_convolutions, torch.device("cuda"))
+    assert _overlap(exact, lambda: (cudnn.conv.fp32_precision, cudnn.allow_tf32)) == (("ieee", False), ("tf32", True))
+    assert _overlap(lambda: kernels.packing([layer]), lambda: layer.packed) == ([], None)
+
+
+@torch.no_grad()
+@kernels.side_by_side(True)
+def test_a_thread_that_starts_while_jobs_run_side_by_side_has_all_of_torchs_threads(two_threads):
+    both = threading.Barrier(2)
+
+    def work(job):
+        both.wait()
+        return _threads_of_a_new_thread()
+
+    assert kernels.map_in_threads(work, range(4), torch.device("cpu")) == [2] * 4

@@ -21,6 +21,10 @@ SIMULATED = Path(__file__).parent / "simulated"
 _BUILDS = Path(__file__).parents[2] / ".rig_cache"
 _RECIPE = digest(file_digest(Path(__file__)), torch.__version__)
 _CANN_LIBRARIES = ("hccl", "ascendcl", "acl_op_compiler", "ge_runner", "graph", "acl_tdt_channel")
+_CANN_FUNCTIONS = {  # Those that must answer, or that the wheel looks up only when it needs them.
+    "aclrtGetDeviceCount": '(int* n) { *n = getenv("EMPTY_CANN_HAS_DEVICE") != NULL; return 0; }',
+    "aclrtSetOpWaitTimeout": "() { return 0; }",
+}
 
 
 def _run(*command):
@@ -59,8 +63,9 @@ def real_wheel():
         binaries = [*folder.glob("site/torch_npu/lib/*.so"), *folder.glob("site/torch_npu/_C*.so")]
         undefined = _run("nm", "--dynamic", "--undefined-only", *binaries)
         names = set(re.findall(r" U ((?:acl|Hccl|rt[A-Z]|Msprof|_ZN2ge|_ZNK2ge|_ZN\w*aclrt|_Z\d+acl)\w*)", undefined))
-        bodies = dict.fromkeys(names, "() { return 0; }") | {"aclrtGetDeviceCount": "(int* n) { return *n = 0; }"}
-        (folder / "empty.c").write_text("".join(f"long {name}{body}\n" for name, body in bodies.items()))
+        bodies = dict.fromkeys(names, "() { return 0; }") | _CANN_FUNCTIONS
+        source = "".join(f"long {name}{body}\n" for name, body in bodies.items())
+        (folder / "empty.c").write_text(f"#include <stdlib.h>\n{source}")
         for part in ("runtime", "compiler"):  # The wheel checks that these exist.
             (folder / "cann" / part).mkdir(parents=True)
         for name in _CANN_LIBRARIES:

@@ -1,6 +1,10 @@
+import importlib.metadata
 import json
+import shlex
 
+import numpy as np
 import pytest
+import torch
 
 from lightning_models.accelerators import runtime
 from tests.commands import load, run
@@ -29,7 +33,7 @@ def test_auto_finds_the_npu_with_a_device_list_a_fixed_scale_and_huaweis_adam(fi
 
 def test_a_missing_package_or_device_is_named(fit, tmp_path):
     if not runtime.is_installed():
-        fit(device="npu").refused("torch-npu", "pip install")
+        fit(device="npu").refused("torch-npu")
     no_device = {"SIMULATED_NPU_COUNT": "0", "ASCEND_RT_VISIBLE_DEVICES": "1,0"}
     fit(device="simulated", env=no_device).refused("npu-smi")
     assert not (tmp_path / "run").exists()
@@ -59,3 +63,21 @@ def test_doctor_spots_a_version_mismatch(tmp_path):
     (tmp_path / "torch_npu.py").write_text("raise ImportError('undefined symbol')")
     result = run("doctor", "--accelerator", "npu", env={"PYTHONPATH": str(tmp_path)})
     assert result.codes == [1] and "torch-npu 2.1.0 does not go with torch" in result.out
+
+
+@pytest.mark.parametrize("theirs", [None, "2.1.0"])
+def test_the_advised_install_command_holds_torch_at_the_installed_version(theirs, monkeypatch):
+    def version(package):
+        if (found := {"torch": "2.13.1+cpu", "torch-npu": theirs}[package]) is None:
+            raise importlib.metadata.PackageNotFoundError
+        return found
+
+    monkeypatch.setattr(importlib.metadata, "version", version)
+    monkeypatch.setattr(runtime, "is_installed", lambda: theirs is not None)
+    monkeypatch.setattr(torch.version, "cuda", None)
+    assert "torch==2.13.1+cpu" in shlex.split(runtime._import_problem.__wrapped__().partition("pip install")[2])
+
+
+def test_score_takes_the_npu():
+    np.savez("a.npz", np.random.default_rng(0).integers(256, size=(5, 3, 8, 8), dtype=np.uint8))
+    run("score", "a.npz", "a.npz", "--extractor=pixels", "--device=npu:1", env=rig.simulated()).succeeded()

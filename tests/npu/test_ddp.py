@@ -47,7 +47,7 @@ def test_what_hccl_refuses_is_reduced_all_the_same():
     class Reduce(Callback):
         def on_train_start(self, trainer, pl_module):
             rank = trainer.global_rank
-            with pytest.raises(RuntimeError, match="NPU tensors only"):
+            with pytest.raises(RuntimeError, match="cpu"):
                 dist.all_reduce(torch.ones(1))
             assert trainer.strategy.reduce(torch.tensor(rank + 0.5, dtype=torch.float64)).item() == 1
             assert trainer.strategy.reduce(torch.tensor(2 * rank + 1, device=pl_module.device)).item() == 2
@@ -67,7 +67,7 @@ def test_timeouts_keep_the_users_values_and_the_group_closes_at_exit():
 
     trained(Plain(), **TWO)
     assert (os.environ["HCCL_EXEC_TIMEOUT"], os.environ["HCCL_CONNECT_TIMEOUT"]) == ("4000", "600")
-    assert dist.group.WORLD.timeout > timedelta(seconds=4000)
+    assert dist.group.WORLD._get_backend(torch.device("npu")).options._timeout > timedelta(seconds=4000)
     atexit._run_exitfuncs()
     assert not dist.is_initialized()
 

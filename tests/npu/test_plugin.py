@@ -186,3 +186,10 @@ def test_lightnings_pytorch_profiler_becomes_the_npus():
     trace = json.loads(Path("trace-0.json").read_text())
     assert trace["simulated_npu_activities"] == "CPU NPU"
     assert sum("Optimizer.step" in event["name"] for event in trace["traceEvents"]) == 3
+
+
+@on_simulated_npu()
+def test_torchs_own_fused_optimizer_is_unscaled_before_its_step():
+    fitter = trainer(precision="16-mixed", max_steps=1, gradient_clip_val=1.0)
+    fitter.fit(Plain(functools.partial(torch.optim.Adam, fused=True)))
+    assert fitter.global_step == 1

@@ -42,9 +42,9 @@ CALLS = {
 }
 
 
-def _python(*args, cann):
+def _python(*args, cann, **env):
     site, libraries = rig.real_wheel()
-    env = os.environ | {"PYTHONPATH": str(site), "LD_LIBRARY_PATH": str(libraries) if cann else ""}
+    env |= os.environ | {"PYTHONPATH": str(site), "LD_LIBRARY_PATH": str(libraries) if cann else ""}
     return subprocess.run([sys.executable, *args], capture_output=True, text=True, env=env | rig.cann_home(cann))
 
 
@@ -63,6 +63,26 @@ def test_every_name_that_we_use_exists_and_takes_our_arguments():
     imports = "import inspect, torch, torch_npu; from lightning_models.accelerators import runtime"
     result = _python("-c", "\n".join([imports, *checks]), cann=True)
     assert result.returncode == 0, result.stderr
+
+
+_SET_UP = """
+import torch, torch.distributed as dist
+from pytorch_lightning import Trainer
+from lightning_models import distributed
+from lightning_models.accelerators import NPUAccelerator
+
+NPUAccelerator.setup_device = lambda *_: None  # It starts the runtime, which empty libraries cannot.
+Trainer(accelerator="npu", strategy="npu_ddp", devices=1, logger=False).strategy.setup_environment()
+assert type(dist.group.WORLD._get_backend(torch.device("npu"))).__name__ == "ProcessGroupHCCL"
+with distributed.all_ranks_together():
+    assert distributed.from_all_ranks("value") == ["value"] and distributed.largest_over_ranks(3) == [3]
+assert dist.get_backend(distributed.host_group()) == "gloo"
+"""
+
+
+def test_the_strategy_sets_up_the_real_hccl_and_the_ranks_talk_through_the_host_beside_it():
+    result = _python("-c", _SET_UP, cann=True, EMPTY_CANN_HAS_DEVICE="1", GLOO_SOCKET_IFNAME="lo")
+    assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
 
 
 @pytest.mark.parametrize(("cann", "words"), [(False, "CANN does not load"), (True, "no device")])

@@ -6,8 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_models import kernels
+from lightning_models import WaveGlow, kernels
 from tests.npu.plain import on_simulated_npu
 
 
@@ -62,3 +63,21 @@ def test_our_kernels_keep_within_the_limits_and_equal_the_cpus():
         (kernels.silu, (rows.bfloat16(),)),
     ):
         torch.testing.assert_close(kernel(*(x.to("npu") for x in arguments)).cpu(), kernel(*arguments))
+
+
+@on_simulated_npu()
+def test_a_flows_determinant_is_taken_on_the_host_since_mps_has_no_kernel_for_its_gradient():
+    seen, gradients = set(), []
+
+    class Note(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.update(x.device.type for x in args if torch.is_tensor(x) and "linalg" in func.name())
+            return func(*args, **(kwargs or {}))
+
+    model, audio = WaveGlow(flows=2, layers=1, channels=2, encoder_channels=2), torch.randn(1, 512) / 9
+    for device in ("cpu", "npu"):
+        with Note():
+            loss = model.to(device)(audio.to(device), model.mel(audio)).loss()
+            gradients.append(torch.autograd.grad(loss, model.network.flows[0].mix))
+    assert seen == {"cpu"}
+    torch.testing.assert_close(*gradients, check_device=False)

@@ -11,13 +11,13 @@ import pytest
 import sentencepiece
 import torch
 
-from lightning_models import BigGAN, InputError, PostNet, RawNet2, Transformer, WaveGlow
+from lightning_models import BigGAN, InputError, PostNet, RawNet2, Transformer, WaveGlow, kernels
 from lightning_models.datamodules.transformer.builtin import number_words
 from lightning_models.rawnet2 import RawNet2Network
 from lightning_models.transformer import TransformerNetwork, Vocabulary
 from lightning_models.transformer.subwords import learn_subwords
 from lightning_models.waveglow.synthesis import seeded_noise
-from tests.commands import run
+from tests.commands import call, run
 
 
 @torch.no_grad()
@@ -126,3 +126,16 @@ def test_a_format_that_a_model_lacks_a_missing_extra_and_a_taken_name_are_explai
     with pytest.raises(InputError, match=r"pip install 'lightning-models\[onnx\]'"):
         model.export("out.onnx", "onnx")
     assert [path.name for path in tmp_path.iterdir()] == ["model.ckpt"]
+
+
+def _export_under_the_newer_tf32_flags():
+    holders = torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn
+    torch.backends.fp32_precision, holders[1].fp32_precision = "tf32", "ieee"
+    with kernels.exact_convolutions(torch.device("cuda")):  # As for a model on a GPU.
+        _in_onnx_runtime(WaveGlow(flows=1, layers=1, channels=2, encoder_channels=2))
+        assert [holder.fp32_precision for holder in holders] == ["tf32", "ieee", "ieee"]
+    assert [holder.fp32_precision for holder in holders] == ["tf32", "ieee", "tf32"]
+
+
+def test_onnx_export_works_under_the_newer_tf32_flags_and_leaves_them():
+    call(_export_under_the_newer_tf32_flags).succeeded()

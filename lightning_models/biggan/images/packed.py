@@ -15,7 +15,7 @@ from torch import Tensor
 from lightning_models.biggan.images.classes import MAX_CLASSES, one_class
 from lightning_models.biggan.images.decoding import Square, squared
 from lightning_models.biggan.images.sets import ImageSet
-from lightning_models.biggan.sampling import as_bytes, read_class_names
+from lightning_models.biggan.sampling import as_bytes, check_levels, read_class_names
 from lightning_models.errors import InputError
 from lightning_models.extras import require
 from lightning_models.reporting import progress_bar
@@ -103,8 +103,9 @@ def as_planes(images: Any, origin: object) -> np.ndarray:
     if values.ndim != 4 or 3 not in (values.shape[1], values.shape[3]) or 0 in values.shape:
         raise InputError(f"{origin}: the shape is {list(values.shape)}. Give [count, 3, height, width], or the 3 last.")
     if (pixels := torch.as_tensor(values)).dtype != torch.uint8:
-        if not (pixels.is_floating_point() and pixels.abs().max() <= 1):
+        if not pixels.is_floating_point():
             raise InputError(f"{origin}: these are neither bytes nor floats in [-1, 1]. Convert them to bytes.")
+        check_levels(pixels, origin)
         pixels = as_bytes(pixels)
     return (pixels if pixels.shape[1] == 3 else pixels.permute(0, 3, 1, 2)).numpy()
 
