@@ -11,9 +11,8 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/pytest -n 2 -m "not heavy" $(ARGS)
 
-test-heavy: $(INSTALLED)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[peers]'
-	$(BIN)/pytest -n 2 -m heavy $(ARGS)
+test-heavy:
+	PYTHON=$(PYTHON) .ci/newest $(ARGS)
 
 test-devices: $(INSTALLED)
 	$(BIN)/pytest -m hardware $(ARGS)

@@ -5,14 +5,15 @@ import itertools
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
 from lightning_models.broken import report_broken
 from lightning_models.errors import InputError
+from lightning_models.reporting import say
 from lightning_models.storage.cache import digest, file_digest
-from lightning_models.storage.text import MAX_LINE_LENGTH, read_lines
+from lightning_models.storage.text import MAX_LINE_LENGTH, LineEnds, read_lines
 from lightning_models.transformer.terms import column_order
 from lightning_models.transformer.tokenizers import CONTINUES, WORD_START
 
@@ -67,8 +68,31 @@ class TwoFiles(Corpus):
     def digest(self) -> str:
         return digest(file_digest(self.source), file_digest(self.target))
 
+    @cached_property
+    def _returns_end_lines(self) -> bool:
+        """Corpora have stray carriage returns inside sentences. The reading that holds is the one that pairs up."""
+        source, target = LineEnds.of(self.source), LineEnds.of(self.target)
+        if source.returns == target.returns:
+            return True
+        if (as_ends := source.fits(target)) != source.without_returns().fits(target.without_returns()):
+            reading = "ending lines" if as_ends else "spaces"
+            say(f"Taking the bare carriage returns in {self.name} as {reading}, since only then their lines pair up.")
+            return as_ends
+        returns = itertools.zip_longest(source.returns, target.returns, fillvalue=source.lines + target.lines)
+        one, other = next(numbers for numbers in returns if numbers[0] != numbers[1])
+        raise InputError(
+            f"{self.source if one < other else self.target}, line {min(one, other)}: the carriage return after it may "
+            f"end a line or be a stray in a sentence, and the lengths of {self.name} ({source.lines:,} and "
+            f"{target.lines:,} lines) do not tell. Remove the strays, and save each file with one kind of line end."
+        )
+
+    def looks_split(self) -> bool:
+        files = (read_lines(path, are_items=True) for path in (self.source, self.target))
+        return looks_split(itertools.chain.from_iterable(zip(*files, strict=False)))
+
     def __iter__(self) -> Iterator[Pair]:
-        lines = itertools.zip_longest(read_lines(self.source, are_items=True), read_lines(self.target, are_items=True))
+        read = partial(read_lines, are_items=True, returns_end_lines=self._returns_end_lines)
+        lines = itertools.zip_longest(read(self.source), read(self.target))
         for paired, (source, target) in enumerate(lines):
             if source is not None and target is not None:
                 yield source, target

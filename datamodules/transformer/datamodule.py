@@ -6,7 +6,8 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Literal
 
-from lightning_models.datamodules.base import BaseDataModule
+from lightning_models.broken import report_broken
+from lightning_models.datamodules.base import BaseDataModule, absolute
 from lightning_models.datamodules.loader import ResumableLoader
 from lightning_models.datamodules.transformer import builtin, layout, mixing
 from lightning_models.datamodules.transformer.batching import TokenBatches
@@ -34,7 +35,7 @@ from lightning_models.errors import InputError
 from lightning_models.kernels import runs_behind_host
 from lightning_models.loops import scaled_setting
 from lightning_models.reporting import say
-from lightning_models.settings import check_range, plain
+from lightning_models.settings import check_range, is_list, plain
 from lightning_models.storage.cache import digest
 from lightning_models.storage.remote import AnyPath
 from lightning_models.storage.text import read_lines
@@ -143,7 +144,7 @@ class TransformerDataModule(BaseDataModule):
             raise InputError("task is translate or score, and output_format is text or jsonl. Check both.")
         if corpora and any(other is not None for other in (train_path, train_pairs, train_subset)):
             raise InputError("corpora names the training sets. Leave out train_path, train_pairs and train_subset.")
-        self._corpora = mixing.checked(train_path if isinstance(train_path, list | tuple) else corpora, temperature)
+        self._corpora = mixing.checked(plain(train_path) if is_list(train_path) else corpora, temperature)
         self.hparams["corpora"] = plain(self._corpora) if corpora else []
         self.report_test, self.pre_split, self.pre_split_input = report_test, pre_split, pre_split_input
         self.dataset, self.download = dataset, download
@@ -153,8 +154,8 @@ class TransformerDataModule(BaseDataModule):
         check_range(self, "batch_multiple", low=1)
         if download and dataset != "multi30k":
             raise InputError("download needs a public data set to fetch. Set --data.dataset multi30k.")
-        paths = {
-            "train": None if isinstance(train_path, list | tuple) else train_path,
+        paths: dict[str, Any] = {
+            "train": None if is_list(train_path) else train_path,
             "val": val_path,
             "test": test_path,
         }
@@ -271,6 +272,7 @@ class TransformerDataModule(BaseDataModule):
             self.fingerprint = digests[0] if len(digests) == 1 else digest(digests)
         if stage in ("fit", "validate"):
             self._sets["val"] = self._validation_or_held_out()
+            self.validation_fingerprint = digest([one.digest for one in self._sets["val"].values()])
         if stage in ("fit", "test"):
             if (corpus := self._find("test")) is not None:
                 self._sets["test"] = {"test": self._evaluation_set(corpus)}
@@ -353,9 +355,11 @@ class TransformerDataModule(BaseDataModule):
         if (stream := stream_at(self.predict_input)) is not None:
             if self.trainer is not None and self.trainer.world_size > 1:
                 raise InputError(f"{stream.name} cannot feed several devices. Give a file, or --trainer.devices 1.")
+            self.claim_output(None)
             return StreamLoader(stream, self._parse, like, self._broken)
         with self._broken.gathering():
-            loader = self.loader(PredictionBatches(self._stored_items(), like))
+            batches = PredictionBatches(items := self._stored_items(), like)
+        loader = self.prediction_loader(batches, map(Path, items.files) if isinstance(items, Corpus) else ())
         loader.num_workers = 0  # Workers would share the spool's file position.
         return loader
 
@@ -366,8 +370,8 @@ class TransformerDataModule(BaseDataModule):
             test = self._evaluation_set(corpus).batches(self._vocabulary)
             return test.pairs if self.task == "score" else [pair[0] for pair in test.ids or test.pairs]
         if self.task == "translate":
-            return self._parse(read_lines(Path(self.predict_input), are_items=True))
-        corpus = self._recognised(layout.open_path(Path(self.predict_input), self.languages))
+            return self._parse(read_lines(absolute(self.predict_input), are_items=True))
+        corpus = self._recognised(layout.open_path(absolute(self.predict_input), self.languages))
         if not isinstance(corpus, Corpus) or corpus.pre_split:
             raise InputError(
                 f"Pairs are scored as raw text, and {corpus.name} is split into subwords. Give the raw one."
@@ -378,12 +382,24 @@ class TransformerDataModule(BaseDataModule):
         if self.task == "score":
             return in_order(table_rows(lines, "The input"), self.languages)
         if not self.pre_split_input:
-            return warning_if_split(lines)
+            return self._with_known_targets(warning_if_split(lines))
         vocabulary = self._vocabulary()
         return (vocabulary.encode([line], "source", pre_split=True)[0] for line in lines)
 
+    def _with_known_targets(self, lines: Iterator[str]) -> Iterator[str]:
+        """A line with a target token that the model lacks is broken, and so is found before the work starts."""
+        for number, line in enumerate(lines, 1):
+            try:
+                if self._model is not None:
+                    self._model.vocabulary.typed_language(line)
+            except InputError as error:
+                report_broken(("input", number), f"The input, line {number}: {error}")
+                line = ""
+            yield line
+
     def prediction_writer(self, output: AnyPath) -> AbstractContextManager[Callable[[list[Any]], object]]:
-        return writing(output, self.output_format)
+        assert self.destination is not None
+        return writing(self.destination, self.journal(), self.output_format)
 
     @property
     def batch_budget(self) -> tuple[int, str]:

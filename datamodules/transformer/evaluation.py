@@ -9,12 +9,13 @@ from lightning_models.datamodules.transformer.binary import BinaryCorpus
 from lightning_models.datamodules.transformer.corpora import Corpus
 from lightning_models.errors import InputError
 from lightning_models.reporting import say, warn
-from lightning_models.storage.text import read_lines
+from lightning_models.storage.cache import digest
+from lightning_models.storage.text import LineEnds, read_lines
 from lightning_models.transformer.directions import Direction
 from lightning_models.transformer.vocabulary import EOS, SIDES, UNK, Vocabulary
 
 _UNKNOWN_IN_REFERENCE = "UNKNOWNWORD"  # A translation's `<unk>` must not count as a match.
-_MOST_UNKNOWN = 0.2
+_MANY_UNKNOWN, _MOST_UNKNOWN = 0.2, 0.5
 
 
 class EvaluationSet:
@@ -34,11 +35,13 @@ class EvaluationSet:
         place = None if held_out else corpus.place
         paths = project.find_references(place, languages[1], look_around=not self._is_raw) if place else []
         self._references = [self._read_references(path, has_source) for path in paths]
-        self._paths = paths
+        self._paths, self.digest = paths, digest(self._text, self._ids, self._references)
         self._batches: EvaluationBatches | None = None
 
     def _read_references(self, path: Path, has_source: list[bool]) -> list[str]:
-        lines, count = list(read_lines(path)), len(has_source)
+        ends, count = LineEnds.of(path), len(has_source)
+        has_strays = ends.without_returns().fits(LineEnds(count, count - has_source[::-1].index(True), ()))
+        lines = list(read_lines(path, returns_end_lines=not (has_strays and ends.returns)))
         if any(line.strip() for line in lines[count:]) or any(has_source[len(lines) :]):
             raise InputError(
                 f"{path} has {len(lines):,} lines but {self._corpus.name} has {count:,} pairs, so line "
@@ -87,7 +90,10 @@ class EvaluationSet:
             return list(zip(sources, targets, strict=True)), self._ids
         sides = zip(zip(*self._text, strict=True), SIDES, strict=True)
         source_ids, target_ids = (vocabulary.encode(lines, side, pre_split=True) for lines, side in sides)
-        if (share := sum(ids.count(UNK) for ids in source_ids) / sum(map(len, source_ids))) > _MOST_UNKNOWN:
-            warn(f"{share:.0%} of the source subwords in {self._corpus.name} are unknown. Was it split for this model?")
+        if (share := sum(ids.count(UNK) for ids in source_ids) / sum(map(len, source_ids))) > _MANY_UNKNOWN:
+            problem = f"{share:.0%} of the source subwords in {self._corpus.name} are unknown."
+            if share > _MOST_UNKNOWN:
+                raise InputError(f"{problem} Split it with this model's tokenizer, or give the raw text.")
+            warn(f"{problem} Was it split for this model?")
         text = [(vocabulary.join(one.split(), "source"), vocabulary.join(other.split())) for one, other in self._text]
         return text, list(zip(source_ids, target_ids, strict=True))

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -19,8 +18,10 @@ from lightning_models.datamodules.loader import NumberedBatches
 from lightning_models.datamodules.transformer.corpora import looks_split
 from lightning_models.errors import InputError
 from lightning_models.reporting import warn
-from lightning_models.storage.atomic import atomic_write
+from lightning_models.settings import local_path
+from lightning_models.storage.journal import Journal
 from lightning_models.storage.lists import TABLE_SUFFIXES, table_text
+from lightning_models.storage.outputs import Output
 from lightning_models.storage.remote import AnyPath
 from lightning_models.storage.text import decode_lines
 from lightning_models.transformer.batch import Lines
@@ -86,7 +87,7 @@ def stream_at(source: AnyPath | None) -> Stream | None:
     """None for what is no pipe or terminal."""
     if source == "-":
         return Stream("Standard input", lambda: nullcontext(sys.stdin.buffer))
-    path = Path(source or "")
+    path = local_path(source or "")
     is_pipe = (path.is_fifo() or path.is_char_device()) and path.suffix != ".gz"
     return Stream(f"The pipe {path}", partial(path.open, "rb")) if is_pipe else None
 
@@ -142,14 +143,23 @@ def warning_if_split(lines: Iterator[str]) -> Iterator[str]:
 
 
 @contextmanager
-def writing(output: AnyPath, form: OutputFormat | None) -> Iterator[Callable[[list[Any]], None]]:
-    suffix = Path(output).suffix.lower()
+def writing(output: Output, journal: Journal, form: OutputFormat | None) -> Iterator[Callable[[list[Any]], None]]:
+    """A stream gets each batch at once. A file is its journal, under another name once it is whole."""
+    suffix = output.path.suffix.lower() if output.path else ""
     chosen = form or (suffix if suffix in TABLE_SUFFIXES else "jsonl" if suffix == ".jsonl" else "text")
-    numbers = itertools.count()
-    with nullcontext(sys.stdout.buffer) if output == "-" else atomic_write(Path(output)) as stream:
+    numbers = itertools.count(journal.items)
+
+    def text(results: list[Any]) -> bytes:
+        return "".join(_formatted(result, next(numbers), chosen) for result in results).encode()
+
+    if output.path is not None and not output.is_stream:
+        yield lambda results: journal.append(len(results), text(results))
+        journal.path.replace(output.path.resolve())
+        return
+    with nullcontext(sys.stdout.buffer) if output.path is None else output.path.open("wb") as stream:
 
         def write(results: list[Any]) -> None:
-            stream.writelines(_formatted(result, next(numbers), chosen).encode() for result in results)
+            stream.write(text(results))
             stream.flush()
 
         yield write

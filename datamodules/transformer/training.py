@@ -93,11 +93,14 @@ class _FromText(TrainingSet):
 
     def encode(self, vocabulary: Vocabulary) -> Encoded:
         sources, targets, unknown = self.text.encode(vocabulary)
+        problem = (
+            f"{unknown:,} tokens of {self.name} are not in the model's vocabulary, and become <unk>. "
+            "When fine-tuning, --model.new_vocabulary true learns one for this text."
+        )
+        if 2 * unknown > sources.lengths.sum() + targets.lengths.sum():
+            raise InputError(f"Most of the text would be lost: {problem}")
         if unknown:
-            warn(
-                f"{unknown:,} training tokens are not in the model's vocabulary, and become <unk>. "
-                "When fine-tuning, --model.new_vocabulary true learns one for this text."
-            )
+            warn(problem)
         return sources, targets, None
 
 

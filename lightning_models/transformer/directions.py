@@ -7,7 +7,7 @@ from typing import NamedTuple
 from lightning_models.errors import InputError
 from lightning_models.reporting import first_few
 from lightning_models.settings import suggest
-from lightning_models.text import language_of
+from lightning_models.text import closest_languages, language_distance, language_of
 from lightning_models.training.checks import FINE_TUNE_HINT
 from lightning_models.transformer.tokenizers import Side
 from lightning_models.transformer.vocabulary import Vocabulary
@@ -45,8 +45,16 @@ def _is_reversed(asked: Direction, known: Direction) -> bool:
     return any(map(_is_same, asked[:2], known[1::-1])) and not _is_same(*known[:2])
 
 
+def _distances(asked: Direction, known: Direction) -> list[tuple[bool, bool, int]]:
+    """The target's, and then the source's."""
+    sides = zip(asked[1::-1], known[1::-1], strict=True)
+    return [language_distance(one or "", other or "?") or (False, False, 0) for one, other in sides]
+
+
 def _fits(asked: Direction, known: Direction) -> bool:
-    return not _is_reversed(asked, known) and all(map(_may_mean, asked[:2], known[:2]))
+    """A model may well read another script or region's text, but it writes its own."""
+    is_other_variety = _is_same(asked.target_lang, known.target_lang) and any(_distances(asked, known)[0][:2])
+    return not _is_reversed(asked, known) and all(map(_may_mean, asked[:2], known[:2])) and not is_other_variety
 
 
 @dataclass(frozen=True)
@@ -69,7 +77,7 @@ class Directions:
             known = suggest(tag, {one.tag for one in self.trained if one.tag}) if tags else "It has none."
             raise InputError(f"This model was not trained with the tag {tag!r}. {known}")
         fitting = [one for one in self.trained if _fits(asked, one)]
-        fitting.sort(key=lambda one: (-sum(map(_is_same, asked[:2], one[:2])), one.tag != tag))
+        fitting.sort(key=lambda one: (-sum(map(_is_same, asked[:2], one[:2])), _distances(asked, one), one.tag != tag))
         best = fitting[0] if fitting else usual._replace(tag=tag)
         tag = best.tag if asked.tag is None else tag
         tokens = self.vocabulary.language_symbols
@@ -83,6 +91,20 @@ class Directions:
             )
         return Direction(best.source_lang or asked.source_lang, best.target_lang or asked.target_lang, tag)
 
+    def of_line(self, direction: Direction, line: str) -> tuple[Direction, str]:
+        """A published model's line may name its own target, as in `>>fra<< Hello`. Also gives the line's text."""
+        target, text = self.vocabulary.typed_language(line)
+        if target is not None:
+            direction = self.choose(direction._replace(target_lang=target, tag=direction.tag or NO_TAG))
+        tokens, code = self.vocabulary.language_symbols, direction.target_lang or ""
+        has_targets = tokens.keys() == {"source"} and len(tokens["source"]) > 1
+        if has_targets and code not in tokens["source"] and not language_of(code) and text.strip():
+            raise InputError(
+                "This model has several targets. Choose one with target_lang, or start each line with its token: "
+                f"{first_few([*tokens['source'].values()])}."
+            )
+        return direction, text
+
     def vocabulary_for(self, direction: Direction) -> Vocabulary:
         tokens, tag = self.vocabulary.language_symbols, [tag_symbol(direction.tag)] if direction.tag else []
         if tag and tag[0] not in self.vocabulary.all_ids["source"]:
@@ -94,18 +116,19 @@ class Directions:
             )
         # A Marian model for several targets is named for their family, which has no token.
         is_own_name = direction.target_lang in (None, *(one.target_lang for one in self.trained))
-        if "source" in tokens and not (is_own_name and len(self._codes("source", direction.target_lang)) != 1):
+        if tokens and (not is_own_name or len(self._codes("source", "target_lang", direction.target_lang)) == 1):
             return self.vocabulary.starting([self._token("source", "target_lang", direction.target_lang), *tag])
         return self.vocabulary.starting(tag)
 
-    def _codes(self, side: Side, code: str | None) -> list[str]:
-        """The model's own names that `code` may mean."""
-        tokens = self.vocabulary.language_symbols[side]
-        return [code] if code in tokens else [known for known in tokens if _is_same(known, code)]
+    def _codes(self, side: Side, option: str, code: str | None) -> list[str]:
+        """The model's own names that `code` may mean. Fine-tuning teaches the nearest token a new script or region."""
+        is_trained = code in (getattr(one, option) for one in self.trained)
+        return closest_languages(code or "", self.vocabulary.language_symbols[side], exact=not is_trained)
 
     def _token(self, side: Side, option: str, code: str | None) -> str:
-        tokens, alike = self.vocabulary.language_symbols[side], self._codes(side, code)
-        if len(alike) == 1:
-            return tokens[alike[0]]
+        tokens = self.vocabulary.language_symbols[side]
+        if len(found := self._codes(side, option, code)) == 1:
+            return tokens[found[0]]
+        alike = [known for known in tokens if _is_same(known, code)]
         problem = f"This model needs a {option}." if code is None else f"This model has no {option} {code!r}."
         raise InputError(f"{problem} {suggest('' if alike else code or '', alike or tokens)}")

@@ -7,6 +7,7 @@ from typing import Any
 
 from lightning_models.errors import InputError
 from lightning_models.reporting import warn
+from lightning_models.settings import local_path
 from lightning_models.storage.checkpoint import RECORD
 from lightning_models.storage.pickles import Inert, read_inert
 from lightning_models.training.importing import OptimizerStates, named_tensors, settle
@@ -144,7 +145,7 @@ def _refuse_other_architectures(path: Path, options: Mapping[str, Any]) -> None:
 def _folders(path: Path, given: str | Path | None, options: Mapping[str, Any]) -> list[Path]:
     """Where dictionaries and tokenizers are sought: beside the checkpoint, and in the run's data folder."""
     if given is not None:
-        return [Path(given), path.parent]
+        return [local_path(given), path.parent]
     data = options.get("data")
     name = str(data[0] if isinstance(data, list) and data else data).partition(":")[0]
     # The training command was usually run beside the folder of its checkpoints.
@@ -162,7 +163,7 @@ def _vocabulary(
     found: list[list[str] | None] = []
     for side, key, language, size in zip(SIDES, ("src_dict", "tgt_dict"), languages or (None, None), rows, strict=True):
         inside, given = getattr((contents.get("extra_state") or {}).get(key), "state", None), text[f"{side}_dict"]
-        symbols, origin = None, Path(given) if given else None if inside else find_dictionary(folders, language)
+        symbols, origin = None, local_path(given) if given else None if inside else find_dictionary(folders, language)
         if origin is not None:
             symbols = read_dictionary(origin)
         elif inside:
@@ -180,5 +181,5 @@ def _vocabulary(
         hint = "data_dir" if languages else "data_dir, source_lang and target_lang"
         warn(f"{folders[0]} lacks {names}, so this model works on ids only, through `generate`. Give {hint}.")
         return Vocabulary(source or placeholder_symbols(rows[0]), target or placeholder_symbols(rows[1]))
-    tokenizer = text["tokenizer"] and Path(text["tokenizer"])
+    tokenizer = text["tokenizer"] and local_path(text["tokenizer"])
     return with_tokenizer(Vocabulary(source, target), folders, languages, tokenizer, text["moses"])

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_models.errors import InputError
-from lightning_models.reporting import first_few, warn
+from lightning_models.reporting import first_few, say, warn
+from lightning_models.settings import local_path
 from lightning_models.storage.hub import ModelFiles, is_repository_name
 from lightning_models.storage.pickles import read_inert
 from lightning_models.training.importing import named_tensors, settle
@@ -44,7 +45,7 @@ _NOT_APPLIED = {
 
 def locate(source: str | os.PathLike[str], given: Mapping[str, Any]) -> ModelFiles | None:
     """The files of a folder or a repository. None if `source` is some other program's file."""
-    path, name = Path(source).expanduser(), Path(source).as_posix()
+    path, name = local_path(source), Path(source).as_posix()
     if path.is_dir():
         return ModelFiles(path)
     if path.is_file():
@@ -72,7 +73,7 @@ def read(files: ModelFiles, given: Mapping[str, Any]) -> Imported:
     generation = files.json("generation_config.json", optional=True) or config
     generation = {name: value for name, value in generation.items() if value is not None}
 
-    weights = _weights(files, kind)
+    weights = _weights(files, kind, config)
     tokenizer = READERS[kind](files, config, (len(weights[layout.SOURCE_TABLE]), len(weights[layout.TARGET_TABLE])))
     _reorder_rows(weights, tokenizer)
     determined = _architecture(weights, config, kind)
@@ -111,8 +112,8 @@ def _stored_tensors(files: ModelFiles) -> dict[str, Tensor]:
     )
 
 
-def _weights(files: ModelFiles, kind: str) -> dict[str, Tensor]:
-    """Their names are nearly fairseq's. Of tied tables, a file may hold any one."""
+def _weights(files: ModelFiles, kind: str, config: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Their names are nearly fairseq's. Of tied tables, a file may hold any one, and stale copies of the others."""
     stored = {name.removeprefix("model."): tensor for name, tensor in _stored_tensors(files).items()}
     names = ("shared", "encoder.embed_tokens", "decoder.embed_tokens", "lm_head", "decoder.output_projection")
     shared, source, target, head, projection = (stored.pop(f"{name}.weight", None) for name in names)
@@ -122,6 +123,10 @@ def _weights(files: ModelFiles, kind: str) -> dict[str, Tensor]:
         layout.TARGET_TABLE: (target, shared, head, projection, source),
         layout.OUTPUT_TABLE: (head, projection, target, shared, source),
     }
+    if config.get("tie_word_embeddings", kind != "fsmt"):
+        if config.get("share_encoder_decoder_embeddings", kind != "fsmt"):
+            choices = dict.fromkeys(choices, (shared, source, target, head, projection))
+        choices[layout.OUTPUT_TABLE] = choices[layout.TARGET_TABLE]
     weights |= {name: x for name, tables in choices.items() for x in reversed(tables) if x is not None}
     if not {*choices, layout.FIRST_FEED_FORWARD} <= weights.keys():
         raise InputError(f"The weights in {files.source} are not those of a {kind} model. Copy or download it again.")
@@ -170,7 +175,7 @@ def _languages(tokenizer: Tokenizer, generation: Mapping[str, Any], given: Mappi
     chosen = directions.choose(asked)
     if not directions.vocabulary_for(chosen).starts["source"] and tokens:
         listed = first_few([*tokens["source"].values()])
-        warn(f"This model has several targets. Choose one with target_lang, or start lines with its token: {listed}.")
+        say(f"This model has several targets. Choose one with target_lang, or start lines with its token: {listed}.")
     return [chosen.source_lang, chosen.target_lang] if chosen.source_lang and chosen.target_lang else None
 
 
@@ -197,7 +202,10 @@ def _search(files: ModelFiles, generation: Mapping[str, Any], tokenizer: Tokeniz
     if any([*map(tokenizer.target_symbol, ids)] != ["<pad>"] for ids in get("bad_words_ids", ())):
         lacking.append("bad_words_ids")
     if "forced_bos_token_id" in generation and "target" not in tokenizer.vocabulary.language_symbols:
-        lacking.append("forced_bos_token_id")
+        raise InputError(
+            f"{files.source} forces a first token that is no language's, which we cannot do. Remove "
+            "forced_bos_token_id from its settings, and give that token to `translate` in `prefixes`."
+        )
     if lacking:
         warn(f"These generation settings of {files.source} are not applied: {', '.join(lacking)}.")
     return settings

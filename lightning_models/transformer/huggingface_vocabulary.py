@@ -108,6 +108,13 @@ def _m2m_100(files: ModelFiles, config: Mapping[str, Any], sizes: _Sizes) -> Tok
     named = options.get("tokenizer_class") or config.get("tokenizer_class") or ""
     if named.startswith("Nllb") or files.find("vocab.json") is None:
         return _nllb(files, options, sizes)
+    # SMaLL-100's files name M2M-100's tokenizer, and a fine-tuned copy lacks its own one, but has its depths.
+    depths = config.get("encoder_layers"), config.get("decoder_layers")
+    if named not in ("", "M2M100Tokenizer") or depths == (12, 3) or files.find("tokenization_small100.py"):
+        raise InputError(
+            f"{files.source} is SMaLL-100, or another model that places its language tokens otherwise than M2M-100, "
+            "so it would write the wrong language. Import M2M-100 itself, or NLLB."
+        )
     ids, codes = files.json("vocab.json"), _M2M_LANGUAGES[options.get("language_codes", "m2m100")].split()
     more = {f"__{code}__": len(ids) + place for place, code in enumerate(codes)}
     added = _added_tokens(files, options).items()

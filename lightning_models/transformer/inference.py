@@ -12,6 +12,8 @@ from lightning_models import catalog, kernels
 from lightning_models.errors import InputError
 from lightning_models.reporting import first_few, warn_on_this_rank
 from lightning_models.settings import fields_among, with_changes
+from lightning_models.storage.checkpoint import RECORD, class_path, read_checkpoint, stored_class
+from lightning_models.storage.remote import AnyLocation
 from lightning_models.text import as_it_looks
 from lightning_models.training.persistent import PersistentModule
 from lightning_models.transformer.architecture import Architecture
@@ -48,8 +50,14 @@ class TranslatingModule(PersistentModule[Architecture]):
     @classmethod
     def _members(cls, ensemble: Any) -> list[Any]:
         listed = [ensemble] if isinstance(ensemble, str | os.PathLike | TranslatingModule) else ensemble
-        shipped = catalog.model_class(cls.name)
-        return [one if isinstance(one, TranslatingModule) else shipped.load_from_checkpoint(one) for one in listed]
+        return [one if isinstance(one, TranslatingModule) else cls._member(one) for one in listed]
+
+    @classmethod
+    def _member(cls, path: AnyLocation) -> Any:
+        """A subclass may compute other things from the same weights, and a checkpoint never chooses code to run."""
+        if (own := stored_class(read_checkpoint(path, cls.name)[RECORD])) not in (None, class_path(cls)):
+            raise InputError(f"{path} was written by {own}. Load it with that class, and put the model in `ensemble`.")
+        return (cls if own else catalog.model_class(cls.name)).load_from_checkpoint(path)
 
     def _direction(self, settings: Mapping[str, Any]) -> Direction:
         self.require_network()
@@ -89,13 +97,12 @@ class TranslatingModule(PersistentModule[Architecture]):
         self, translator: Translator, direction: Direction, lines: list[Line], documents: Documents
     ) -> list[list[Translation]]:
         """Marian's users start a line with its target's token, so the lines are taken target by target."""
-        groups: dict[str | None, dict[int, Line]] = defaultdict(dict)
+        groups: dict[Direction, dict[int, Line]] = defaultdict(dict)
         found: dict[int, list[Translation]] = {}
         for number, line in enumerate(lines):
-            target, text = self.vocabulary.typed_language(line.text)
-            groups[target][number] = replace(line, text=text)
-        for target, group in groups.items():
-            own = direction._replace(target_lang=target or direction.target_lang)
+            own, text = self._directions.of_line(direction, line.text)
+            groups[own][number] = replace(line, text=text)
+        for own, group in groups.items():
             directed = replace(translator, vocabulary=self._directions.vocabulary_for(own))
             found |= zip(group, DocumentTranslator(directed, documents, own).translate([*group.values()]), strict=True)
         return [found[number] for number in range(len(lines))]

@@ -10,6 +10,7 @@ from pathlib import Path
 import regex
 
 from lightning_models.errors import InputError
+from lightning_models.settings import local_path
 from lightning_models.storage.text import read_lines
 from lightning_models.text import SPACED_LETTER, as_it_looks, names_language
 from lightning_models.transformer.spans import Span
@@ -46,7 +47,7 @@ def read_glossary(path: Path, languages: tuple[str, str]) -> list[tuple[str, str
     lines = {n: line for n, line in enumerate(read_lines(path), 1) if line.strip("\t;, ") and line[:2] != "# "}
     delimiter = max("\t;,", key=lambda mark: sum(mark in line for line in lines.values()))
     reader = partial(csv.reader, delimiter=delimiter, skipinitialspace=True)
-    rows = [[*map(as_it_looks, next(reader([line.replace("\r", " ")])))] for line in lines.values()]
+    rows = [[*map(as_it_looks, next(reader([line])))] for line in lines.values()]
     header = _find_header(rows, languages)
     filled = sorted({column for cells in rows for column, cell in enumerate(cells) if cell})
     first, columns = (header[0] + 1, header[1]) if header else (0, [*filled, 0, 1][:2])
@@ -85,7 +86,7 @@ class Glossary:
             return cls(terms.items(), "terms")
         if not isinstance(terms, str | os.PathLike):
             raise InputError("terms takes a dict such as {'dog': 'Hund'}, a list of them, or a glossary file's path.")
-        return cls(read_glossary(Path(terms).expanduser(), (languages[0] or "source", languages[1] or "target")), terms)
+        return cls(read_glossary(local_path(terms), (languages[0] or "source", languages[1] or "target")), terms)
 
     def find(self, text: str, spans: list[Span]) -> list[Span]:
         """The terms that stand in `text` as whole words, and cut none of its `spans`."""

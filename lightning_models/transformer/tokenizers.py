@@ -2,9 +2,9 @@
 
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -84,7 +84,7 @@ def read_bpe_codes(path: Path) -> str:
     """The merges of subword-nmt or fastBPE, in subword-nmt's form."""
     version, merges = None, list[list[str]]()
     for number, line in enumerate(read_lines(path), 1):
-        fields = [field for field in re.split("[ \t\r]", line) if field]  # Other spaces can be symbols.
+        fields = [field for field in re.split("[ \t]", line) if field]  # Other spaces can be symbols.
         if not merges and " ".join(fields) in (_CURRENT_VERSION, _FIRST_VERSION):
             version = " ".join(fields)
         elif len(fields) == 2 or (len(fields) == 3 and fields[2].isdigit()):  # fastBPE adds a count.
@@ -112,10 +112,13 @@ def bpe_splitter(codes: str) -> Any:
     return require("subword_nmt.apply_bpe", "moses").BPE(io.StringIO(codes))
 
 
-def json_splitter(description: str) -> Any:
-    """From the text of a `tokenizer.json`."""
+def json_splitter(description: str) -> Callable[[str], list[str]]:
+    """From the text of a `tokenizer.json`. A `</s>` in a user's text is text."""
     splitter = require("tokenizers", "hub", "A tokenizer.json").Tokenizer.from_str(description)
+    if hasattr(splitter, "compile"):  # From version 1 on.
+        options = {"add_special_tokens": False, "encode_special_tokens": True, "padding": None, "truncation": None}
+        return partial(splitter.compile().tokenize, **options)
     splitter.no_padding()
     splitter.no_truncation()
-    splitter.encode_special_tokens = True  # A `</s>` in a user's text is text.
-    return splitter
+    splitter.encode_special_tokens = True
+    return lambda sentence: splitter.encode(sentence, add_special_tokens=False).tokens

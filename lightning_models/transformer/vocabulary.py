@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 from sentencepiece import SentencePieceProcessor
 
 from lightning_models.errors import InputError
-from lightning_models.text import as_it_looks
+from lightning_models.reporting import first_few
+from lightning_models.text import as_it_looks, closest_languages, language_of
 from lightning_models.transformer.tokenizers import CONTINUES, WORD_START, Moses, Side, bpe_splitter, json_splitter
 
 BOS, PAD, EOS, UNK = range(4)
@@ -174,7 +175,7 @@ class Vocabulary:
         if self.sentencepiece is not None:
             return splitter.encode(sentences, out_type=str)  # type: ignore[no-any-return]
         if self.tokenizer_json is not None:
-            return (splitter.encode(sentence, add_special_tokens=False).tokens for sentence in sentences)
+            return map(splitter, sentences)
         return (splitter.segment_tokens(sentence.split()) for sentence in sentences)
 
     def encode(self, sentences: Sequence[str], side: Side, *, pre_split: bool = False) -> list[list[int]]:
@@ -192,10 +193,21 @@ class Vocabulary:
 
     def typed_language(self, sentence: str) -> tuple[str | None, str]:
         """The target that a source for Marian begins with, as in `>>fra<< Hello`, and the rest."""
-        match = re.match(r"\s*>>(\S+?)<<", sentence)
-        if match and self.language_symbols.keys() == {"source"} and match[1] in self.language_symbols["source"]:
-            return match[1], sentence[match.end() :]
-        return None, sentence
+        if (match := re.match(r"\s*>> ?(\S+?) ?<<", sentence)) is None:
+            return None, sentence
+        code, rest = match[1], sentence[match.end() :]
+        is_code = not code.istitle() and language_of(code)  # `>>Ja<<` is a quotation, and not Japanese.
+        if self.language_symbols.keys() != {"source"}:
+            is_published = self.language_symbols or self.target_sentencepiece
+            return (code, rest) if is_code and is_published else (None, sentence)
+        tokens = self.language_symbols["source"]
+        if len(found := closest_languages(code, tokens) if is_code or code in tokens else []) != 1:
+            alike = [token for known, token in tokens.items() if language_of(known) == (is_code or "")]
+            raise InputError(
+                f"This model has no target token {match[0].strip()}. Start the line with one of "
+                f"{first_few(alike or [*tokens.values()])} or, if that is a quotation, use quotation marks."
+            )
+        return found[0], rest
 
     def split_start(self, ids: list[int], side: Side) -> tuple[list[int], list[int]]:
         """The language token and tag that `ids` begin with, or else those that they should; and the rest."""

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import sentencepiece
 import torch
+from safetensors.torch import save_file
 
 ENGLISH = [
     "A man rides a bike down the street.",
@@ -136,3 +137,34 @@ def write(kind, folder):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder / kind)
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder / kind)
     return Published(folder / kind, model.eval(), tokenizer, languages, generation)
+
+
+def nllb_by_hand(folder):
+    """The fewest files that make an NLLB folder, with a tokenizer that is set to pad and to truncate."""
+    symbols = [*_SPECIAL, *"▁ab</s>", "▁a", "▁ab", "eng_Latn", "deu_Latn"]
+    ids = {symbol: index for index, symbol in enumerate(symbols)}
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
+    spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
+    runs = {"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": " "}
+    padding = {"direction": "Right", "pad_to_multiple_of": None, "pad_id": 1, "pad_type_id": 0, "pad_token": "<pad>"}
+    tokenizer = {
+        "version": "1.0",
+        "truncation": {"direction": "Right", "max_length": 3, "strategy": "LongestFirst", "stride": 0},
+        "padding": padding | {"strategy": {"Fixed": 20}},
+        "added_tokens": [{"id": ids[x], "content": x, **flags} for x in (*_SPECIAL, *symbols[-2:])],
+        "normalizer": {"type": "Sequence", "normalizers": [{"type": "NFKC"}, runs]},
+        "pre_tokenizer": spaces,
+        "decoder": spaces,
+        "model": {"type": "BPE", "unk_token": "<unk>", "fuse_unk": True, "vocab": ids, "merges": ["▁ a", "▁a b"]},
+    }
+    config = {"model_type": "m2m_100", "encoder_attention_heads": 2, "decoder_attention_heads": 2}
+    for name, contents in (("tokenizer", tokenizer), ("config", config)):
+        (folder / f"{name}.json").write_text(json.dumps(contents))
+    weights = {"shared.weight": torch.randn(len(ids), 8)}
+    for stack, kinds in (("encoder", ["self_attn"]), ("decoder", ["self_attn", "encoder_attn"])):
+        linear = ["fc1", "fc2", *(f"{kind}.{part}_proj" for kind in kinds for part in ("q", "k", "v", "out"))]
+        norms = ["final_layer_norm", *(f"{kind}_layer_norm" for kind in kinds)]
+        shapes = {f"layers.0.{name}": (8, 8) if name in linear else (8,) for name in linear + norms}
+        for name, shape in (shapes | {"layer_norm": (8,)}).items():
+            weights |= {f"{stack}.{name}.weight": torch.randn(shape), f"{stack}.{name}.bias": torch.randn(8)}
+    save_file(weights, folder / "model.safetensors")

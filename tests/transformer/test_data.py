@@ -1,5 +1,6 @@
 import gzip
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,10 +10,12 @@ from lightning_models.datamodules import TransformerDataModule
 from lightning_models.datamodules.transformer import preparation
 from lightning_models.datamodules.transformer.batching import EvaluationBatches, TokenBatches
 from lightning_models.datamodules.transformer.builtin import number_words, spell
-from lightning_models.datamodules.transformer.corpora import InMemory, TabSeparated, TwoFiles
+from lightning_models.datamodules.transformer.corpora import InMemory, Place, TabSeparated, TwoFiles
+from lightning_models.datamodules.transformer.evaluation import EvaluationSet
 from lightning_models.datamodules.transformer.prediction import PredictionBatches
 from lightning_models.datamodules.transformer.preparation import TrainingText
 from lightning_models.transformer import Vocabulary
+from lightning_models.transformer.directions import Direction
 from lightning_models.transformer.subwords import learn_subwords
 
 PAIRS = [spell(number) for number in range(1, 81)]
@@ -202,3 +205,43 @@ def test_evaluation_and_prediction_batches_number_every_line():
         loaded = [batches.load(entry, None) for entry in batches.plan(None)]
         assert len(loaded) == len(batches) > 2
         assert sorted(item for b in loaded for item in zip(b.numbers, b.sources, strict=True)) == [*enumerate(lines)]
+
+
+def _two_files(source, target):
+    for name, text in (("a.en", source), ("a.de", target)):
+        Path(name).write_bytes(text.encode())
+    return TwoFiles(Path("a.en"), Path("a.de"), Place(Path(), "a"))
+
+
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [
+        ("a a\rb b\nc c\n", "A A\nB B\nC C\n"),
+        ("a a\rb b\rc c\r", "A A\r\nB B\rC C\n\n"),
+        ("a a\rb b\nc c", "A A\rB B\nC C"),
+        ("a\ra\nb b\nc c\n", "A A\nB B\nC C\n"),
+        ("a\ra\r\nb\rb\r\nc c\r\n", "A A\nB B\nC\rC\n"),
+    ],
+)
+def test_a_carriage_return_is_a_line_end_or_a_stray_as_the_other_file_shows(source, target):
+    assert list(_two_files(source, target)) == [("a a", "A A"), ("b b", "B B"), ("c c", "C C")]
+
+
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [
+        ("a\ra\nb b\nc c\n", "A A\nB B\nC\rC\n"),
+        ("a\ra\nb b\n\n", "A A\nB B\nC C\n"),
+        ("a\ra\nb b\rc c\n", "A A\nB B\nC C\n"),
+    ],
+)
+def test_carriage_returns_that_could_misalign_a_corpus_are_refused(source, target):
+    with pytest.raises(InputError, match=r"a\.en, line 1"):
+        list(_two_files(source, target))
+
+
+@pytest.mark.parametrize("references", [b"X\rX\nY Y\n", b"X X\rY Y\n", b"X X\rY Y\r"])
+def test_references_stay_with_their_pairs_whatever_their_carriage_returns(references):
+    Path("a.raw.de").write_bytes(references)
+    batches = EvaluationSet(_two_files("a\nb\n", "A\nB\n"), Direction("en", "de")).batches(None)
+    assert batches.pairs == [("a", "X X"), ("b", "Y Y")]

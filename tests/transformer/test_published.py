@@ -209,6 +209,35 @@ def test_a_marian_target_can_be_typed_or_chosen(written, messages):
         model.translate(ENGLISH, target_lang="fr")
 
 
+@pytest.mark.parametrize("kind", ["marian", "marian_apart", "m2m", "fsmt_tied"])
+def test_a_stale_copy_of_a_tied_table_is_passed_over(written, kind, tmp_path):
+    theirs = written(kind)
+    folder, weights = shutil.copytree(theirs.folder, tmp_path / "model"), dict(theirs.model.state_dict())
+    (folder / "model.safetensors").unlink()
+    head = "model.decoder.output_projection.weight" if kind == "fsmt_tied" else "lm_head.weight"
+    torch.save(weights | {head: -weights[head]}, folder / "pytorch_model.bin")
+    torch.testing.assert_close(_ours(theirs, folder).state_dict(), _ours(theirs).state_dict(), rtol=0, atol=0)
+    config = json.loads((folder / "config.json").read_text()) | {"tie_word_embeddings": False}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert torch.equal(_ours(theirs, folder).network.output.weight, -_ours(theirs).network.output.weight)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "changes", "word"),
+    [
+        ("m2m", "tokenization_small100.py", {}, "SMaLL-100"),
+        ("m2m", "tokenizer_config.json", {"tokenizer_class": "SMALL100Tokenizer"}, "SMaLL-100"),
+        ("m2m", "config.json", {"encoder_layers": 12, "decoder_layers": 3}, "SMaLL-100"),
+        ("marian", "generation_config.json", {"forced_bos_token_id": 9}, "forced_bos_token_id"),
+    ],
+)
+def test_a_model_that_we_would_start_wrongly_is_refused(written, kind, name, changes, word, tmp_path):
+    path = shutil.copytree(written(kind).folder, tmp_path / "model") / name
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
+    with pytest.raises(InputError, match=word):
+        _ours(written(kind), path.parent)
+
+
 def test_the_manual_s_commands_run(written):
     names = {"Helsinki-NLP/opus-mt-en-de": written("marian").folder, "NLLB_FOLDER": written("nllb").folder}
     Path("my.en").write_text(ENGLISH[0])
