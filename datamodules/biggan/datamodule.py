@@ -22,6 +22,7 @@ from lightning_models.datamodules.loader import ResumableLoader
 from lightning_models.errors import InputError
 from lightning_models.reporting import say
 from lightning_models.settings import check_range, suggest
+from lightning_models.storage.cache import digest
 from lightning_models.storage.download import download_and_unpack
 from lightning_models.storage.listing import SPLIT_KINDS
 from lightning_models.storage.remote import AnyPath
@@ -153,6 +154,7 @@ class BigGANDataModule(BaseDataModule):
         if len(reference) < 2:
             raise InputError(f"{reference.origin} has one image, and a score needs two or more. Add some.")
         self._sets[split] = reference
+        self.validation_fingerprint = digest(reference.digest(), self.val_samples)
 
     def _prepare_training(self) -> None:
         images = self._sets["train"] = self._open_training("training")
@@ -247,13 +249,14 @@ class BigGANDataModule(BaseDataModule):
         if self._model is None or self.predict_output == "-":
             raise InputError("Images need a BigGAN, and go to files. Give --output a folder or an .npz file.")
         names = self._model.class_names
+        output = None if self.predict_output is None else absolute(self.predict_output)
         if self.task == "project":
             if self.predict_input in (None, "-"):
                 raise InputError("There is nothing to project. Give --input an image or a folder of them.")
-            output = None if self.predict_output is None else absolute(self.predict_output)
             with self._broken.gathering():
                 self._targets = TargetBatches(absolute(str(self.predict_input)), self._square, names, output)
-            return self.loader(self._targets)
+            files = prediction.files_in(output, len(self._targets.files))
+            return self.prediction_loader(self._targets, self._targets.paths, files)
         if self.predict_input is not None:
             source = self.predict_input
             self._requested = prediction.read_labels("-" if source == "-" else absolute(source), names)
@@ -261,19 +264,28 @@ class BigGANDataModule(BaseDataModule):
             raise InputError(f"That is over {prediction.MAX_IMAGES:,} images. Lower --data.samples_per_class.")
         else:  # The classes take turns, since outside tools score consecutive tenths.
             self._requested = np.tile(np.arange(len(names)), self.samples_per_class)
-        if self.predict_output is not None:
-            prediction.check_output(absolute(self.predict_output), len(self._requested))
-        return self.loader(DrawBatches(self._requested))
+        files = prediction.files_in(output, len(self._requested))
+        return self.prediction_loader(DrawBatches(self._requested), (), files)
 
     @contextmanager
     def prediction_writer(self, output: AnyPath) -> Iterator[Callable[[Any], object]]:
         if self.task == "project" and self._targets is not None:
-            with self._targets.writer(absolute(output)) as write_latents:
+            with self._targets.writer(absolute(output), self.journal()) as write_latents:
                 yield write_latents
             count = len(self._targets.files)
             say(f"Wrote the latents and reconstructions of {count:,} image{'s' * (count > 1)} to {output}.")
             return
         assert self._model is not None and self._requested is not None
-        with prediction.image_writer(absolute(output), self._requested, self._model.class_names, self._side) as write:
+        path, labels, names, journal = absolute(output), self._requested, self._model.class_names, self.journal()
+        if prediction.is_npz(path):
+            yield journal.append_arrays
+            prediction.write_archive(path, journal.arrays(), labels, names, self._side)
+        else:
+
+            def write(images: np.ndarray) -> None:
+                prediction.write_images(path, images, journal.items, labels, names)
+                journal.append(len(images))
+
             yield write
+            prediction.write_sheet(path, labels, names)
         say(f"Wrote {len(self._requested):,} image{'s' * (len(self._requested) > 1)} to {output}.")

@@ -4,12 +4,11 @@ import itertools
 import json
 import sys
 import zipfile
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from lightning_models.biggan.images.classes import SHEET
 from lightning_models.biggan.sampling import Classes
@@ -19,7 +18,6 @@ from lightning_models.storage.atomic import atomic_write, write_text
 from lightning_models.storage.pictures import save_png
 from lightning_models.storage.text import decode_lines, read_lines
 
-Write = Callable[[np.ndarray], object]
 MAX_IMAGES = 10_000_000
 LATENTS = "latents.npz"
 _INDEX, _AUTHOR = "index.json", "lightning-models"
@@ -58,45 +56,38 @@ def _earlier_count(output: Path) -> int:
         return 0
 
 
-def check_output(output: Path, count: int) -> None:
-    """Nothing is replaced but our own earlier results."""
-    if is_npz(output):
-        return
+def files_in(output: Path | None, count: int) -> Iterator[Path] | None:
+    """The files that `count` images would replace in a folder. None if they go to one file."""
+    if output is None or is_npz(output):
+        return None
     if output.is_file() or (output.suffix.lower() in (".png", ".jpg", ".jpeg", ".npy") and not output.is_dir()):
         raise InputError(f"--output {output} must be a folder, or a file that ends in .npz.")
-    earlier = _earlier_count(output)
-    for name in [*map(_file_name, range(earlier, count)), *(() if earlier else (_INDEX, SHEET, LATENTS))]:
-        if (output / name).exists():
-            raise InputError(
-                f"--output {output} would overwrite {output / name}, which is not an earlier result. Give another path."
-            )
+    images = map(_file_name, range(max(count, _earlier_count(output))))
+    return (output / name for name in itertools.chain([_INDEX, SHEET, LATENTS], images))
 
 
-@contextmanager
-def _folder_writer(output: Path, labels: np.ndarray, names: Sequence[str]) -> Iterator[Write]:
-    """Files are named by number, so that no class's name decides a path. The index has the classes."""
-    numbers, rows = itertools.count(), defaultdict[int, list[np.ndarray]](list)
-
-    def start() -> None:
+def write_images(output: Path, images: np.ndarray, first: int, labels: np.ndarray, names: Sequence[str]) -> None:
+    """Those from number `first` on. Files are named by number, so that no class's name decides a path."""
+    if first == 0:
         for name in [*map(_file_name, range(_earlier_count(output))), SHEET, LATENTS]:
             (output / name).unlink(missing_ok=True)
-        images = {_file_name(number): names[label] for number, label in enumerate(labels)}
-        write_text(output / _INDEX, json.dumps({"written_by": _AUTHOR, "pictures": images}, indent=1) + "\n")
-
-    def write(images: np.ndarray) -> None:
-        for image, number in zip(images, numbers, strict=False):
-            if number == 0:
-                start()
-            save_png(output / _file_name(number), image.transpose(1, 2, 0))
-            if (labels[number] in rows or len(rows) < MAX_ROWS) and len(row := rows[labels[number]]) < COLUMNS:
-                row.append(image.copy())
-
-    yield write
-    save_png(output / SHEET, sheet(list(rows.values()), [names[label] for label in rows]))
+        index = {_file_name(number): names[label] for number, label in enumerate(labels)}
+        write_text(output / _INDEX, json.dumps({"written_by": _AUTHOR, "pictures": index}, indent=1) + "\n")
+    for number, image in enumerate(images, first):
+        save_png(output / _file_name(number), image.transpose(1, 2, 0))
 
 
-@contextmanager
-def _archive_writer(output: Path, labels: np.ndarray, names: Sequence[str], side: int) -> Iterator[Write]:
+def write_sheet(output: Path, labels: np.ndarray, names: Sequence[str]) -> None:
+    """Of the folder's first images of its first classes."""
+    shown = list(dict.fromkeys(labels.tolist()))[:MAX_ROWS]
+    numbers = (np.flatnonzero(labels == label)[:COLUMNS] for label in shown)
+    rows = [[np.asarray(Image.open(output / _file_name(n))).transpose(2, 0, 1) for n in row] for row in numbers]
+    save_png(output / SHEET, sheet(rows, [names[label] for label in shown]))
+
+
+def write_archive(
+    output: Path, batches: Iterable[np.ndarray], labels: np.ndarray, names: Sequence[str], side: int
+) -> None:
     """`x` and `y` are the original's arrays. The images are streamed, since 50,000 take gigabytes."""
     with atomic_write(output) as stream, zipfile.ZipFile(stream, "w") as archive:
         for name, values in (("y", labels.astype(np.int64)), ("classes", np.array(names))):
@@ -105,12 +96,5 @@ def _archive_writer(output: Path, labels: np.ndarray, names: Sequence[str], side
         with archive.open("x.npy", "w", force_zip64=True) as member:
             header = {"descr": "|u1", "fortran_order": False, "shape": (len(labels), 3, side, side)}
             np.lib.format.write_array_header_1_0(member, header)
-            yield lambda images: member.write(images.tobytes())
-
-
-@contextmanager
-def image_writer(output: Path, labels: np.ndarray, names: Sequence[str], side: int) -> Iterator[Write]:
-    check_output(output, len(labels))
-    is_archive = is_npz(output)
-    with _archive_writer(output, labels, names, side) if is_archive else _folder_writer(output, labels, names) as write:
-        yield write
+            for images in batches:
+                member.write(images.tobytes())

@@ -21,6 +21,7 @@ from lightning_models.datamodules.biggan import prediction
 from lightning_models.datamodules.loader import NumberedBatches
 from lightning_models.errors import InputError
 from lightning_models.storage.atomic import atomic_write
+from lightning_models.storage.journal import Journal
 from lightning_models.storage.listing import composed, find_files, without_suffix
 from lightning_models.storage.pictures import save_png
 from lightning_models.survey import attempt
@@ -58,9 +59,8 @@ class TargetBatches(NumberedBatches):
         images = _read(path, square, output)
         if not images:
             raise InputError(f"There is no image of {', '.join(IMAGE_SUFFIXES)} at {path}. Check --input.")
-        if output is not None:
-            prediction.check_output(output, len(images))
         self.files = sorted(images, key=lambda name: (without_suffix(name), name))
+        self.paths = [path / name for name in self.files] if path.is_dir() else [path]
         self.pixels = np.stack([images[name].transpose(2, 0, 1) for name in self.files])
         self.names, numbers = names, {name: number for number, name in enumerate(names)}
         folders = ([composed(folder) for folder in name.split("/")[:-1]] for name in self.files)
@@ -74,10 +74,10 @@ class TargetBatches(NumberedBatches):
         return Targets(torch.from_numpy(self.pixels[part]), self.labels[part])
 
     @contextmanager
-    def writer(self, output: Path) -> Iterator[Callable[[Projected], object]]:
-        results: list[Projected] = []
-        yield results.append
-        x, z, y, error = (np.concatenate(parts) for parts in zip(*results, strict=True))
+    def writer(self, output: Path, journal: Journal) -> Iterator[Callable[[Projected], object]]:
+        yield lambda result: journal.append_arrays(*result)
+        parts = list(journal.arrays())
+        x, z, y, error = (np.concatenate(parts[first::4]) for first in range(4))
         arrays: dict[str, Any] = {
             "z": z,
             "y": y,
@@ -88,8 +88,7 @@ class TargetBatches(NumberedBatches):
         if prediction.is_npz(output):
             arrays["x"] = x
         else:
-            with prediction.image_writer(output, y, self.names, x.shape[2]) as write:
-                write(x)
+            prediction.write_images(output, x, 0, y, self.names)
             pairs = np.stack([self.pixels[:MAX_ROWS], x[:MAX_ROWS]], axis=1)
             save_png(output / SHEET, sheet(list(pairs), self.files[:MAX_ROWS]))
         with atomic_write(output if prediction.is_npz(output) else output / prediction.LATENTS) as stream:

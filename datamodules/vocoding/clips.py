@@ -3,7 +3,6 @@
 import math
 import os
 from collections import Counter, defaultdict
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,23 +11,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_models.audio.arrays import MEL_SUFFIXES
-from lightning_models.audio.files import AUDIO_SUFFIXES
+from lightning_models.audio.files import AUDIO_SUFFIXES, check_level
 from lightning_models.broken import gathering_broken, report_broken
 from lightning_models.datamodules.loader import NumberedBatches
 from lightning_models.datamodules.recordings.index import Recordings
 from lightning_models.errors import InputError
-from lightning_models.reporting import warn
 from lightning_models.settings import plain
+from lightning_models.storage.cache import digest, file_digest
 from lightning_models.storage.listing import composed, find_files, without_suffix
 from lightning_models.survey import survey
 from lightning_models.text import encodable
 from lightning_models.vocoding.batch import Clip
-from lightning_models.vocoding.inputs import OTHER_SETTINGS, MelInput
+from lightning_models.vocoding.inputs import MelInput
 
 MAX_CLIP_SECONDS = 30
 """Longer recordings count as several clips, which bounds a batch and gives each second the same chance."""
 _COMPARED_CLIPS = 50
-_MEL_FACTS = np.dtype([("frames", "i8"), ("is_unusual", "?")])
 
 
 def bare_name(name: str) -> str:
@@ -38,19 +36,31 @@ def bare_name(name: str) -> str:
     return name
 
 
-def _examine_mel(mel_input: MelInput, path: Path) -> tuple[int, bool]:
-    mel = mel_input.read(path)
-    return mel.shape[1], mel_input.problem(mel) is not None
+def check_mels(
+    root: Path, names: list[str], mel_input: MelInput, cache_dir: Path, any_scale: bool = False
+) -> np.ndarray:
+    """Report the mel files that are broken or on another scale, and give each one's frames: 0 for those."""
+
+    def count_frames(path: Path) -> int:
+        mel = mel_input.read(path)
+        if not any_scale:
+            mel_input.check_scale(mel, path)
+        return mel.shape[1]
+
+    return survey(root, names, count_frames, np.int64, cache_dir / "mels", plain(mel_input), any_scale)
 
 
-def check_mels(root: Path, names: list[str], mel_input: MelInput, cache_dir: Path, warns: bool = True) -> np.ndarray:
-    """Report broken mel files, perhaps warn of unusual ones, and give each one's frames: 0 if it is broken."""
-    facts = survey(root, names, partial(_examine_mel, mel_input), _MEL_FACTS, cache_dir / "mels", plain(mel_input))
-    if warns and len(unusual := np.flatnonzero(facts["is_unusual"])):
-        first = root / names[unusual[0]]
-        more = f" So are {len(unusual) - 1:,} more." if len(unusual) > 1 else ""
-        warn(f"{first} is unusual: {mel_input.problem(mel_input.read(first))}.{more} {OTHER_SETTINGS}")
-    return facts["frames"]
+def loud_enough(recordings: Recordings) -> np.ndarray:
+    """Report the recordings whose mels would be empty though they are not silent, and give which others are sound."""
+    is_sound = recordings.is_sound
+    with gathering_broken():
+        for number, peak in enumerate(recordings.facts["peak"].tolist()):
+            try:
+                check_level(peak, "")
+            except InputError as error:
+                is_sound[number] = False
+                report_broken(path := recordings.path(number), f"{path}{error}")
+    return is_sound
 
 
 class MelFolder:
@@ -83,7 +93,7 @@ class Clips:
     """Each starts on a frame of its recording."""
 
     def __init__(self, recordings: Recordings, mel_input: MelInput, mels: MelFolder | None, cache_dir: Path) -> None:
-        self.recordings, self.mel_input = recordings, mel_input
+        self.recordings, self.mel_input = recordings[loud_enough(recordings)].sound(), mel_input
         self.features = features = mel_input.features
         self._mel_folder, self._mel_names = None if mels is None else mels.folder, np.array([])
         if mels is not None:
@@ -110,7 +120,8 @@ class Clips:
                     f"{mels.folder / shared[0]} is the mel of several recordings. Give it the same subfolders."
                 )
             names, paired = list(partners.values()), self.recordings[np.array(list(partners), int)]
-            frames = check_mels(mels.folder, names, self.mel_input, cache_dir, warns=not mels.is_trained_on)
+            is_learnt = mels.is_trained_on and self.mel_input.convention is None
+            frames = check_mels(mels.folder, names, self.mel_input, cache_dir, any_scale=is_learnt)
             wanted = 1 + paired.lengths(rate) // hop
             fits = (frames > 0) & (np.abs(frames - wanted) <= 1)  # Programs differ in the last frame.
             for index in np.flatnonzero(~fits).tolist():
@@ -152,6 +163,11 @@ class Clips:
         """[bands, frames] of the user's mel from the clip's frame `first`, and silence past the recording's end."""
         mel = self.mel_input.converted(self._given_mel(index, first, frames))
         return F.pad(mel, (0, frames - mel.shape[1]), value=self.features.silence)
+
+    def mel_digest(self) -> str:
+        """Of some of the user's mels, which is enough to tell another folder of them."""
+        names = self._mel_names[:: len(self._mel_names) // _COMPARED_CLIPS + 1]
+        return digest([file_digest(Path(self._mel_folder or "", os.fsdecode(name))) for name in names])
 
     def mel_pairs(self) -> tuple[Tensor, Tensor]:
         """The same [bands, frames] of some clips as the user has them, and as we compute them."""

@@ -3,14 +3,13 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import ClassVar, Literal
 
 from torch import Tensor
 
 from lightning_models.audio.arrays import MEL_SUFFIXES
-from lightning_models.audio.files import AUDIO_SUFFIXES
+from lightning_models.audio.files import AUDIO_SUFFIXES, write_wav
 from lightning_models.audio.spectra import Features
 from lightning_models.datamodules.base import BaseDataModule, absolute
 from lightning_models.datamodules.holdout import held_out
@@ -125,7 +124,8 @@ class VocoderDataModule(BaseDataModule):
         sets, mels = self._splits(wanted), None if self.mel_dir is None else MelFolder(self.mel_dir, stage == "fit")
         self._clips |= {split: Clips(sets[split], self.mel_input, mels, self.cache_dir) for split in wanted}
         if stage == "fit":
-            self.fingerprint = sets["train"].digest()
+            self.fingerprint, self.label_fingerprint = sets["train"].digest(), self._clips["train"].mel_digest()
+            self.validation_fingerprint = sets["val"].digest() + self._clips["val"].mel_digest()
             sets["train"].describe_training(self.features.sample_rate)
 
     def _splits(self, wanted: list[str]) -> dict[str, Recordings]:
@@ -194,16 +194,22 @@ class VocoderDataModule(BaseDataModule):
         output = None if self.predict_output is None else absolute(self.predict_output)
         suffixes = (*AUDIO_SUFFIXES, *MEL_SUFFIXES)
         self._inputs = Inputs(absolute(self.predict_input), suffixes, self.mel_input, self.cache_dir, output)
-        if output is not None:
-            self._inputs.wav_targets(output)
+        self._targets = [] if output is None else self._inputs.targets(output, ".wav")
+        self._files = None if self._targets == [output] else self._targets  # Those of a folder.
 
     def predict_dataloader(self) -> ResumableLoader[Clip]:
         assert self._inputs is not None
         self._inputs.mel_input = self.mel_input
-        return self.loader(self._inputs)
+        return self.prediction_loader(self._inputs, self._inputs.paths, self._files)
 
     @contextmanager
     def prediction_writer(self, output: AnyPath) -> Iterator[Callable[[Vocoded], object]]:
         assert self._inputs is not None
-        yield partial(self._inputs.write_result, self._inputs.wav_targets(absolute(output)))
+        journal = self.journal(self._files)
+
+        def write(result: Vocoded) -> None:
+            write_wav(self._targets[result.number], result.samples, self.features.sample_rate)
+            journal.append(1)
+
+        yield write
         say(f"Wrote {len(self._inputs):,} WAV file{'s' * (len(self._inputs) > 1)} to {output}.")

@@ -2,23 +2,20 @@
 
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from lightning_models.audio.arrays import MEL_SUFFIXES, write_mel
-from lightning_models.audio.files import AUDIO_SUFFIXES, is_our_wav, read_audio, read_blocks, write_wav
+from lightning_models.audio.files import AUDIO_SUFFIXES, read_audio, read_blocks
 from lightning_models.datamodules.loader import NumberedBatches
 from lightning_models.datamodules.recordings.index import Recordings
 from lightning_models.datamodules.recordings.lists import read_list
-from lightning_models.datamodules.vocoding.clips import bare_name, check_mels
+from lightning_models.datamodules.vocoding.clips import bare_name, check_mels, loud_enough
 from lightning_models.errors import InputError
-from lightning_models.reporting import progress_bar, warn
+from lightning_models.reporting import progress_bar
 from lightning_models.storage.listing import find_files
 from lightning_models.storage.lists import LIST_SUFFIXES
-from lightning_models.vocoding.batch import Clip, Vocoded
+from lightning_models.vocoding.batch import Clip
 from lightning_models.vocoding.inputs import MelInput
-
-_AUDIBLE_CLIPPING = 1e-3
 
 
 class Inputs(NumberedBatches):
@@ -41,8 +38,9 @@ class Inputs(NumberedBatches):
             raise InputError(f"There is no file of {', '.join(suffixes)} in {path}. Check --input.")
         mels, sounds = ([name for name in self.names if _is_mel(name) == kind] for kind in (True, False))
         is_sound = dict(zip(mels, check_mels(self.root, mels, mel_input, cache_dir) > 0, strict=True))
-        is_sound |= zip(sounds, Recordings.checked(self.root, sounds, cache_dir).is_sound, strict=True)
-        self._given, self.names = self.names, [name for name in self.names if is_sound[name]]
+        is_sound |= zip(sounds, loud_enough(Recordings.checked(self.root, sounds, cache_dir)), strict=True)
+        self.paths = [self.root / name for name in self.names]
+        self.names = [name for name in self.names if is_sound[name]]
         if not self.names:
             raise InputError(f"No file in {path} can be read. Replace them.")
 
@@ -64,29 +62,13 @@ class Inputs(NumberedBatches):
         if not is_file and (output.is_file() or output.suffix.lower() in (*AUDIO_SUFFIXES, *MEL_SUFFIXES)):
             raise InputError(f"--output {output} must be a folder, or for a single input a {suffix} file.")
         targets = [output] if is_file else [output / (bare_name(name) + suffix) for name in self.names]
-        inputs, makers = {(self.root / name).resolve() for name in self._given}, dict[Path, str]()
+        inputs, makers = {path.resolve() for path in self.paths}, dict[Path, str]()
         for name, target in zip(self.names, targets, strict=True):
             if target.resolve() in inputs:
                 raise InputError(f"--output {output} would overwrite the input {target}. Give another path.")
             if (other := makers.setdefault(target, name)) != name:
                 raise InputError(f"{other} and {name} in {self.root} would both become {target}. Rename or move one.")
         return targets
-
-    def wav_targets(self, output: Path) -> list[Path]:
-        targets = self.targets(output, ".wav")
-        if foreign := next((path for path in targets if path.exists() and not is_our_wav(path)), None):
-            raise InputError(
-                f"--output {output} would overwrite {foreign}, which is not an earlier result. Give another path."
-            )
-        return targets
-
-    def write_result(self, targets: list[Path], result: Vocoded) -> None:
-        samples = result.samples
-        if (clipped := np.count_nonzero(samples > 1) + np.count_nonzero(samples < -1)) > _AUDIBLE_CLIPPING * len(
-            samples
-        ):
-            warn(f"{clipped / len(samples):.1%} of {targets[result.number]} is beyond full scale, and is clipped.")
-        write_wav(targets[result.number], samples, self.mel_input.features.sample_rate)
 
     def write_mels(self, output: Path, suffix: str) -> None:
         """A mel that is there already is kept if it is the same, and refused if it is not: it may be the user's own."""

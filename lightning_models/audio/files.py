@@ -12,7 +12,7 @@ import numpy as np
 import soundfile
 import soxr
 
-from lightning_models.audio.decoders import BLOCK, FFMPEG_SUFFIXES, Blocks, check_duration, decode, native_name
+from lightning_models.audio.decoders import BLOCK, FFMPEG_SUFFIXES, Blocks, check_duration, decode
 from lightning_models.audio.excerpts import split_excerpt
 from lightning_models.errors import InputError
 from lightning_models.storage.atomic import atomic_write
@@ -23,7 +23,7 @@ AUDIO_SUFFIXES = (*SEEKABLE_SUFFIXES, ".ogg", ".oga", ".opus", *FFMPEG_SUFFIXES)
 _MAX_SAMPLE = 64.0  # Far above any overshoot, and far below 16-bit values that were stored as floats.
 _RESAMPLER_REACH = 0.05  # Seconds.
 _OPPOSED = -0.5  # The correlation below which channels count as being in opposite phase.
-_SIGNATURE = "lightning-models"
+_STEP = 2.0**-15  # Of 16-bit audio.
 
 
 class Facts(NamedTuple):
@@ -40,6 +40,15 @@ def check_samples(samples: np.ndarray, origin: object) -> None:
         raise InputError(f"{origin} has samples that are NaN or infinite. Export it again, or remove it.")
     if peak > _MAX_SAMPLE:
         raise InputError(f"{origin} has samples as large as {peak:,.0f}. Scale it to between -1 and 1.")
+
+
+def check_level(peak: float, origin: object) -> None:
+    """For a whole recording whose level matters. A 16-bit one that holds anything reaches one step."""
+    if 0 < peak <= 1.001 * _STEP and peak != _STEP:
+        raise InputError(
+            f"{origin} has a peak of {peak:.1e}, so its mel would be empty. Floats were probably divided by 32,768 "
+            "though they lay between -1 and 1 already. Scale it to that range or, if it is silent, remove it."
+        )
 
 
 def mixed(channels: np.ndarray) -> np.ndarray:
@@ -140,22 +149,19 @@ def fitted(samples: np.ndarray, length: int) -> np.ndarray:
     return samples[:length] if len(samples) >= length else np.pad(samples, (0, length - len(samples)))
 
 
+def within_full_scale(samples: np.ndarray) -> np.ndarray:
+    """Turned down as a whole if it is too loud, since clipping distorts."""
+    finite = np.nan_to_num(samples, posinf=0, neginf=0)
+    finite /= max(finite.max(initial=1), -finite.min(initial=0))
+    return finite
+
+
 def write_wav(path: Location, samples: np.ndarray, rate: int) -> None:
-    """Write 16-bit mono atomically. Samples beyond full scale are clipped."""
-    encoded = io.BytesIO()  # soundfile would swallow the error of a full disk.
+    """Write 16-bit mono atomically, `within_full_scale`."""
+    samples, encoded = within_full_scale(samples), io.BytesIO()  # soundfile would swallow the error of a full disk.
     with soundfile.SoundFile(encoded, "w", rate, 1, "PCM_16", format="WAV") as sound:
-        sound.software = _SIGNATURE
         for start in range(0, len(samples), BLOCK):
-            steps = np.rint(np.nan_to_num(samples[start : start + BLOCK]).clip(-1, 1) * 32768)
+            steps = np.rint(samples[start : start + BLOCK] / _STEP)
             sound.write(np.minimum(steps, 32767).astype(np.int16))
     with atomic_write(path) as stream:
         stream.write(encoded.getbuffer())
-
-
-def is_our_wav(path: Path) -> bool:
-    """Whether `write_wav` wrote this file, so that it is no recording of the user's."""
-    try:
-        with soundfile.SoundFile(native_name(path)) as sound:
-            return bool(sound.software.startswith(_SIGNATURE))
-    except soundfile.LibsndfileError:
-        return False

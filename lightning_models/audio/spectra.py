@@ -93,6 +93,11 @@ class Features:
         """The value of a band that holds nothing."""
         return float(self.scale(torch.zeros(())))
 
+    @property
+    def loudest(self) -> float:
+        """An amplitude that no band of a recording reaches: four times that of a full-scale tone's bin."""
+        return float(self.win_length * self.filters().sum(1).max() ** (1 / self.power))
+
     def scale(self, amplitudes: Tensor) -> Tensor:
         """Amplitudes as the values that the network sees."""
         raise NotImplementedError
@@ -158,7 +163,7 @@ class Features:
     def _mel_of(self, amplitudes: Tensor) -> Tensor:
         filters = self.filters() if amplitudes.is_cpu else _constants(self, amplitudes.device)[1]
         with kernels.without_autocast(amplitudes):
-            return self.scale((filters @ amplitudes**self.power) ** (1 / self.power))
+            return self.scale(rootable(filters @ amplitudes**self.power) ** (1 / self.power))
 
     def _padded(self, audio: Tensor) -> Tensor:
         return mirrored(audio, self.n_fft // 2)
@@ -213,4 +218,9 @@ def _constants(features: Features, device: torch.device) -> tuple[Tensor, Tensor
 
 def amplitude(spectrum: Tensor) -> Tensor:
     """`spectrum.abs()`, without its slow guard against an overflow that audio cannot reach."""
-    return (spectrum.real.square() + spectrum.imag.square()).sqrt()
+    return rootable(spectrum.real.square() + spectrum.imag.square()).sqrt()
+
+
+def rootable(energies: Tensor) -> Tensor:
+    """A root's gradient at zero is infinite, so silence would give NaN."""
+    return energies.clamp_min(1e-30) if energies.requires_grad else energies

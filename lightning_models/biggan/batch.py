@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_models.biggan.sampling import Classes
+from lightning_models.biggan.sampling import Classes, check_levels
 from lightning_models.errors import InputError
 
 
@@ -44,6 +44,9 @@ def collate(items: Sequence[Any], class_names: Sequence[str], resolution: int) -
                 "floats. Crop, resize or convert it in the data set."
             )
         labels.append(classes.number(label.item() if isinstance(label, Tensor) else label))
+    if floats := [image for image in images if image.is_floating_point()]:
+        check_levels(torch.stack(floats), "The batch")
+        images = [image if image.is_floating_point() else image / 127.5 - 1 for image in images]
     return Images(torch.stack(images), torch.tensor(labels))
 
 

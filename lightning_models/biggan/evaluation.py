@@ -1,6 +1,8 @@
 """The features by which generated images are compared with real ones."""
 
 import hashlib
+from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +18,7 @@ from lightning_models.distributed import from_all_ranks, host_group, rank_and_co
 from lightning_models.errors import InputError
 from lightning_models.metrics.base import add_sums, sum_over_ranks
 from lightning_models.metrics.images import Moments, feature_sums
+from lightning_models.randomness import seeded_cpu
 from lightning_models.reporting import progress_bar
 from lightning_models.settings import suggest
 from lightning_models.storage.cache import cached_folder, digest, is_intact
@@ -44,8 +47,14 @@ def shipped_extractor(name: str, weights: Path | None, cache_dir: Path) -> Extra
 class Features:
     """Runs an extractor. This is no `nn.Module`, so that the extractor stays out of checkpoints, DDP and train mode."""
 
-    def __init__(self, name: str, extractor: Extractor) -> None:
-        self.name, self.extractor = name, extractor.eval().requires_grad_(False)
+    def __init__(self, name: str, make: Callable[[], Extractor]) -> None:
+        self.name, self._make = name, make
+
+    @cached_property
+    def extractor(self) -> Extractor:
+        """Made at its first use, since that may take a download."""
+        with seeded_cpu(0), torch.inference_mode(False):
+            return self._make().eval().requires_grad_(False)
 
     def __call__(self, pixels: Tensor) -> tuple[Tensor, Tensor | None]:
         with kernels.without_autocast(pixels), kernels.tensor_float32(pixels.device, False):

@@ -1,7 +1,6 @@
 """From noise and a class to an image."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +10,7 @@ from lightning_models import kernels
 from lightning_models.biggan.architecture import START_SIZE, Activation, Architecture, Initialisation, has_attention
 from lightning_models.biggan.layers import Attention, activate, initialise
 from lightning_models.biggan.norms import BatchNorm, ConditionalNorm, OutputNorm
-from lightning_models.biggan.spectral import ClassTable, Convolution, DoublingConvolution, Linear, Spectral
+from lightning_models.biggan.spectral import ClassTable, Convolution, DoublingConvolution, Linear
 
 _MakeNorm = Callable[[int], ConditionalNorm]
 
@@ -72,6 +71,7 @@ class Generator(nn.Module):
     def __init__(self, architecture: Architecture, classes: int, init: Initialisation | None = "orthogonal") -> None:
         super().__init__()
         self.architecture = sizes = architecture
+        self.classes = classes
         eps, stages = sizes.spectral_eps if sizes.g_spectral_norm else None, sizes.generator_stages
         chunk = sizes.latent_size // sizes.z_chunks
         condition = sizes.embedding_size + (chunk if sizes.conditioning == "hierarchical" else 0)
@@ -110,18 +110,6 @@ class Generator(nn.Module):
                 condition = torch.cat([classes, parts.pop(0)], 1)
             image = block(image, condition)
         return torch.tanh(self.output(activate(self.output_norm(image), self.architecture.g_activation)))
-
-    @contextmanager
-    def fixed_weights(self) -> Iterator[None]:
-        """For inference: normalise the weights once, for all calls in the block."""
-        layers = [layer for layer in self.modules() if isinstance(layer, Spectral)]
-        try:
-            for layer in layers:
-                layer.fixed = layer.prepared_weight().detach()
-            yield
-        finally:
-            for layer in layers:
-                layer.fixed = None
 
     def batch_norms(self) -> list[BatchNorm]:
         return [layer for layer in self.modules() if isinstance(layer, BatchNorm)]

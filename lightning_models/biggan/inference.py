@@ -16,7 +16,6 @@ from lightning_models.errors import InputError
 from lightning_models.training.persistent import PersistentModule
 
 _STANDING_BATCH = 64
-_LARGEST_LEVEL = 1.5  # Resizing overshoots a little.
 _Noise = Tensor | np.ndarray
 
 
@@ -95,10 +94,8 @@ class BigGANInference(PersistentModule[Architecture]):
             raise InputError(f"There are {len(each)} images and {len(numbers)} labels. Give one for each, or for all.")
         if steps < 0:
             raise InputError(f"steps must be 0 or more, but it is {steps}.")
-        read = (collate([(image, 0)], self.class_names, self.architecture.resolution).pixels for image in each)
-        pixels = torch.cat([x.detach().float() if x.is_floating_point() else x / 127.5 - 1 for x in read])
-        if not pixels.abs().max() < _LARGEST_LEVEL:
-            raise InputError("An image of floats must lie in [-1, 1]. Scale it, or give bytes.")
+        pixels = collate([(image, 0) for image in each], self.class_names, self.architecture.resolution).pixels
+        pixels = pixels.detach().float() if pixels.is_floating_point() else pixels / 127.5 - 1
         return self._project(pixels, np.resize(numbers, len(each)), steps, seed)
 
     def _project(self, pixels: Tensor, labels: np.ndarray, steps: int, seed: int) -> projection.Projection:

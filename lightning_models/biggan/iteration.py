@@ -78,7 +78,7 @@ class Iteration:
         device = self.labels.device
         z = kernels.to_device(torch.randn(count, self.generator.architecture.latent_size), device, self._dtype)
         if self.settings.label_prior == "uniform":
-            labels = kernels.to_device(torch.randint(len(self.discriminator.embedding.weight), (count,)), device)
+            labels = kernels.to_device(torch.randint(self.generator.classes, (count,)), device)
         elif real_labels is None:
             labels = self.labels[kernels.to_device(torch.randint(len(self.labels), (count,)), device)]
         else:  # With equal labels on both sides, what all images share cancels in the class embeddings' gradient.

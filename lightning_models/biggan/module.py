@@ -25,7 +25,7 @@ from lightning_models.biggan.iteration import Iteration, IterationSettings, Labe
 from lightning_models.biggan.layers import INITIALISERS, initialise
 from lightning_models.biggan.losses import LECAM_DECAY, add_orthogonal_gradients, hinges
 from lightning_models.biggan.sampling import class_assets
-from lightning_models.biggan.spectral import ClassTable, Spectral
+from lightning_models.biggan.spectral import ClassTable, Spectral, fixed_weights
 from lightning_models.biggan.validation import BigGANValidation
 from lightning_models.distributed import average_over_ranks_
 from lightning_models.errors import InputError
@@ -243,12 +243,17 @@ class BigGAN(BigGANValidation):
     def _create_network(self, assets: Assets, fresh: bool) -> None:
         self.generator = Generator(self.architecture, len(assets["classes"]), init=None)
         self.discriminator = Discriminator(self.architecture, len(assets["classes"]), init=None)
-        self.averaged = copy.deepcopy(self.generator).requires_grad_(False).eval()
         self.register_buffer("lecam_anchors", torch.zeros(2))
         if fresh:  # Orthogonal weights are slow to draw.
             initialise(self.generator, self.init)
             initialise(self.discriminator, self.init)
             self.averaged.load_state_dict(self.generator.state_dict())
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """The average is that of whichever generator is trained, a subclass's own included."""
+        super().__setattr__(name, value)
+        if name == "generator":
+            self.averaged = copy.deepcopy(value).requires_grad_(False).eval()
 
     def _row_names(self, assets: Assets) -> RowNames:
         tables = [f"{name}.weight" for name, layer in self.named_modules() if isinstance(layer, ClassTable)]
@@ -299,7 +304,7 @@ class BigGAN(BigGANValidation):
     def _export(self, path: Location) -> None:
         z = torch.zeros(2, self.architecture.latent_size, device=self.device)
         inputs = {"z": (z, {0: "batch"}), "labels": (z[:, 0].long(), {0: "batch"})}
-        with self.averaged.fixed_weights():
+        with fixed_weights(self.averaged):
             write_onnx(Graph(self.averaged, inputs, "pictures", {"classes": self.class_names}), self.averaged, path)
 
     def compiled_parts(self) -> list[nn.Module]:
@@ -317,6 +322,8 @@ class BigGAN(BigGANValidation):
         """Updates both networks. To change what they learn, override their losses, and not this result."""
         if not isinstance(batch, Sequence):  # Any pair of images and labels will do.
             check_batch(batch, Images)
+        if batch_idx == 0:  # Looking makes the host wait for the device.
+            sampling.check_levels(batch[0], "The batch")
         for_g, for_d = cast(list[LightningOptimizer], self.optimizers())
         probability, step = None if self.ada_target is None else self._augment_probability, self.global_step
         iteration = Iteration(self.generator, self.discriminator, self.iteration_settings, batch, probability)

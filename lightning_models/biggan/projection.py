@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lightning_models.biggan import sampling
 from lightning_models.biggan.generator import Generator
+from lightning_models.biggan.spectral import fixed_weights
 from lightning_models.reporting import progress_bar
 
 UNKNOWN = -1
@@ -85,7 +86,7 @@ def project(generator: Generator, classes: int, images: Tensor, labels: Tensor, 
     with torch.inference_mode(False), torch.enable_grad():  # A Trainer predicts in inference mode.
         images = images.to(device, torch.float32, copy=True)
         parts = (x.to(device).split(count) for x in (images, *_starts(generator, classes, images, labels.cpu(), seed)))
-        with generator.fixed_weights(), progress_bar("Projecting", len(images), "images") as bar:
+        with fixed_weights(generator), progress_bar("Projecting", len(images), "images") as bar:
             for some, z, of_z in zip(*parts, strict=True):
                 found.append(_descend(generator, some, z, of_z, steps))
                 bar.update(len(some))

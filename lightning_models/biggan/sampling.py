@@ -15,13 +15,15 @@ from torch import Tensor
 
 from lightning_models import kernels
 from lightning_models.biggan.generator import Generator
+from lightning_models.biggan.spectral import fixed_weights
 from lightning_models.errors import InputError
 from lightning_models.randomness import derive_seed
 from lightning_models.reporting import first_few, progress_bar
-from lightning_models.settings import suggest
+from lightning_models.settings import local_path, suggest
 from lightning_models.storage.listing import composed
 from lightning_models.storage.text import read_lines
 
+_LARGEST_LEVEL = 1.5  # Resizing overshoots a little.
 Label = str | int
 Labels = Label | Sequence[Label] | np.ndarray | Tensor
 
@@ -35,7 +37,7 @@ def class_assets(classes: int | Sequence[str] | os.PathLike[str]) -> dict[str, A
     if isinstance(classes, int):
         names = [str(number) for number in range(classes)]
     elif isinstance(classes, str | os.PathLike):
-        names = read_class_names(Path(classes))
+        names = read_class_names(local_path(classes))
     else:
         names = [composed(str(name)) for name in classes]
     if not names or len(set(names)) < len(names):
@@ -123,7 +125,7 @@ def generate(generator: Generator, z: Tensor, labels: Tensor) -> Tensor:
     sizes, weight, parts = generator.architecture, generator.output.weight, []
     count = images_at_once(generator)
     labels = labels.to(weight) if labels.is_floating_point() else labels.to(weight.device)
-    with generator.fixed_weights(), progress_bar("Sampling", len(z), "images") as bar:
+    with fixed_weights(generator), progress_bar("Sampling", len(z), "images") as bar:
         for start in range(0, len(z), count):
             chunk = z[start : start + count].to(weight)
             parts.append(generator(chunk, labels[start : start + count]).float().contiguous())
@@ -136,6 +138,20 @@ def between(z: Tensor, labels: np.ndarray, classes: int, steps: int) -> tuple[Te
     shares = torch.linspace(0, 1, steps)[:, None]
     weights = torch.nn.functional.one_hot(torch.from_numpy(labels), classes).float()
     return torch.lerp(z[:1], z[1:], shares), torch.lerp(weights[:1], weights[1:], shares)
+
+
+def check_levels(images: Tensor, origin: object) -> None:
+    """Refuse floats on another scale than [-1, 1]. Images with no negative value are taken to be from 0 to 1."""
+    if not images.is_floating_point():
+        return
+    low, high = map(float, images.detach().aminmax())
+    # Bytes that were brought to [-1, 1] are odd multiples of 1/255, and so bright ones can be told apart.
+    is_from_zero = low >= 0 and high > 0 and (images.detach().float() * 255 % 2 - 1).abs().max() > 0.01
+    if is_from_zero or not max(-low, high) < _LARGEST_LEVEL:
+        raise InputError(
+            f"{origin} has floats from {low:.3g} to {high:.3g}, and this model takes bytes or floats in [-1, 1]. "
+            "Give the bytes or, after ToTensor, `2 * image - 1`."
+        )
 
 
 def as_bytes(images: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ from lightning_models.biggan.sheets import NEAREST_ROWS, nearest_sheet
 from lightning_models.errors import InputError
 from lightning_models.metrics import FrechetDistance, InceptionScore, KernelDistance, Precision, Recall
 from lightning_models.reporting import progress_bar
+from lightning_models.settings import local_path
 from lightning_models.storage.cache import default_cache_dir
 from lightning_models.storage.pictures import save_png
 from lightning_models.storage.remote import AnyPath
@@ -29,9 +30,9 @@ _SIDES = range(8, 1025)
 
 def _image_set(images: Any, square: Square, cache: Path, role: str) -> ImageSet:
     if not isinstance(images, str | os.PathLike):
-        found: ImageSet | None = packed.read_array(packed.as_planes(images, f"The {role} images"), square, cache)
+        found: ImageSet | None = packed.read_array(packed.as_planes(images, f"The {role} set"), square, cache)
     else:
-        found = read_images(Path(images).expanduser(), "train", square, cache, known=None)
+        found = read_images(local_path(images), "train", square, cache, known=None)
     if found is None:
         raise InputError(f"There are no {role} images in {images}. We read {FORMS}.")
     if len(found) < _FEWEST_IMAGES:
@@ -41,10 +42,14 @@ def _image_set(images: Any, square: Square, cache: Path, role: str) -> ImageSet:
 
 def _features(extractor: str | Extractor | Features, weights: AnyPath | None, cache: Path) -> Features:
     if isinstance(extractor, str):
-        return Features(extractor, shipped_extractor(extractor, None if weights is None else Path(weights), cache))
+        return Features(
+            extractor, lambda: shipped_extractor(extractor, local_path(weights) if weights else None, cache)
+        )
     if weights is not None:
         raise InputError("extractor_weights are for a shipped extractor. Name that as `extractor` too.")
-    return extractor if isinstance(extractor, Features) else Features(type(extractor).__name__.lower(), extractor)
+    if isinstance(extractor, Features):
+        return extractor
+    return Features(type(extractor).__name__.lower(), lambda: extractor)
 
 
 def _describe(images: ImageSet, extract: Features, device: torch.device) -> tuple[Tensor, Tensor | None]:
@@ -79,19 +84,21 @@ def score_images(
         extractor_weights: The extractor's file, in place of the download.
         resolution: The side that both sets are brought to. By default it is that of the first generated image.
         resize: How an image becomes square: `crop`, `pad` or `stretch`.
-        nearest: A PNG to write, of generated images beside the real ones that they are most like.
+        nearest: A new PNG to write, of generated images beside the real ones that they are most like.
         device: Where the extractor runs.
         cache_dir: Where the resized images and the extractor are kept.
     """
-    cache = default_cache_dir() if cache_dir is None else Path(cache_dir).expanduser()
+    cache = default_cache_dir() if cache_dir is None else local_path(cache_dir)
     if resolution is None and isinstance(generated, str | os.PathLike):
-        resolution = min(own_side(Path(generated).expanduser()) or _SIDES[0], _SIDES[-1])
+        resolution = min(own_side(local_path(generated)) or _SIDES[0], _SIDES[-1])
     elif resolution is None:
-        resolution = min(*packed.as_planes(generated[:1], "The generated images").shape[2:], _SIDES[-1])
+        generated = packed.as_planes(generated, "The generated set")
+        resolution = min(*generated.shape[2:], _SIDES[-1])
     if resolution not in _SIDES:
         raise InputError(f"resolution must be from {_SIDES[0]} to {_SIDES[-1]:,}, but it is {resolution}.")
-    if nearest is not None and Path(nearest).suffix.lower() != ".png":
-        raise InputError(f"nearest must name a .png file, not {nearest}.")
+    sheet = None if nearest is None else local_path(nearest)
+    if sheet is not None and (sheet.suffix.lower() != ".png" or sheet.exists()):
+        raise InputError(f"nearest must name a .png file that does not exist yet, and not {nearest}.")
     square, extract = Square.checked(resolution, resize), _features(extractor, extractor_weights, cache)
     ours = _image_set(generated, square, cache / "pictures", "generated")
     theirs = _image_set(real, square, cache / "pictures", "real")
@@ -106,7 +113,7 @@ def score_images(
     if logits is not None:
         (inception_score := InceptionScore()).update(logits)
         scores["inception_score"] = float(inception_score.compute())
-    if nearest is not None:
+    if sheet is not None:
         shown = np.unique(np.arange(NEAREST_ROWS) * len(ours) // NEAREST_ROWS)
-        save_png(Path(nearest), nearest_sheet(ours.read(shown).transpose(0, 3, 1, 2), theirs, np.arange(len(theirs))))
+        save_png(sheet, nearest_sheet(ours.read(shown).transpose(0, 3, 1, 2), theirs, np.arange(len(theirs))))
     return {score_name(score, extract.name): value for score, value in scores.items()}

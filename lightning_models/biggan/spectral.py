@@ -4,6 +4,9 @@ Unlike torch's, it stores only the left vector, and iterates in eval mode too, w
 """
 
 import math
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -40,8 +43,6 @@ class Spectral(nn.Module):
     def __init__(self, *shape: int, bias: bool, eps: float | None) -> None:
         super().__init__()
         bound, self.eps = math.prod(shape[1:]) ** -0.5, eps
-        self.fixed: Tensor | None = None
-        """If set, this stands in for `prepared_weight`."""
         self.weight = nn.Parameter(torch.empty(shape).uniform_(-bound, bound))
         self.bias = nn.Parameter(torch.empty(shape[0]).uniform_(-bound, bound)) if bias else None
         if eps is not None:
@@ -69,7 +70,27 @@ class Spectral(nn.Module):
         return self.normalised_weight()
 
     def operand(self) -> Tensor:
-        return self.prepared_weight() if self.fixed is None else self.fixed
+        fixed = None if self.training else _FIXED.weights.get(self)
+        return self.prepared_weight() if fixed is None else fixed
+
+
+class _Fixed(threading.local):
+    def __init__(self) -> None:
+        self.weights: dict[Spectral, Tensor] = {}
+
+
+_FIXED = _Fixed()
+
+
+@contextmanager
+def fixed_weights(network: nn.Module) -> Iterator[None]:
+    """For eval mode: normalise the weights once, for all of this thread's calls in the block."""
+    before = _FIXED.weights
+    _FIXED.weights = {x: x.prepared_weight().detach() for x in network.modules() if isinstance(x, Spectral)}
+    try:
+        yield
+    finally:
+        _FIXED.weights = before
 
 
 class Linear(Spectral):

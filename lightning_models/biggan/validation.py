@@ -18,8 +18,8 @@ from lightning_models.biggan.sheets import nearest_to_fixed_samples, progress_sh
 from lightning_models.distributed import all_ranks_together, rank_and_count
 from lightning_models.errors import InputError
 from lightning_models.evaluation import Evaluation, SetResults
-from lightning_models.randomness import seeded_cpu
 from lightning_models.reporting import warn
+from lightning_models.settings import local_path
 from lightning_models.storage.cache import default_cache_dir
 
 _COLLAPSED = 0.25
@@ -40,7 +40,7 @@ class BigGANValidation(BigGANInference):
     def make_extractor(self) -> Extractor:
         """Override this to score with an extractor of your own, and name that in the setting `extractor`."""
         datamodule = getattr(self.attached_trainer, "datamodule", None)
-        weights = None if self.extractor_weights is None else Path(self.extractor_weights).expanduser()
+        weights = None if self.extractor_weights is None else local_path(self.extractor_weights)
         return shipped_extractor(self.extractor, weights, getattr(datamodule, "cache_dir", default_cache_dir()))
 
     def score(self, real: Any, samples: int = 2000, **settings: Any) -> dict[str, float]:
@@ -52,7 +52,7 @@ class BigGANValidation(BigGANInference):
         images = torch.cat(
             [self._draw(some, variants, self.sampling_seed).cpu() for some, variants in zip(*blocks, strict=True)]
         )
-        own = {} if "extractor" in settings else {"extractor": Features(self.extractor, self.make_extractor())}
+        own = {} if "extractor" in settings else {"extractor": Features(self.extractor, self.make_extractor)}
         return score_images(images, real, **{"device": self.device, **own, **settings})
 
     def setup(self, stage: str) -> None:
@@ -61,15 +61,14 @@ class BigGANValidation(BigGANInference):
         self._features = None
         if is_scored and isinstance(getattr(self.trainer, "datamodule", None), ImageData):
             with all_ranks_together():
-                self._extractor()  # A missing one is reported now, and not after an epoch.
+                _ = self._extractor().extractor  # A missing one is reported now, and not after an epoch.
 
     def teardown(self, stage: str) -> None:
         super().teardown(stage)
         self._features = None
 
     def _extractor(self) -> Features:
-        with seeded_cpu(0):
-            self._features = self._features or Features(self.extractor, self.make_extractor())
+        self._features = self._features or Features(self.extractor, self.make_extractor)
         return self._features
 
     def on_validation_start(self) -> None:
@@ -103,6 +102,8 @@ class BigGANValidation(BigGANInference):
             results.outputs[batch.number] = len(labels)
         else:
             pixels, labels = batch
+            if batch_idx == 0:
+                sampling.check_levels(pixels, "The batch")
             (numbers, new), variants, splits = results.number_items(len(labels)), None, None
             features, _ = extract(pixels if pixels.dtype == torch.uint8 else sampling.as_bytes(pixels))
             for metric in (metrics.fid, metrics.diversity):

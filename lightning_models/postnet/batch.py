@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lightning_models.postnet.features import PostNetFeatures
-from lightning_models.vocoding.batch import Segments, padded, read_item
+from lightning_models.vocoding.batch import Segments, padded, read_items
 from lightning_models.vocoding.inputs import MelInput
 
 
@@ -17,7 +17,7 @@ def collate_given(items: Sequence[Any], mel_input: MelInput) -> Segments:
     """Likewise, for mels as the user has them."""
     features = mel_input.features
     mels, magnitudes = [], []
-    for mel, audio in (read_item(item, mel_input) for item in items):
+    for mel, audio in read_items(items, mel_input):
         computed, magnitude = (mel, None) if audio is None else features.mel_and_magnitude(audio)
         mels.append(computed if mel is None else mel)
         magnitudes.append(None if magnitude is None else magnitude.T)

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,9 +12,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from lightning_models.audio.arrays import as_mel, as_waveform
-from lightning_models.audio.files import read_audio
+from lightning_models.audio.files import check_level, read_audio
 from lightning_models.audio.spectra import Features
 from lightning_models.errors import InputError
+from lightning_models.settings import local_path
 from lightning_models.vocoding.inputs import MelInput
 
 
@@ -41,11 +41,23 @@ class Segments(NamedTuple):
         return [self.mel.shape[2]] * len(self.mel) if self.lengths is None else [int(x) for x in self.lengths]
 
 
-def read_item(item: Any, mel_input: MelInput) -> tuple[Tensor | None, Tensor | None]:
-    """The mel and the waveform that an item brings: it is a path, a waveform, a (mel, waveform) pair or a mel."""
+def read_items(items: Sequence[Any], mel_input: MelInput) -> list[tuple[Tensor | None, Tensor | None]]:
+    """The mel and the waveform that each brings: it is a path, a waveform, a (mel, waveform) pair or a mel."""
+    read = [_read_item(item, mel_input) for item in items]
+    check_level(max((float(audio.abs().max()) for _, audio in read if audio is not None), default=0), "The batch")
+    return read
+
+
+def _read_mel(values: Any, mel_input: MelInput) -> Tensor:
+    if (mel := as_mel(values, mel_input.features.n_mels)).dim() == 2:
+        mel_input.check_scale(mel, "An item's mel")
+    return mel_input.converted(mel)
+
+
+def _read_item(item: Any, mel_input: MelInput) -> tuple[Tensor | None, Tensor | None]:
     features = mel_input.features
     if isinstance(item, tuple) and len(item) == 2:
-        mel, audio = mel_input.converted(as_mel(item[0], features.n_mels)), read_item(item[1], mel_input)[1]
+        mel, audio = _read_mel(item[0], mel_input), _read_item(item[1], mel_input)[1]
         if audio is None or mel.dim() != 2 or abs(mel.shape[1] - features.count_frames(len(audio))) > 1:
             raise InputError(
                 f"A pair must be one mel and its waveform, with a frame for each {features.hop_length} samples."
@@ -53,9 +65,9 @@ def read_item(item: Any, mel_input: MelInput) -> tuple[Tensor | None, Tensor | N
         audio = F.pad(audio, (0, mel_input.lead))[mel_input.lead :]
         return torch.cat([mel, mel[:, -1:]], 1)[:, : features.count_frames(len(audio))], audio  # Programs differ there.
     if isinstance(item, str | os.PathLike):
-        return None, torch.from_numpy(read_audio(Path(item), features.sample_rate))
+        return None, torch.from_numpy(read_audio(local_path(item), features.sample_rate))
     if np.ndim(item) == 2 and features.n_mels in np.shape(item):
-        return mel_input.converted(as_mel(item, features.n_mels)), None
+        return _read_mel(item, mel_input), None
     if (samples := as_waveform(item).squeeze()).ndim != 1:
         raise InputError(
             f"An item is {list(samples.shape)}. Give a mono waveform, or a mel of {features.n_mels} bands."

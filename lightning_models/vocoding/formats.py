@@ -13,11 +13,10 @@ from torch import Tensor
 
 from lightning_models.audio.spectra import Features, mirrored
 from lightning_models.errors import InputError
-from lightning_models.settings import check_choices, fields_among
+from lightning_models.settings import check_choices, fields_among, local_path
 
-Preset = Literal["tacotron2", "hifigan", "librosa", "torchaudio", "espnet"]
+Preset = Literal["tacotron2", "hifigan", "librosa", "torchaudio", "espnet", "raw"]
 Encoding = Literal["log", "log10", "db", "linear"]
-_LOUDEST = 4.0  # Times the band of a full-scale tone, at the most.
 _QUIETEST = 1e-12
 
 
@@ -82,9 +81,8 @@ class Convention(Features):
     def range_problem(self, mel: Tensor) -> str | None:
         low, high = map(float, mel.aminmax())
         quietest, loudest = map(float, self.unscale(torch.stack(mel.aminmax(dim=1), dim=1)).aminmax())
-        tone = self.win_length / 4 * float(self.filters().sum(1).max()) ** (1 / self.power)
         is_too_low = low < -abs(high) / 4 if self.encoding == "linear" and not self.mean else 0 < quietest < _QUIETEST
-        if is_too_low or not loudest < _LOUDEST * tone:
+        if is_too_low or not loudest < self.loudest:
             return f"its values run from {low:.3g} to {high:.3g}, which no recording gives in this mel_format"
         return None
 
@@ -92,7 +90,7 @@ class Convention(Features):
 _SIZES: dict[str, Any] = {"sample_rate": 22_050, "n_fft": 1024, "hop_length": 256, "n_mels": 80}
 _SIZES |= {"fmin": 0.0, "fmax": 8000.0}
 _WHOLE_BAND = _SIZES | {"n_mels": 128, "fmax": None, "power": 2, "floor": 1e-10}
-_PRESETS: dict[str, dict[str, Any]] = {
+_PRESETS: dict[str | None, dict[str, Any]] = {
     "tacotron2": _SIZES,
     "hifigan": _SIZES | {"bin_floor": 1e-9, "padding": "mirror_less_a_hop"},
     "espnet": _SIZES | {"fmin": 80.0, "fmax": 7600.0, "encoding": "log10", "floor": 1e-10, "bin_floor": 1e-10},
@@ -107,7 +105,8 @@ class MelFormat:
     """How your text-to-speech model's mels are made. A setting that is null is the preset's.
 
     Args:
-        preset: The program whose convention they follow. Null means the vocoder's own `features`.
+        preset: The program whose convention they follow. Null means the vocoder's own `features`, and so does
+            `raw`, which takes values of any range.
         sample_rate: The rate of the audio that they describe.
         n_fft: The length of the Fourier transform.
         hop_length: The samples from one frame to the next.
@@ -140,8 +139,8 @@ class MelFormat:
 
     def __post_init__(self) -> None:
         check_choices(self)
-        if self.preset is None and self.given:
-            raise InputError(f"mel_format.{next(iter(self.given))} changes a preset. Name one in mel_format.preset.")
+        if self.preset not in _PRESETS and (changes := self.given.keys() - {"preset"}):
+            raise InputError(f"mel_format.{min(changes)} changes a program's preset. Name one in mel_format.preset.")
 
     @property
     def given(self) -> dict[str, Any]:
@@ -150,11 +149,11 @@ class MelFormat:
     def with_stats_read(self) -> Self:
         if self.stats is None:
             return self
-        mean, std = _read_stats(Path(self.stats))
+        mean, std = _read_stats(local_path(self.stats))
         return replace(self, stats=None, mean=mean.tolist(), std=std.tolist())
 
     def convention(self) -> Convention | None:
-        if self.preset is None:
+        if self.preset not in _PRESETS:
             return None
         settings = _PRESETS[self.preset] | fields_among(Convention, self.given)
         settings.setdefault("win_length", settings["n_fft"])

@@ -4,19 +4,18 @@ import os
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_models.audio.arrays import as_mel, as_waveform
-from lightning_models.audio.files import read_audio, resample
+from lightning_models.audio.arrays import LARGEST_MEL, as_mel, as_waveform
+from lightning_models.audio.files import check_level, read_audio, resample
 from lightning_models.audio.spectra import Features
 from lightning_models.errors import InputError
-from lightning_models.reporting import say, warn_on_this_rank
-from lightning_models.settings import plain, with_changes
+from lightning_models.reporting import say
+from lightning_models.settings import local_path, plain, with_changes
 from lightning_models.training.checks import check_batch
 from lightning_models.training.persistent import PersistentModule
 from lightning_models.vocoding.batch import Clip, Segments, Vocoded
@@ -24,7 +23,8 @@ from lightning_models.vocoding.formats import OWN_FORMAT, MelFormat, differences
 from lightning_models.vocoding.inputs import OTHER_SETTINGS, LearntMels, MelInput
 
 _Architecture = TypeVar("_Architecture", bound=Any)
-_STREAMED_FRAMES = 32
+_STREAMED_FRAMES, _JUDGED_FRAMES = 32, 200
+_ANY_RANGE = {"low": -LARGEST_MEL, "high": LARGEST_MEL}
 
 
 class VocoderInference(PersistentModule[_Architecture]):
@@ -71,7 +71,7 @@ class VocoderInference(PersistentModule[_Architecture]):
 
     @property
     def mel_input(self) -> MelInput:
-        learnt = self.calibration.get("mels")
+        learnt = _ANY_RANGE if self.mel_format.preset == "raw" else self.calibration.get("mels")
         return MelInput(self.features, self._convention, learnt and LearntMels(**learnt))
 
     def _count_samples(self, frames: int) -> int:
@@ -89,10 +89,11 @@ class VocoderInference(PersistentModule[_Architecture]):
     def mel(self, audio: Any, sample_rate: int | None = None) -> Tensor:
         """[batch, bands, frames] of [batch, samples], or [bands, frames] of [samples] or of a file.
 
-        `sample_rate` is that of the samples, if it is not the model's. The result is on the model's device.
+        `sample_rate` is that of the samples, if it is not the model's. The result is on the model's device, and
+        passes gradients back to a tensor.
         """
         if isinstance(audio, str | os.PathLike):
-            samples = read_audio(Path(audio), self.sample_rate)
+            samples = read_audio(local_path(audio), self.sample_rate)
         else:
             samples = as_waveform(audio)
             if samples.ndim == 2 and samples.shape[1] <= 8 < len(samples):
@@ -100,7 +101,11 @@ class VocoderInference(PersistentModule[_Architecture]):
                     f"The audio looks like {samples.shape[1]} channels. Give one, or the file: audio[:, 0]."
                 )
             samples = resample(samples.T, sample_rate or self.sample_rate, self.sample_rate).T
-        return self.mel_input.mel(torch.from_numpy(samples)).to(self.device)
+        check_level(np.abs(samples).max(), audio if isinstance(audio, str | os.PathLike) else "The audio")
+        has_gradient = isinstance(audio, Tensor) and audio.requires_grad and torch.is_grad_enabled()
+        if has_gradient and sample_rate not in (None, self.sample_rate):
+            raise InputError(f"Resampling has no gradient. Give audio at {self.sample_rate:,} Hz, or detach it.")
+        return self.mel_input.mel(audio.float().cpu() if has_gradient else torch.from_numpy(samples)).to(self.device)
 
     def _checked_clips(self, mel: Any, lengths: Any) -> tuple[list[Tensor], int, bool]:
         """Each [bands, frames] without its padding, the padded length, and whether the input had a batch axis."""
@@ -114,9 +119,7 @@ class VocoderInference(PersistentModule[_Architecture]):
         clips = [one[:, :count] for one, count in zip(batch, counts, strict=True)]
         mel_input = self.mel_input
         for clip in clips:
-            mel_input.check(clip, "The mel")
-        if problem := next(filter(None, map(mel_input.problem, clips)), None):
-            warn_on_this_rank(f"The mel is unusual: {problem}. {OTHER_SETTINGS}")
+            mel_input.check_scale(clip, "The mel")
         return list(map(mel_input.converted, clips)), frames, mels.dim() == 3
 
     def _checked_chunks(self, mel: Any) -> Iterator[Tensor]:
@@ -127,13 +130,17 @@ class VocoderInference(PersistentModule[_Architecture]):
         return self._each_chunk(mel, self.mel_input)
 
     def _each_chunk(self, chunks: Iterable[Any], mel_input: MelInput) -> Iterator[Tensor]:
-        shape = None
+        """Their scale is judged on their start, since a short chunk from the middle tells too little."""
+        shape, start = None, torch.empty(0)
         for number, given in enumerate(chunks):
             chunk = as_mel(given, self.features.n_mels, f"Chunk {number}")
             if (shape := shape or chunk.shape[:-1]) != chunk.shape[:-1]:
                 raise InputError(f"Chunk {number} is {list(chunk.shape)}, but the first began with {list(shape)}.")
             if chunk.numel():
                 mel_input.check(chunk, f"Chunk {number}")
+                if start.shape[-1] < _JUDGED_FRAMES:
+                    start = torch.cat([start, chunk], dim=-1)
+                    mel_input.check_scale(start[0] if start.dim() == 3 else start, "The mel")
                 yield mel_input.converted(chunk)
 
     def _joined(self, clips: list[Tensor], samples: int, vocode: Callable[[int, Tensor], Iterable[Tensor]]) -> Tensor:

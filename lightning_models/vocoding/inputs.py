@@ -9,11 +9,12 @@ from torch import Tensor
 
 from lightning_models.audio.arrays import LARGEST_MEL, check_mel, read_mel
 from lightning_models.audio.spectra import Features
+from lightning_models.errors import InputError
 from lightning_models.vocoding.formats import Convention
 
 OTHER_SETTINGS = (
-    "It was probably made with other settings, which gives noise or silence. Name them with "
-    "--model.mel_format.preset, or fine-tune on such mels with --data.mel_dir. `lightning-models mels` makes ours."
+    "Other settings have made it, which gives noise or silence. Name them with --model.mel_format.preset, or "
+    "fine-tune on such mels with --data.mel_dir. For a model that was trained on this very scale, the preset is raw."
 )
 _LARGEST_ENERGY = 1e12
 _RANGE_SLACK = 0.25
@@ -72,8 +73,13 @@ class MelInput:
         """A file's mel as the user has it."""
         return read_mel(path, self.features.n_mels, self._largest)
 
-    def problem(self, mel: Tensor) -> str | None:
-        """Why one of the user's mels looks as if other settings had made it, if it does."""
+    def check_scale(self, mel: Tensor, origin: Any) -> None:
+        """Refuse one of the user's [bands, frames] that other settings have made."""
+        self.check(mel, origin)
+        if problem := self._problem(mel):
+            raise InputError(f"{origin} is on another scale: {problem}. {OTHER_SETTINGS}")
+
+    def _problem(self, mel: Tensor) -> str | None:
         if self.convention is not None:
             return self.convention.range_problem(mel)
         if self.learnt is None or not (self.learnt.covers(mel) or self._rescaling()):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from lightning_models.audio.files import fitted
+from lightning_models.audio.files import fitted, within_full_scale
 from lightning_models.audio.spectra import Features
 from lightning_models.errors import InputError
 from lightning_models.metrics.speech import PESQ, STOI, mean_of_known
@@ -39,7 +39,7 @@ class Listener:
     def baseline(self, mel: Tensor, recording: np.ndarray, keep_audio: bool) -> Baseline:
         key = hashlib.blake2b(mel.float().cpu().numpy().tobytes() + recording.tobytes() + bytes([keep_audio])).digest()
         if key not in self._baselines:
-            audio = fitted(untrained_audio(self.features, mel).nan_to_num().clamp(-1, 1).numpy(), len(recording))
+            audio = fitted(within_full_scale(untrained_audio(self.features, mel).numpy()), len(recording))
             scores = {_BASELINE + name: score for name, score in self.scores(audio, recording).items()}
             self._baselines[key] = Baseline(scores, audio if keep_audio else None)
         return self._baselines[key]

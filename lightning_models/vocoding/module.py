@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_models.audio.files import within_full_scale
 from lightning_models.errors import InputError
 from lightning_models.evaluation import Evaluation, Samples, SetResults, Sound
 from lightning_models.metrics import MelDistance, WeightedMean
@@ -61,11 +62,7 @@ class Vocoder(VocoderInference[_Architecture]):
     def _learn_mels(self, mel_pairs: Callable[[], tuple[Tensor, Tensor] | None]) -> None:
         """Note how the user's own mels stand to ours. A run that goes on keeps to what it began with."""
         is_new = self.trainer.ckpt_path is None
-        if (not is_new and "mels" in self.calibration) or (pairs := mel_pairs()) is None:
-            return
-        if self._convention is not None:
-            if problem := self._convention.range_problem(pairs[0]):
-                warn(f"A mel in mel_dir is unusual: {problem}. Check mel_format, and its stats.")
+        if self.mel_format.preset or (not is_new and "mels" in self.calibration) or (pairs := mel_pairs()) is None:
             return
         learnt = LearntMels.of(*pairs, may_rescale=is_new)
         self.calibration = self.calibration | {"mels": asdict(learnt)}
@@ -96,7 +93,7 @@ class Vocoder(VocoderInference[_Architecture]):
         """Updates the metrics with the clip's mean `loss` over `count` and with its resynthesis, which it returns."""
         # An untrained flow can give any number. What is scored is what a file could hold.
         length = max((clip.mel.shape[1] - 1) * self.features.hop_length, 1) if clip.audio is None else len(clip.audio)
-        audio = self._resynthesise(clip.mel, length).nan_to_num().clamp(-1, 1).numpy()
+        audio = within_full_scale(self._resynthesise(clip.mel, length).numpy())
         if clip.audio is None:
             wanted, found = clip.mel.float().cpu(), self.features.mel(torch.from_numpy(audio))
         else:

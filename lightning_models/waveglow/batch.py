@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lightning_models.vocoding.batch import Segments, padded, read_item
+from lightning_models.vocoding.batch import Segments, padded, read_items
 from lightning_models.vocoding.inputs import MelInput
 from lightning_models.waveglow.features import WaveGlowFeatures
 
@@ -19,6 +19,6 @@ def collate(items: Sequence[Any], features: WaveGlowFeatures) -> Segments:
 def collate_given(items: Sequence[Any], mel_input: MelInput) -> Segments:
     """Likewise, for mels as the user has them."""
     features = mel_input.features
-    read = [read_item(item, mel_input) for item in items]
+    read = read_items(items, mel_input)
     mels = [features.mel(audio) if mel is None and audio is not None else mel for mel, audio in read]
     return padded([mel for mel in mels if mel is not None], [audio for _, audio in read], features, features.silence)

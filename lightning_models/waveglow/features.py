@@ -1,15 +1,19 @@
 """WaveGlow's features, which are Tacotron 2's."""
 
+import math
 from dataclasses import dataclass
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from lightning_models.audio.spectra import Features
 from lightning_models.settings import check_range
 
-_HIGHEST = 3.5  # A full-scale tone reaches 2.4.
 _UNDERSHOOT = 2.0  # Predicted mels go a little below the floor.
 _FRAMES_TO_JUDGE = 20
+_LOUD = -3.0
+_LEAST_GRAIN = 0.75  # Of white noise's. Noisy recordings have 0.9 or more, and base-10 logarithms about 0.45.
 
 
 @dataclass(frozen=True)
@@ -50,8 +54,16 @@ class WaveGlowFeatures(Features):
 
     def range_problem(self, mel: Tensor) -> str | None:
         low, high = map(float, mel.aminmax())
-        # Speech always has a quiet band somewhere. Base-10 logarithms and normalised mels never get that low.
-        is_never_quiet = mel.shape[-1] >= _FRAMES_TO_JUDGE and low > max(self.silence / 2, -6)
-        if is_never_quiet or low < self.silence - _UNDERSHOOT or high > _HIGHEST:
+        # Base-10 logarithms and normalised mels have no quiet band anywhere. In a recording only noise does that.
+        is_never_quiet = mel.shape[-1] >= _FRAMES_TO_JUDGE and low > max(self.silence / 2, -6) and high > _LOUD
+        is_outside = low < self.silence - _UNDERSHOOT or high > math.log(self.loudest)
+        if is_outside or (is_never_quiet and not self._may_be_noise(mel)):
             return f"its values run from {low:.3g} to {high:.3g}, and this model's from about {self.silence:.3g} to 2"
         return None
+
+    def _may_be_noise(self, mel: Tensor) -> bool:
+        """Whether it is as grainy as noise is on our scale, and no louder than noise that a file can hold."""
+        white = np.random.default_rng(0).normal(0, 0.7, 100 * self.hop_length).astype(np.float32)
+        noise = self.mel(torch.from_numpy(white))
+        grain, usual = (one.diff(dim=0).diff(dim=1).abs().median() for one in (mel, noise))
+        return bool(grain > _LEAST_GRAIN * usual and mel.mean() < noise.mean())
