@@ -16,8 +16,9 @@ from lightning_models.callbacks.report import RunReport
 from lightning_models.callbacks.resume import ExactResume
 from lightning_models.callbacks.samples import SampleWriter
 from lightning_models.callbacks.schedules import ScheduleSync
-from lightning_models.callbacks.scores import FinalScore, StartingScore
+from lightning_models.callbacks.scores import FinalScore, monitor_of
 from lightning_models.callbacks.signals import SafeStop
+from lightning_models.callbacks.starting import StartingScore
 from lightning_models.callbacks.stopping import Stopping, StoppingSettings
 from lightning_models.callbacks.throughput import Throughput
 from lightning_models.callbacks.tracking import Tracking
@@ -48,6 +49,7 @@ def trainer_arguments(
     original_batch: int | None = None,
     compile: bool = False,
     tf32: bool = True,
+    allow_new_data: bool = False,
     **trainer: Any,
 ) -> dict[str, Any]:
     """Keyword arguments for a stock `Trainer` that keeps `model`'s run in `default_root_dir`, a folder or a URL.
@@ -57,19 +59,21 @@ def trainer_arguments(
     `trainer` holds further Trainer arguments. Its callbacks, loggers and plugins are added to ours.
     An NPU is found and set up by `with_npu`, which takes `loss_scale`. A run whose total batch is not `original_batch`
     gets a warning. `compile` runs training steps through `torch.compile`, and `tf32` lets a GPU round their products.
-    Pass `ckpt_path="last"` to `fit`, and the same call starts the run or continues it.
+    Pass `ckpt_path="last"` to `fit`, and the same call starts the run or continues it. Other training data than
+    the run's is refused, unless you `allow_new_data`.
     """
     trainer = with_npu(loss_scale, **trainer)
     folder = locate(default_root_dir).absolute()
     averaging = with_changes(AveragingSettings(), averaging or {})
     own = as_list(trainer.pop("callbacks", None))
     is_left_to_us = trainer.get("benchmark") is None and not trainer.get("deterministic")
-    resume, checkpoints = ExactResume(), trainer.get("enable_checkpointing") is not False
+    resume, checkpoints = ExactResume(allow_new_data), trainer.get("enable_checkpointing") is not False
     settings = with_changes(CheckpointSettings(), checkpoint or {})
     stop = LastCheckpoint(folder / "checkpoints", settings) if checkpoints else SafeStop()
+    start = StartingScore(resume)
     callbacks: list[Callback] = [
         resume,
-        StopWithinValidation(resume, stop),
+        StopWithinValidation(resume, stop, start),
         ScheduleSync(),
         OverflowRecovery(),
         RunFolder(folder),
@@ -81,8 +85,7 @@ def trainer_arguments(
         if stock := [one for one in own if isinstance(one, WeightAveraging | StochasticWeightAveraging)]:
             raise InputError(f"{type(stock[0]).__name__} averages the weights too. Set averaging.mode to none.")
         callbacks.append(ResumableWeightAveraging(averaging))
-    monitor = getattr(model, "monitor", None)
-    mode: Any = getattr(model, "monitor_mode", "min")
+    monitor, mode = monitor_of(model)
     stopper = Stopping(with_changes(StoppingSettings(), stopping or {}), monitor, mode)
     callbacks += [Throughput(), *progress_bar_unless(own, trainer), SampleWriter(folder, save_predictions)]
     if stochastic := [one for one in own if isinstance(one, StochasticWeightAveraging)]:
@@ -90,7 +93,7 @@ def trainer_arguments(
         own = [one for one in own if one not in stochastic]
     callbacks += [BestCheckpoint(folder / "checkpoints", monitor, mode), stop] if checkpoints else [stop]
     callbacks += [RunReport(folder, stopper, original_batch), Tracking(), *own, stopper]
-    callbacks += [StartingScore(), OwedValidation(resume)]
+    callbacks += [start, OwedValidation(resume)]
     loggers = trainer.pop("logger", None)
     return {
         "enable_model_summary": False,

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim.swa_utils import AveragedModel
 
+from lightning_models.errors import InputError
 from lightning_models.framework import LightningModule, Trainer, WeightAveraging
-from lightning_models.reporting import warn
 from lightning_models.settings import check_choices, check_range
 from lightning_models.storage.checkpoint import TRAINING_WEIGHTS
 
@@ -68,7 +68,10 @@ class ResumableWeightAveraging(WeightAveraging):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.precision in ("16-true", "bf16-true"):
-            warn("An average of 16-bit weights soon stands still, since its steps round away. Use mixed precision.")
+            raise InputError(
+                f"Under {trainer.precision} an average soon stands still, since its steps round away. Use mixed "
+                "precision, or set averaging.mode to none."
+            )
         self._average_model = AveragedModel(pl_module, multi_avg_fn=self._blend, use_buffers=True)
         if self._stored:
             self._average_model.module.load_state_dict(self._stored.pop("state_dict"), strict=False)

@@ -11,13 +11,14 @@ import torch
 from lightning_models.callbacks.divergence import DivergenceWatch
 from lightning_models.callbacks.resume import ExactResume
 from lightning_models.callbacks.signals import SafeStop
+from lightning_models.errors import InputError
 from lightning_models.framework import LightningModule, ModelCheckpoint, Trainer
 from lightning_models.kernels import runs_behind_host
 from lightning_models.loops import Position, callbacks_of, is_dry_run, is_logged_step, resumed_from
-from lightning_models.reporting import warn
+from lightning_models.reporting import say
 from lightning_models.settings import check_range
 from lightning_models.storage.atomic import copy_file
-from lightning_models.storage.remote import Location, is_stored, locate, names_in
+from lightning_models.storage.remote import Location, is_stored, locate, names_in, numbered_name
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class BestCheckpoint(ModelCheckpoint):
         )
         self.path = folder / "best.ckpt"
         self._stored_score: torch.Tensor | None = None
+        self._has_trained = False
 
     def _find_last_checkpoints(self, trainer: Trainer) -> set[str]:
         """For `ckpt_path="last"`. Lightning's loses a URL's protocol, and so finds nothing."""
@@ -66,20 +68,35 @@ class BestCheckpoint(ModelCheckpoint):
         self._last_global_step_saved = -1  # Lightning would pass over the weights before a fine-tune, or after SWA.
         if self.monitor in trainer.callback_metrics:
             super().on_validation_end(trainer, pl_module)
-        elif self.monitor is not None and trainer.state.fn == "fit":
-            warn(
-                f"{self.monitor} was not logged, so no score picks best.ckpt or stops this run. Set the model's "
-                f"monitor to a score that is: {', '.join(trainer.callback_metrics) or 'there is none'}."
+        elif self.monitor and self.best_model_score is None and self._has_trained and not trainer.sanity_checking:
+            raise InputError(
+                f"The monitor {self.monitor} was not logged, so it cannot pick best.ckpt. Log it, or set monitor to a "
+                f"score that is logged: {', '.join(trainer.callback_metrics) or 'there is none'}."
             )
 
+    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+        self._has_trained = True  # The monitor may be a training score.
+
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._has_trained = False
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Checkpoint directory .* is not empty")
             super().setup(trainer, pl_module, stage)
 
     def check_monitor_top_k(self, trainer: Trainer, current: torch.Tensor | None = None) -> bool:
-        is_tie = current is not None and self.best_model_score is not None and bool(current == self.best_model_score)
-        return is_tie or super().check_monitor_top_k(trainer, current)
+        """On the host, since a stored score may be in float64, which some devices lack."""
+        if current is None or self.best_model_score is None:
+            return current is not None
+        score, best = float(current), float(self.best_model_score)
+        return trainer.strategy.reduce_boolean_decision(score >= best if self.mode == "max" else score <= best)
+
+    def forget(self, trainer: Trainer) -> None:
+        """The next score wins. The model that was the best by the earlier ones is kept beside it."""
+        has_score = self._stored_score is not None or self.best_model_score is not None
+        if has_score and trainer.is_global_zero and is_stored(self.path):
+            copy_file(self.path, kept := numbered_name(self.path))
+            say(f"The best model until now is kept as {kept}.")
+        self._stored_score, self.best_model_score, self.best_k_models = None, None, {}
 
     def state_dict(self) -> dict[str, Any]:
         return {"best_model_score": self.best_model_score}
@@ -104,6 +121,10 @@ class LastCheckpoint(SafeStop):
         self.folder, self.settings = folder, settings
         self._watch: DivergenceWatch | None = None
         self._saved_step, self._saved_at, self._validated = 0, 0.0, False
+        self._has_saved = False
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._has_saved = False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
@@ -124,17 +145,21 @@ class LastCheckpoint(SafeStop):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._check(trainer)
         self.save(trainer)
+        self._has_saved = True
         self._close()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """A run that had no step left to take still ends with a `last.ckpt`."""
-        if is_dry_run(trainer) or trainer.strategy.broadcast(is_stored(self.folder / "last.ckpt")):
+        """A run that had no step left to take still ends with both files, which a full disk may have denied it."""
+        if is_dry_run(trainer) or self._has_saved:
             return
-        if (start := resumed_from(trainer)) is None:
-            self._saved_step = trainer.global_step
+        self._saved_step, last = trainer.global_step, self.folder / "last.ckpt"
+        has_last, start = trainer.strategy.broadcast(is_stored(last)), resumed_from(trainer)
+        if not has_last and start is None:
             self.save(trainer)
         elif trainer.is_global_zero:
-            copy_file(locate(start), self.folder / "last.ckpt")
+            if not has_last:
+                copy_file(locate(str(start)), last)
+            self._make_copies(trainer, last, wants_copy=False)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._close()

@@ -1,26 +1,45 @@
 """Writing predictions in input order, however many ranks make them."""
 
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
-from lightning_models.distributed import from_all_ranks
+from lightning_models.distributed import all_ranks_together, from_all_ranks
 from lightning_models.framework import Callback, LightningModule, Trainer
+from lightning_models.storage.outputs import Output
+from lightning_models.storage.remote import AnyPath
 
 
 class PredictionWriter(Callback):
-    """Streams each round of batches to rank 0, which writes through the datamodule's `prediction_writer`."""
+    """Streams each round of batches to rank 0, which writes through the datamodule's `prediction_writer`.
 
-    def __init__(self, output: str | os.PathLike[str]) -> None:
-        self.output = output
+    Args:
+        output: A file, a folder, or `-` for standard output.
+        overwrite: Whether it may replace files.
+        job: Plain values for all that decides the results. A stopped run goes on if they and the files read are equal.
+        reads: The files that are read besides the input. They are never replaced.
+    """
+
+    def __init__(
+        self, output: AnyPath, overwrite: bool = False, job: object = None, reads: Iterable[Path] = ()
+    ) -> None:
+        self.output, self._settings = output, (overwrite, job, list(reads))
         self._exits = ExitStack()
         self._write: Callable[[Any], object] | None = None
 
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "predict":
+            output = trainer.datamodule.destination = Output(self.output, *self._settings)  # type: ignore[attr-defined]
+            self._exits.push(lambda error, *_: output.close(is_whole=error is None))
+
     def _open(self, trainer: Trainer) -> None:
-        if trainer.is_global_zero and self._write is None:
-            writer = trainer.datamodule.prediction_writer(self.output)  # type: ignore[attr-defined]
-            self._write = self._exits.enter_context(writer)
+        datamodule: Any = trainer.datamodule  # type: ignore[attr-defined]
+        with all_ranks_together():
+            if trainer.is_global_zero and self._write is None:
+                if (output := datamodule.destination).journal is None and output.path:  # A loader of the user's own.
+                    output.check([output.path, *output.path.rglob("*")])
+                self._write = self._exits.enter_context(datamodule.prediction_writer(self.output))
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._open(trainer)
@@ -43,7 +62,7 @@ class PredictionWriter(Callback):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "predict":
-            self._open(trainer)  # Lightning skips the hooks above for an empty input, which still gets its output.
+            self._open(trainer)  # Lightning skips the hooks above if no batch is left to predict.
             self._write = None
             self._exits.close()
 

@@ -10,8 +10,9 @@ from lightning_models.callbacks.stopping import Stopping
 from lightning_models.framework import LightningModule, Trainer
 from lightning_models.loops import accumulation, is_dry_run
 from lightning_models.reporting import say, warn
+from lightning_models.settings import storable
 from lightning_models.storage.atomic import write_text
-from lightning_models.storage.remote import Location, is_stored
+from lightning_models.storage.remote import Location, full_name, is_stored
 
 
 def as_table(results: Mapping[str, object]) -> str:
@@ -44,6 +45,13 @@ class RunReport(ScoreHistory):
     def __init__(self, folder: Location, stopping: Stopping, original_batch: int | None) -> None:
         super().__init__()
         self.folder, self._stopping, self._original_batch = folder, stopping, original_batch
+        self._has_trained = False
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._has_trained = False
+
+    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+        self._has_trained = True
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         window, per_loader = (
@@ -74,10 +82,6 @@ class RunReport(ScoreHistory):
         when += f", on {sum(trainer.num_sanity_val_batches):,} batches" if trainer.sanity_checking else ""
         say(f"{when}: " + ", ".join(f"{name} {x:.4g}" for name, x in results.items() if isinstance(x, float)))
 
-    def _why_stopped(self, trainer: Trainer) -> str:
-        stock = [one.stopping_reason_message for one in trainer.early_stopping_callbacks if one is not self._stopping]
-        return self._stopping.reason or next(filter(None, stock), "the Trainer's limit was reached").rstrip(".")
-
     def _against_start(self, module: LightningModule) -> list[str]:
         """What a fine-tune has gained or lost."""
         monitor = self._stopping.monitor
@@ -97,24 +101,26 @@ class RunReport(ScoreHistory):
             return
         best = self.folder / "checkpoints" / "best.ckpt"
         files = {"run_folder": self.folder, "best_checkpoint": best, "last_checkpoint": best.with_name("last.ckpt")}
+        reason, next_step = self._stopping.ending(trainer)
         summary = {
             "step": trainer.global_step,
-            "stopped_because": self._why_stopped(trainer),
+            "stopped_because": reason,
             "best_step": self.best.get("step"),
             "best_scores": self.best.get("scores", {}),
             "last_scores": self.latest.get("scores", {}),
             **({"start_scores": self.start["scores"]} if self.start else {}),
-            "files": {name: str(path) for name, path in files.items() if path.exists()},
+            "files": storable({name: str(path) for name, path in files.items() if path.exists()}),
         }
-        lines = [f"Finished at step {trainer.global_step}: {summary['stopped_because']}."]
+        lines = [f"{'Ended' if self._has_trained else 'Nothing to train'} at step {trainer.global_step}: {reason}."]
         if self.best:
             lines += ["", textwrap.indent(self.best_preview, "  ")] if self.best_preview else []
             lines += ["", f"Best model, step {self.best['step']}:"]
             lines.append(textwrap.indent(as_table(self.best["scores"]), "  "))
         lines += self._against_start(pl_module)
+        lines.append(f"To train on, {next_step}.")
         lines.append(f"Checkpoints, metrics.csv, TensorBoard events and samples are in {self.folder}")
         if best.exists() and (predict_command := getattr(pl_module, "predict_command", None)):
-            summary["command"] = predict_command(best)
+            summary["command"] = predict_command(full_name(best))
             lines.append(f"To use the model:\n  {summary['command']}")
         write_text(self.folder / "summary.json", json.dumps(summary, indent=2) + "\n")
         say("\n".join(lines))

@@ -1,6 +1,7 @@
 """Resuming any LightningModule at the very batch where it stopped."""
 
 import math
+import shlex
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, Protocol, runtime_checkable
@@ -9,12 +10,13 @@ from lightning_models import loops
 from lightning_models.callbacks.seeding import SeededLoader, Seeding, Seekable, Stateful
 from lightning_models.distributed import copy_from_first_rank_, from_all_ranks
 from lightning_models.errors import InputError
-from lightning_models.framework import LightningModule, Trainer
+from lightning_models.framework import LightningModule, Trainer, is_param_in_hook_signature
 from lightning_models.loops import Position
 from lightning_models.reporting import say, warn
 from lightning_models.storage.checkpoint import RECORD, TRAINING_WEIGHTS, record_in
 
 _OWES_VALIDATION = "owes_validation"
+_FINGERPRINTS = ("fingerprint", "label_fingerprint")
 
 
 @runtime_checkable
@@ -24,19 +26,43 @@ class _EncodesOnDemand(Protocol):
     def train_dataloader(self) -> object: ...
 
 
+def _has_other_data(trainer: Trainer, checkpoint: dict[str, Any]) -> bool:
+    datamodule = getattr(trainer, "datamodule", None)
+    now = {} if datamodule is None else datamodule.state_dict()
+    # Lightning files a datamodule's state under its class's name, and that may have changed too.
+    before = next((state for state in checkpoint.values() if isinstance(state, dict) and "fingerprint" in state), {})
+    return any(now.get(name) and before.get(name) not in (None, now[name]) for name in _FINGERPRINTS)
+
+
+def _other_data(trainer: Trainer, module: LightningModule) -> InputError:
+    start, cure = str(trainer.ckpt_path), "To start from its weights, load them and train in a new run folder."
+    if hasattr(module, "is_fine_tuned"):
+        cure = (
+            f"To fine-tune it on this data:\n  lightning-models fit --config {module.name}/finetune --model.init_from "
+            f"{shlex.quote(start)} --data.data_dir DIR --trainer.default_root_dir NEW_FOLDER"
+        )
+    return InputError(
+        f"{start} was trained on other data. For a new model, give another --trainer.default_root_dir. To continue "
+        f"this run on this data, add --allow_new_data, or in Python allow_new_data=True. {cure}"
+    )
+
+
 class ExactResume(Seeding):
     """Makes a run that is stopped and resumed end like one that was not, from any checkpoint that its Trainer saves.
 
     It seeds every batch, stores the position after the latest update, and takes the loop and the loader back there.
+    It refuses other training data than the checkpoint's, unless you `allow_new_data`.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, allow_new_data: bool = False) -> None:
         super().__init__()
+        self.allow_new_data, self.has_new_data = allow_new_data, False
         self._position, self._updates, self._is_resuming = Position(), 0, False
         self._next: Position | None = None
         self._loader_states: list[dict[str, Any]] | None = None
         self._watches_loaders, self._stored_seed = False, None
-        self._owes_validation = self._has_extra_step = self.repays_validation = False
+        self._owes_validation = self.repays_validation = False
+        self._extra = 0, 0  # The steps and epochs that are added to the limits until training starts.
 
     def position(self, trainer: Trainer) -> Position:
         """After the latest finished update. Other callbacks may ask, or save, before this one has seen its end."""
@@ -48,13 +74,25 @@ class ExactResume(Seeding):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        self._is_resuming = self._owes_validation = False
+        self._is_resuming = self._owes_validation = self.has_new_data = False
+        if stage == "fit" and is_param_in_hook_signature(pl_module.training_step, "dataloader_iter", explicit=True):
+            raise InputError(
+                "A training_step that takes dataloader_iter cannot be resumed exactly, since only it knows which "
+                "batches it has used. Have it take `batch`, and let the loader group what one step needs."
+            )
 
     def is_between_updates(self, trainer: Trainer) -> bool:
         return self.position(trainer).total_batches == loops.processed_batches(trainer)
 
-    def owe_validation(self, trainer: Trainer) -> None:
-        self._owes_validation = trainer.global_step > 0  # That before the first step comes again by itself.
+    def enter_loop(self, trainer: Trainer) -> None:
+        """Have training start even in a run that is at its limit, since a validation is due."""
+        if not any(self._extra):
+            position = self._loop_position()
+            self._extra = position.step == trainer.max_steps, position.epoch == trainer.max_epochs
+            loops.move_limits(trainer, *self._extra)
+
+    def owe_validation(self) -> None:
+        self._owes_validation = True
 
     def repay_validation(self, trainer: Trainer) -> None:
         if self._owes_validation:
@@ -83,6 +121,9 @@ class ExactResume(Seeding):
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn != "fit" or "position" not in (record := checkpoint.get(RECORD, {})):
             return
+        self.has_new_data = _has_other_data(trainer, checkpoint)
+        if self.has_new_data and not self.allow_new_data:
+            raise _other_data(trainer, pl_module)
         self._position, self._next, self._is_resuming = Position(**record["position"]), None, True
         self._updates, self._stored_seed = record.get("logged_step", self._position.step), record.get("seed")
         self._owes_validation = self.repays_validation and record.get(_OWES_VALIDATION, False)
@@ -101,15 +142,16 @@ class ExactResume(Seeding):
             )
         if isinstance(datamodule := getattr(trainer, "datamodule", None), _EncodesOnDemand):
             datamodule.train_dataloader()  # Encode now: a moment later, Lightning makes the process deaf to SIGTERM.
-        self._has_extra_step = self._owes_validation and self._position.step == trainer.max_steps
-        loops.change_step_limit(trainer, self._has_extra_step)  # Or Lightning would not even start the loop.
+        if self._owes_validation:
+            self.enter_loop(trainer)
         # An imported run resumes, but this is its first start.
         if self._is_resuming and not self._position.ranks and loops.resumed_from(trainer):
             loops.run_sanity_check(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         start, ranks, self._next, self._loader_states = 0, self._position.ranks, None, None
-        loops.change_step_limit(trainer, -self._has_extra_step)
+        loops.move_limits(trainer, -self._extra[0], -self._extra[1])
+        self._extra = 0, 0
         if self._is_resuming:
             start = loops.move_to(trainer, self._loop_position())
             loops.set_logged_step(trainer, self._updates)
@@ -132,8 +174,9 @@ class ExactResume(Seeding):
             loops.fetch_through(
                 trainer, lambda given: SeededLoader(given, trainer, partial(self.reseed, module), start)
             )
-        elif start:
-            warn("The training loader has no length, so it may not go on where it stopped, and resuming is not exact.")
+        elif start and not self._watches_loaders:
+            warn("The training loader has no length, so resuming is exact only if it gives the same batches again.")
+            loops.skip_batches(trainer, start)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_epoch_start(trainer, pl_module)

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from lightning_models.errors import InputError
 from lightning_models.framework import Callback, LightningModule, Trainer
 from lightning_models.loops import ends_epoch, rests_at_epoch_end, total_steps
 from lightning_models.optim.schedules import Plateau, Schedule
-from lightning_models.reporting import warn
 from lightning_models.storage.checkpoint import RECORD
 
 
@@ -46,4 +46,7 @@ class ScheduleSync(Callback):
             if (loss := trainer.callback_metrics.get(schedule.monitor)) is not None:
                 schedule.observe(float(loss))
             elif schedule.settings.name == "plateau":
-                warn(f"The plateau schedule watches {schedule.monitor}, which was not logged. The rate stays as it is.")
+                raise InputError(
+                    f"The plateau schedule watches {schedule.monitor}, which was not logged. Log it, name another loss "
+                    "in the module's loss_name, or choose another schedule."
+                )

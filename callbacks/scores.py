@@ -1,13 +1,26 @@
 """A run's validation scores: the first, the best and the latest."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
+from lightning_models.errors import InputError
 from lightning_models.evaluation import samples_of
 from lightning_models.framework import Callback, LightningModule, Trainer
 from lightning_models.loops import validate_now
 
 _STATE_KEY = "RunReport"  # Its name in every stored checkpoint.
+
+
+def monitor_of(module: LightningModule) -> tuple[str | None, Literal["min", "max"]]:
+    """The score that steers a run, if one does, and the way in which it is better."""
+    monitor, mode = getattr(module, "monitor", None), getattr(module, "monitor_mode", None)
+    if monitor is None:
+        return None, "min"
+    if mode not in ("min", "max"):
+        raise InputError(f'Set monitor_mode to "min" or "max", to say whether less or more {monitor} is better.')
+    if (known := getattr(module, "score_modes", {}).get(monitor, mode)) != mode:
+        raise InputError(f"monitor_mode {mode} would pick the worst model by {monitor}. Set it to {known}.")
+    return monitor, mode
 
 
 def stored_scores(checkpoint: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
@@ -46,30 +59,25 @@ class ScoreHistory(EvaluationResults):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn != "fit" or trainer.sanity_checking:
             return
-        results, monitor = self._results(trainer, pl_module), getattr(pl_module, "monitor", None) or ""
-        if monitor in trainer.callback_metrics:  # It may be a training score.
+        results, (monitor, mode) = self._results(trainer, pl_module), monitor_of(pl_module)
+        if monitor is not None and monitor in trainer.callback_metrics:  # It may be a training score.
             results[monitor] = float(trainer.callback_metrics[monitor])
         self.latest = {"step": trainer.global_step, "scores": results}
         self.start = self.start if trainer.global_step else self.latest
-        sign = 1 if getattr(pl_module, "monitor_mode", "min") == "max" else -1
-        score, best = results.get(monitor), self.best.get("scores", {}).get(monitor)
+        sign = 1 if mode == "max" else -1
+        score, best = results.get(monitor or ""), self.best.get("scores", {}).get(monitor)
         if best is None or (score is not None and sign * float(score) >= sign * best):
             self.best = self.latest
             self.best_preview = next((samples.preview for samples in samples_of(pl_module).values()), "")
+
+    def forget(self, trainer: Trainer) -> None:
+        self.start, self.best, self.latest, self.best_preview = {}, {}, {}, ""
 
     def state_dict(self) -> dict[str, Any]:
         return {"start": self.start, "best": self.best, "latest": self.latest}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.start, self.best, self.latest = state_dict.get("start", {}), state_dict["best"], state_dict["latest"]
-
-
-class StartingScore(Callback):
-    """Validates a module that `is_fine_tuned` before its first step, so that its starting weights can stay the best."""
-
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.global_step == 0 and getattr(pl_module, "is_fine_tuned", False):
-            validate_now(trainer)
 
 
 class FinalScore(Callback):

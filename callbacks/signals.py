@@ -1,5 +1,6 @@
 """Stopping at a signal without losing an update, or saving half of one."""
 
+import multiprocessing
 import os
 import signal
 import sys
@@ -29,15 +30,22 @@ class OutliveSignals:
         for name in ("SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"):
             if hasattr(signal, name):
                 signal.signal(getattr(signal, name), signal.SIG_IGN)
-        if sys.platform == "linux":
+        # Under `forkserver` this is the process that asked for the worker, and `os.getppid` is the server.
+        parent = multiprocessing.parent_process()
+        if sys.platform == "linux" and parent is not None:
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 
             def obey_parent_only() -> None:
-                while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+                while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent.pid:
                     pass
                 os._exit(0)
 
-            threading.Thread(target=obey_parent_only, daemon=True).start()
+            def end_with_parent() -> None:  # Torch watches only the server, which in turn waits for its workers.
+                parent.join()
+                os._exit(0)
+
+            for watch in (obey_parent_only, end_with_parent):
+                threading.Thread(target=watch, daemon=True).start()
         if self.then is not None:
             self.then(worker_id)
 

@@ -9,8 +9,8 @@ import torch
 
 from lightning_models.callbacks.schedules import schedules_of
 from lightning_models.errors import InputError
-from lightning_models.framework import EarlyStopping, LightningModule, Trainer
-from lightning_models.loops import ends_epoch
+from lightning_models.framework import EarlyStopping, LightningModule, Timer, Trainer
+from lightning_models.loops import callbacks_of, ends_epoch
 from lightning_models.reporting import say
 from lightning_models.settings import check_range
 
@@ -32,6 +32,12 @@ class StoppingSettings:
     def __post_init__(self) -> None:
         check_range(self, "patience", low=1)
         check_range(self, "min_lr", low=0)
+
+
+def _spent_timers(trainer: Trainer) -> list[Timer]:
+    return [
+        timer for timer in callbacks_of(trainer, Timer) if (left := timer.time_remaining()) is not None and left <= 0
+    ]
 
 
 class Stopping(EarlyStopping):
@@ -56,8 +62,13 @@ class Stopping(EarlyStopping):
     def state_key(self) -> str:
         return "Stopping"
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Lightning's clock runs on over interruptions. Once it has ended a run, the next `fit` gets the time anew."""
         self.reason = None
+        for timer in _spent_timers(trainer):
+            timer.load_state_dict({})
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._decide(trainer)
 
     def on_train_batch_end(
@@ -73,6 +84,27 @@ class Stopping(EarlyStopping):
         if trainer.state.fn == "fit" and not trainer.sanity_checking and trainer.global_step:
             super().on_validation_end(trainer, pl_module)
             self._decide(trainer)
+
+    def _evaluate_stopping_criteria(self, current: torch.Tensor) -> tuple[bool, str | None]:
+        return super()._evaluate_stopping_criteria(current.cpu())  # A restored score is in float64, which devices lack.
+
+    def forget(self, trainer: Trainer) -> None:
+        self.best_score, self.wait_count = torch.tensor(-math.inf if self.mode == "max" else math.inf), 0
+
+    def ending(self, trainer: Trainer) -> tuple[str, str]:
+        """Why the run has ended, and how to go on."""
+        stock = [one.stopping_reason_message for one in trainer.early_stopping_callbacks if one is not self]
+        if reason := self.reason or next(filter(None, stock), None):
+            return reason.rstrip("."), "change that stopping rule"
+        counts = {"max_steps": trainer.global_step, "max_epochs": trainer.current_epoch}
+        for name, count in counts.items():
+            if 0 <= (limit := getattr(trainer, name)) <= count:
+                return f"{name} ({limit:,}) is reached", f"raise --trainer.{name}"
+        if _spent_timers(trainer):
+            return "max_time is used up", "run the same command, which gets that time again"
+        if trainer.should_stop:
+            return "the module or a callback has set should_stop", "run the same command"
+        return "there is no training batch", "check the data and limit_train_batches"
 
     def _decide(self, trainer: Trainer) -> None:
         if self.reason is None and (reason := self._find_reason(trainer)):

@@ -8,6 +8,7 @@ from typing import Any
 
 from lightning_utilities.core.apply_func import apply_to_collection
 
+from lightning_models.audio.files import within_full_scale
 from lightning_models.callbacks.loggers import RunCSVLogger
 from lightning_models.callbacks.samples import write_samples
 from lightning_models.callbacks.scores import ScoreHistory
@@ -82,6 +83,6 @@ def _to_tensorboard(board: Any, prefix: str, samples: Samples, step: int) -> Non
     if samples.preview:  # Indented, the text is a code block, so TensorBoard reads no Markdown or HTML in it.
         board.add_text(prefix, textwrap.indent(encodable(samples.preview), "    ", lambda _: True), step)
     for label, sound in samples.sounds.items():
-        board.add_audio(f"{prefix}/{label}", sound.samples.clip(-1, 1), step, sound.rate)
+        board.add_audio(f"{prefix}/{label}", within_full_scale(sound.samples), step, sound.rate)
     for label, pixels in samples.drawn.items():
         board.add_image(f"{prefix}/{label}", pixels, step, dataformats="HWC")

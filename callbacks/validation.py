@@ -9,6 +9,7 @@ from torch import Tensor
 from lightning_models import loops
 from lightning_models.callbacks.resume import ExactResume
 from lightning_models.callbacks.signals import SafeStop
+from lightning_models.callbacks.starting import StartingScore
 from lightning_models.distributed import from_all_ranks, largest_over_ranks
 from lightning_models.framework import (
     Callback,
@@ -37,8 +38,8 @@ class StopWithinValidation(Callback):
     It goes before the callbacks that swap weights. If one that it does not know has done so, the validation runs on.
     """
 
-    def __init__(self, resume: ExactResume, stop: SafeStop) -> None:
-        self._resume, self._stop, self._weights = resume, stop, torch.zeros(())
+    def __init__(self, resume: ExactResume, stop: SafeStop, start: StartingScore) -> None:
+        self._resume, self._stop, self._start, self._weights = resume, stop, start, torch.zeros(())
         self._shared_batches: list[float] = []
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -59,7 +60,8 @@ class StopWithinValidation(Callback):
         if is_shared and (number := self._stop.agree(trainer)[0]):
             _swap_averages(trainer, pl_module)
             if not largest_over_ranks(not torch.equal(_witness(pl_module), self._weights))[0]:
-                self._resume.owe_validation(trainer)
+                if not self._start.is_due:  # That one comes again by itself.
+                    self._resume.owe_validation()
                 self._stop.stop(trainer, number)
             _swap_averages(trainer, pl_module)
             self._shared_batches = []

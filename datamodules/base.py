@@ -1,11 +1,12 @@
 """The base of every model's datamodule."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
+import numpy as np
 from upath import UPath
 
 from lightning_models.broken import BrokenItems
@@ -14,9 +15,11 @@ from lightning_models.distributed import all_ranks_together, from_all_ranks
 from lightning_models.errors import InputError
 from lightning_models.framework import LightningDataModule
 from lightning_models.kernels import can_pin_memory
-from lightning_models.reporting import warn, warn_if_mixed
-from lightning_models.settings import check_range, plain
+from lightning_models.reporting import warn_if_mixed
+from lightning_models.settings import check_range, local_path, plain
 from lightning_models.storage.cache import default_cache_dir
+from lightning_models.storage.journal import Journal
+from lightning_models.storage.outputs import Output
 from lightning_models.storage.remote import AnyPath, require_local
 
 _Batch = TypeVar("_Batch")
@@ -26,7 +29,20 @@ def absolute(path: AnyPath) -> Path:
     if not isinstance(path, str | os.PathLike | UPath):
         raise InputError(f"Expected one path, but found {path!r:.200}. Only the Transformer's train_path takes a list.")
     require_local(path, "Data")
-    return Path(path).expanduser().absolute()
+    return local_path(path).absolute()
+
+
+class _Remaining(Generic[_Batch]):
+    """`batches` without their first `done`."""
+
+    def __init__(self, batches: Batches[_Batch], done: int) -> None:
+        self._batches, self._done, self.load = batches, done, batches.load
+
+    def __len__(self) -> int:
+        return len(self._batches) - self._done
+
+    def plan(self, random: np.random.Generator) -> Sequence[Any] | np.ndarray:
+        return self._batches.plan(random)[self._done :]
 
 
 class BaseDataModule(LightningDataModule):
@@ -73,8 +89,14 @@ class BaseDataModule(LightningDataModule):
         """What `predict_dataloader` reads: a path, or `-` for standard input."""
         self.predict_output: AnyPath | None = None
         """Where the predictions will go, if that is known, so that a bad choice is refused before the work."""
+        self.destination: Output | None = None
+        """The same place, while a `PredictionWriter` looks after it."""
         self.fingerprint: str | None = None
-        """Identifies the training data, once it is set up."""
+        """Identifies the training data wherever it lies, once it is set up for `fit`."""
+        self.label_fingerprint: str | None = None
+        """Likewise for what is paired with that data, such as the speakers of recordings."""
+        self.validation_fingerprint: str | None = None
+        """Likewise for the validation data, with the settings that change its scores."""
         self._training_batches: Batches[Any] | None = None
         self._batch_sizes: object = None
 
@@ -112,6 +134,27 @@ class BaseDataModule(LightningDataModule):
         """A function that writes one result of `predict_step`. It is called in input order, on one rank."""
         raise NotImplementedError
 
+    def claim_output(self, reads: Iterable[Path] | None, files: Iterable[Path] | None = None) -> int:
+        """How many batches a stopped `predict` has made already; see `Output.claim`."""
+        done = 0
+        with all_ranks_together():
+            if self.destination is not None and self.trainer is not None and self.trainer.is_global_zero:
+                done = self.destination.claim(reads, files)
+        return from_all_ranks(done)[0]
+
+    def prediction_loader(
+        self, batches: Batches[_Batch], reads: Iterable[Path], files: Iterable[Path] | None = None
+    ) -> ResumableLoader[_Batch]:
+        """A loader for the batches that are still to predict."""
+        return self.loader(_Remaining(batches, self.claim_output(reads, files)))
+
+    def journal(self, files: Iterable[Path] | None = None) -> Journal:
+        """For `prediction_writer`: the results so far."""
+        assert self.destination is not None
+        if self.destination.journal is None:  # A subclass has made its own loader, which starts at the beginning.
+            self.destination.claim(None, files)
+        return self.destination.journal  # type: ignore[return-value]
+
     def loader(self, batches: Batches[_Batch], *, training: bool = False) -> ResumableLoader[_Batch]:
         """A loader for this rank. Only training depends on the run's seed."""
         trainer = self.trainer
@@ -128,9 +171,5 @@ class BaseDataModule(LightningDataModule):
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"fingerprint": self.fingerprint}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        before = state_dict.get("fingerprint")
-        if before and self.fingerprint and before != self.fingerprint:
-            warn("The training data has changed since this checkpoint. Training goes on with the new data.")
+        """`ExactResume` compares it with that of the checkpoint."""
+        return {"fingerprint": self.fingerprint, "label_fingerprint": self.label_fingerprint}

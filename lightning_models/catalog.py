@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 from lightning_models.errors import InputError
-from lightning_models.settings import suggest
+from lightning_models.settings import local_path, suggest
 from lightning_models.yaml_text import load_yaml
 
 if TYPE_CHECKING:
@@ -49,8 +49,8 @@ def datamodule_class(name: str) -> Any:
 
 def recipe_path(name: str | os.PathLike[str]) -> Path:
     """The file of a shipped recipe, or `name` itself if it is a file."""
-    if Path(name).is_file():
-        return Path(name)
+    if local_path(name).is_file():
+        return local_path(name)
     short = os.fspath(name).removesuffix(".yaml")
     if short not in recipe_names():
         raise InputError(f"{name} is neither a file nor a shipped recipe. {suggest(short, recipe_names())}")

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
         ModelCheckpoint,
         ProgressBar,
         StochasticWeightAveraging,
+        Timer,
         TQDMProgressBar,
         WeightAveraging,
     )
@@ -52,6 +53,7 @@ if TYPE_CHECKING:
     from pytorch_lightning.strategies.launchers import _MultiProcessingLauncher
     from pytorch_lightning.utilities import CombinedLoader, rank_zero_info, rank_zero_only
     from pytorch_lightning.utilities.model_helpers import is_overridden
+    from pytorch_lightning.utilities.signature_utils import is_param_in_hook_signature
 
 VARIABLE = "LIGHTNING_MODELS_PACKAGE"
 _ROOTS = {
@@ -64,7 +66,8 @@ _MODULES = (  # Where the names above are sought, in this order. The command lin
     *("{0}", "{0}.utilities", "{0}.callbacks", "{0}.accelerators", "{0}.loggers", "{0}.loggers.csv_logs"),
     *("{0}.plugins", "{0}.profilers", "{0}.strategies", "{0}.strategies.launchers", "{0}.core.optimizer"),
     *("{0}.core.saving", "{0}.overrides.distributed", "{1}.loggers.logger", "{1}.utilities.data"),
-    *("{1}.utilities.warnings", "{0}.plugins.environments", "{0}.utilities.model_helpers", "{0}.cli"),
+    *("{1}.utilities.warnings", "{0}.plugins.environments", "{0}.utilities.model_helpers"),
+    *("{0}.utilities.signature_utils", "{0}.cli"),
 )
 
 

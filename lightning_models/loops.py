@@ -4,6 +4,7 @@ Lightning resumes differently according to the hook in which a checkpoint was sa
 batches. So a checkpoint carries a `Position`, and the counters are rebuilt from that, the same way every time.
 """
 
+import itertools
 import math
 import re
 from collections.abc import Callable, Iterable
@@ -172,6 +173,15 @@ def fetch_through(trainer: Trainer, wrap: Callable[[CombinedLoader], Iterable[An
         iter(fetcher)
 
 
+def skip_batches(trainer: Trainer, count: int) -> None:
+    """Draw so many from the pass that Lightning has begun."""
+    if (fetcher := trainer.fit_loop._data_fetcher) is not None:
+        fetched = fetcher.fetched  # The loop adds the batches of a resumed epoch to this by itself.
+        for _ in itertools.islice(iter(fetcher.__next__, None), count):
+            pass
+        fetcher.fetched = fetched
+
+
 def loader_states(trainer: Trainer) -> list[dict[str, Any]]:
     return training_loaders(trainer)._state_dicts()
 
@@ -219,8 +229,9 @@ def rests_at_epoch_end(trainer: Trainer) -> bool:
     return trainer.fit_loop.restarted_mid_epoch and bool(current.processed >= trainer.num_training_batches)
 
 
-def change_step_limit(trainer: Trainer, change: int) -> None:
-    trainer.fit_loop.epoch_loop.max_steps += change
+def move_limits(trainer: Trainer, steps: int, epochs: int) -> None:
+    trainer.fit_loop.epoch_loop.max_steps += steps
+    trainer.fit_loop.max_epochs += epochs  # type: ignore[operator]
 
 
 def resumed_from(trainer: Trainer) -> str | None:

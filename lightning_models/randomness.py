@@ -1,10 +1,13 @@
 """Randomness is derived from the seed and the place in the run, so no generator's state is ever stored."""
 
 import hashlib
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+
+_SEEDED = threading.RLock()  # Two threads would each put back the state that the other had seeded.
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -21,6 +24,6 @@ def seed_generators(seed: int, device: torch.device) -> None:
 @contextmanager
 def seeded_cpu(seed: int) -> Iterator[None]:
     """Draw from `seed` inside the block, and leave the global generator as it was."""
-    with torch.random.fork_rng(devices=[]):
+    with _SEEDED, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         yield

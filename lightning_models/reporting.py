@@ -10,6 +10,7 @@ from typing import Any
 from tqdm import auto, tqdm
 
 from lightning_models.framework import ROOTS, mixing_advice, rank_zero_only
+from lightning_models.settings import without_credentials
 
 # Under Lightning's logger, messages show wherever Lightning's do, and importing us configures nothing.
 LOGGER = logging.getLogger(f"{ROOTS[0]}.lightning_models")
@@ -22,7 +23,7 @@ def _is_watched() -> bool:
 
 def _log(message: str, level: int) -> None:
     with tqdm.external_write_mode(file=sys.stderr) if _is_watched() else nullcontext():
-        LOGGER.log(level, message)
+        LOGGER.log(level, without_credentials(message))
 
 
 @rank_zero_only

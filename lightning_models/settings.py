@@ -5,13 +5,32 @@ import difflib
 import enum
 import inspect
 import os
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, Literal, TypeGuard, TypeVar, get_args, get_origin, get_type_hints
 
 from lightning_models.errors import InputError
 
 _Settings = TypeVar("_Settings")
+_URL = re.compile(r"""(\w+://)(?:([^\s/?"]*)@)?((?:(?!://)[^\s?"'])*?(?=\w+://|[\s?"']|$))(?:\?[^\s"']*)?""")
+
+
+def local_path(path: str | os.PathLike[str]) -> Path:
+    """A path as a user has typed it. A shell leaves the `~` in `--output=~/x`, and a name may start with one."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises for `~draft.txt`.)
+
+
+def without_credentials(text: str) -> str:
+    """`text` with the login and the query, which may hold a signature, cut from each URL in it."""
+
+    def cut(url: re.Match[str]) -> str:
+        scheme, user, place = url.groups()
+        is_address = user and ":" not in user and not scheme.lower().startswith("http")  # Such as Azure's container.
+        return f"{scheme}{user}@{place}" if is_address else scheme + place
+
+    return _URL.sub(cut, text) if "://" in text else text
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
@@ -47,7 +66,8 @@ def with_changes(default: _Settings, changes: _Settings | Mapping[str, Any]) -> 
     check_names(type(default), changes)
     values = dict(vars(default))
     for name, value in changes.items():
-        values[name] = with_changes(values[name], value) if dataclasses.is_dataclass(values[name]) else value
+        is_group = dataclasses.is_dataclass(values[name])
+        values[name] = with_changes(values[name], value) if is_group else plain(value) if is_list(value) else value
     return type(default)(**values)
 
 
@@ -56,13 +76,18 @@ def fields_among(kind: Any, values: Mapping[str, Any]) -> dict[str, Any]:
     return {field.name: values[field.name] for field in dataclasses.fields(kind) if field.name in values}
 
 
+def is_list(value: object) -> TypeGuard[Sequence[Any]]:
+    """Hydra's lists count too, which are no `list`."""
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
 def plain(value: Any) -> Any:
     """`value` as built-in numbers, strings, lists and dicts."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = vars(value)
     if isinstance(value, Mapping):
         return {str(name): plain(item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
+    if is_list(value):
         return [plain(item) for item in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
@@ -72,9 +97,16 @@ def plain(value: Any) -> Any:
 
 
 def storable(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings as plain values, without those that hold objects: a checkpoint could not open with them."""
-    values = plain(settings)
-    return {name: value for name, value in values.items() if _is_plain(value)}
+    """The settings as plain values, without credentials, and without the objects that a checkpoint cannot hold."""
+    return {name: _cleaned(value) for name, value in plain(settings).items() if _is_plain(value)}
+
+
+def _cleaned(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _cleaned(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [*map(_cleaned, value)]
+    return without_credentials(value) if isinstance(value, str) else value
 
 
 def _is_plain(value: Any) -> bool:
@@ -103,6 +135,14 @@ def parameter_types(kind: type) -> dict[str, Any]:
             if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters.values()):
                 break
     return types
+
+
+def is_default(kind: type, name: str, value: object) -> bool:
+    """Whether the constructor would take that very `value` if it were not given `name`."""
+    signatures = (
+        inspect.signature(vars(one)["__init__"]).parameters for one in kind.__mro__ if "__init__" in vars(one)
+    )
+    return next((parameters[name].default is value for parameters in signatures if name in parameters), False)
 
 
 def _annotation(function: Any, parameter: inspect.Parameter) -> Any:

@@ -13,6 +13,7 @@ from lightning_models.datamodules.rawnet2.acoustics import Noise, Pending
 from lightning_models.datamodules.recordings.index import Recordings
 from lightning_models.errors import InputError
 from lightning_models.rawnet2.windows import tiled
+from lightning_models.settings import local_path
 from lightning_models.storage.listing import find_files
 
 _ECHO_SECONDS = (0.1, 0.7)  # The time in which a generated room's echo falls by 60 dB.
@@ -65,7 +66,7 @@ class AugmentationSettings:
             share, folder = getattr(self, kind), getattr(self, f"{kind}_dir")
             if folder is not None and not share:
                 raise InputError(f"augment.{kind}_dir is of no use while augment.{kind} is 0. Set that share too.")
-            object.__setattr__(self, f"{kind}_dir", folder and str(Path(folder).expanduser().absolute()))
+            object.__setattr__(self, f"{kind}_dir", folder and str(local_path(folder).absolute()))
 
     @property
     def is_costly(self) -> bool:

@@ -28,7 +28,7 @@ from lightning_models.rawnet2.layout import TrialFiles, sample_speakers, speaker
 from lightning_models.rawnet2.trials import Trials
 from lightning_models.reporting import first_few, say, warn
 from lightning_models.settings import check_range, plain, with_changes
-from lightning_models.storage.cache import cached_folder
+from lightning_models.storage.cache import cached_folder, digest
 from lightning_models.storage.listing import SPLIT_KINDS
 from lightning_models.storage.remote import AnyPath
 from lightning_models.training.checks import FINE_TUNE_HINT
@@ -173,7 +173,10 @@ class RawNet2DataModule(BaseDataModule):
             self._training = self._open_training(places)
         if stage == "fit" and self._training is not None:
             self._augmenter = Augmenter(self.augment, self.cache_dir)
-            self.fingerprint = self._training.recordings.digest()
+            self.fingerprint, scored = self._training.recordings.digest(), self._sets["val"]
+            self.label_fingerprint = digest(self._training.labels.tolist())
+            trials = (np.asarray(part).tolist() for part in (scored.trials.pairs, scored.trials.is_target))
+            self.validation_fingerprint = digest(scored.recordings.digest(), *trials, self.conditions)
             self._training.recordings.describe_training(self._model.windowing[0])
 
     def _open_trials(self, place: Place, split: str) -> _Evaluated:
@@ -225,7 +228,7 @@ class RawNet2DataModule(BaseDataModule):
             if shared := sorted(evaluated.speakers.intersection(people.speakers)):
                 warn(
                     f"{len(shared):,} speakers are in both the training and the {SPLIT_KINDS[split]} set, so its "
-                    f"scores will look too good: {first_few(shared, 5)}."
+                    f"scores hold for known speakers, and are too good for strangers: {first_few(shared, 5)}."
                 )
             if (repeats := recordings.is_among(evaluated.whole or evaluated.recordings)).any():
                 say(f"Leaving out {repeats.sum():,} training recordings that are also in the {SPLIT_KINDS[split]} set.")
@@ -315,14 +318,16 @@ class RawNet2DataModule(BaseDataModule):
 
     def predict_dataloader(self) -> ResumableLoader[Utterances]:
         assert self._inputs is not None
-        return self._utterances(self._inputs.recordings, None, conditions=False)
+        model, recordings = self._model, self._inputs.recordings
+        batches = UtteranceBatches(recordings, model.windowing, None, trim=model.trim_silence)
+        return self.prediction_loader(batches, [self._inputs.path, *map(recordings.path, range(len(recordings)))])
 
     @contextmanager
     def prediction_writer(self, output: AnyPath) -> Iterator[Callable[[np.ndarray], object]]:
         assert self._inputs is not None
-        path, scorer, parts = None if output == "-" else absolute(output), self._model.scorer(), list[np.ndarray]()
+        path, scorer, journal = None if output == "-" else absolute(output), self._model.scorer(), self.journal()
         self._inputs.check_output(path)
         if self.task == "cluster" and self.num_speakers is None:
             self._model.require_threshold(None)
-        yield parts.append
-        self._inputs.write(path, np.concatenate(parts), self._model, scorer)
+        yield journal.append_arrays
+        self._inputs.write(path, np.concatenate([*journal.arrays()]), self._model, scorer)

@@ -88,9 +88,7 @@ class Inputs:
             if is_binary:
                 raise InputError("Embeddings are binary. Give --output a file, such as embeddings.npz.")
             return
-        if output.resolve() == self.path.resolve() or (output.exists() and output.suffix.lower() in AUDIO_SUFFIXES):
-            raise InputError(f"--output {output} would overwrite the input or a recording. Give another path.")
-        if output.is_dir() or output.suffix.lower() in (LIST_SUFFIXES if is_binary else (".npz",)):
+        if output.is_dir() or output.suffix.lower() in (*AUDIO_SUFFIXES, *(LIST_SUFFIXES if is_binary else [".npz"])):
             example = (
                 "embeddings.npz"
                 if is_binary

@@ -9,6 +9,7 @@ from pathlib import Path
 from lightning_models.broken import gathering_broken, report_broken
 from lightning_models.errors import InputError
 from lightning_models.reporting import say
+from lightning_models.settings import local_path
 from lightning_models.storage.listing import FileFinder, composed, find_files, find_named, without_suffix
 from lightning_models.storage.lists import MOST_HEADINGS, as_path_text, cells_of, entries_of, is_header, say_headings
 
@@ -29,7 +30,7 @@ class _List:
         return {composed(without_suffix(x)): wavs / x for x in find_files(wavs, self.suffixes)} if wavs else {}
 
     def as_file(self, text: str) -> str:
-        return os.path.normpath(self.path.parent / os.path.expanduser(text))  # noqa: PTH111 (Path's can raise.)
+        return os.path.normpath(self.path.parent / local_path(text))
 
     def _locate(self, text: str) -> Path | None:
         if file := self._find(self.as_file(text)):

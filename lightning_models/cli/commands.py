@@ -40,6 +40,7 @@ _EPILOGS = {
 def add_prediction_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--input", help="What to run the model on. For text, - is standard input.")
     parser.add_argument("--output", help="Where the results go. For text, - is standard output.")
+    parser.add_argument("--overwrite", action="store_true", help="Replace files at --output.")
 
 
 def command_parser(command: str) -> ArgumentParser:

@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning_models.callbacks.scores import stored_scores
 from lightning_models.cli.info import checkpoint_in
-from lightning_models.settings import flatten
+from lightning_models.settings import flatten, without_credentials
 from lightning_models.storage.checkpoint import RECORD, RUN_SETTINGS, read_checkpoint, stored_class
 from lightning_models.storage.remote import is_stored, locate
 from lightning_models.training.provenance import ORIGINS, Provenance
@@ -34,7 +34,7 @@ def _read(place: str) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def _cell(value: Any, digits: int) -> str:
     text = f"{value:.{digits}g}" if isinstance(value, float) else value if isinstance(value, str) else json.dumps(value)
-    text = " ".join(text.splitlines())
+    text = " ".join(without_credentials(text).splitlines())
     return text if len(text) <= _LONGEST_CELL else f"{text[:12]}...{text[15 - _LONGEST_CELL :]}"
 
 
@@ -47,7 +47,10 @@ def run(places: Sequence[str]) -> None:
     names = dict.fromkeys(name for one in settings for name in one)
     # A setting that only one run has recorded, such as the seed of a command line, is not known to differ.
     differing = [name for name in names if len({repr(one[name]) for one in settings if name in one}) > 1]
-    rows = [["", *places], *_rows(list(dict.fromkeys(name for one in scores for name in one)), scores, 5)]
+    rows = [
+        ["", *map(without_credentials, places)],
+        *_rows(list(dict.fromkeys(name for one in scores for name in one)), scores, 5),
+    ]
     rows += [[], *_rows(differing, settings, 10)] if differing else []
     widths = [max(map(len, column)) for column in zip(*filter(None, rows), strict=True)]
     for row in rows:

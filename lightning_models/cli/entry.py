@@ -14,6 +14,7 @@ from lightning_models.allocator import keep_freed_memory
 from lightning_models.cli.commands import SUMMARIES, TRAINER_COMMANDS, command_parser
 from lightning_models.cli.process import exiting_at_signals, stand_in_for_closed_streams
 from lightning_models.errors import LightningModelsError, is_out_of_memory
+from lightning_models.settings import without_credentials
 
 _EXAMPLE = "Try: lightning-models fit --config transformer/demo. Add --help to a command for its options."
 _NOT_TEXT = r"""key "([\w.]+)":.*Expected a <class 'str'>.*(?:Given|Got) value: (True|False|[-+.\d][-+.\de]*)\s*$"""
@@ -46,7 +47,7 @@ def main(args: Sequence[str] | None = None) -> None:
     except (LightningModelsError, argparse.ArgumentError, OSError, MemoryError, RuntimeError) as error:
         if os.environ.get("LIGHTNING_MODELS_DEBUG") or (message := _plain_message(error, command)) is None:
             raise
-        print(f"Error: {message}", file=sys.stderr)
+        print(f"Error: {without_credentials(message)}", file=sys.stderr)
         raise SystemExit(1) from None
 
 

@@ -2,15 +2,18 @@
 
 from argparse import Namespace
 
-from lightning_models.cli.sources import find_class, model_for
+from lightning_models.cli.sources import check_class, find_class, model_for
 from lightning_models.errors import InputError
 from lightning_models.reporting import say
-from lightning_models.storage.checkpoint import read_checkpoint
+from lightning_models.storage.checkpoint import RECORD, read_checkpoint
 from lightning_models.training.persistent import PersistentModule
 
 
 def run(options: Namespace) -> None:
-    kind = model_for(read_checkpoint(options.ckpt_path), options.ckpt_path, find_class(options.model, "model"))
+    checkpoint = read_checkpoint(options.ckpt_path)
+    kind = model_for(checkpoint, options.ckpt_path, find_class(options.model, "model"))
+    if options.model is None:
+        check_class(checkpoint[RECORD], options.ckpt_path)
     if not issubclass(kind, PersistentModule):
         raise InputError(f"`export` takes the shipped models and their subclasses, and {options.model} is neither.")
     kind.load_from_checkpoint(options.ckpt_path).export(options.output, options.format)

@@ -1,12 +1,11 @@
 """Holding a command's settings to the checkpoint that `model.init_from` names."""
 
-from pathlib import Path
 from typing import Any
 
 from lightning_models.cli.sources import Sources, same_path
 from lightning_models.errors import InputError
 from lightning_models.reporting import say
-from lightning_models.settings import flatten
+from lightning_models.settings import flatten, local_path
 from lightning_models.storage.remote import is_url
 
 
@@ -19,7 +18,8 @@ def check_start(settings: dict[str, Any], sources: Sources) -> None:
     start, now = settings["model"]["init_from"], flatten(settings)
     if sources.ckpt_path is not None:
         origin = sources.record.get("fine_tuned_from")
-        can_tell = all(is_url(path) or Path(str(path)).exists() for path in (start, origin))  # A file may have moved.
+        # A file may have moved.
+        can_tell = all(is_url(path) or local_path(str(path)).exists() for path in (start, origin))
         if origin is None or (can_tell and not same_path(start, origin)):
             raise InputError(
                 f"{sources.ckpt_path} belongs to a run that did not start from model.init_from {start}. "

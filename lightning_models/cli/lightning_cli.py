@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from jsonargparse import Namespace
@@ -145,7 +144,7 @@ class CLI(LightningCLI):
         def build(**arguments: Any) -> Trainer:
             if sources.trains and options.profile is None:
                 arguments["callbacks"].append(SettingsRecord(self._settings, self._changes, sources))
-            return trainer_class(**trainers.complete(arguments, options, self.model, sources))
+            return trainer_class(**trainers.complete(arguments, options, self._settings, self.model, sources))
 
         if not sources.trains or options.profile is not None:
             self.save_config_callback = None
@@ -213,9 +212,6 @@ class CLI(LightningCLI):
                     raise InputError(f"{option} is -, but standard {option[2:]} is closed. Give a file.")
             require_local(source, "--input")
             require_local(output, "--output")
-            for kept in map(str, filter(None, (source, self.sources.ckpt_path))) if Path(output).is_file() else ():
-                if Path(kept).exists() and Path(output).samefile(kept):
-                    raise InputError(f"--output {output} would overwrite {kept}. Give another path.")
             self.datamodule.predict_input, self.datamodule.predict_output = source, output
         elif source is not None or output is not None:
             raise InputError(

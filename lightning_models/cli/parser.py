@@ -8,7 +8,7 @@ from jsonargparse import Namespace
 
 from lightning_models.cli.commands import OPTIMIZER_HELP, add_prediction_arguments
 from lightning_models.cli.sources import Sources, is_shipped
-from lightning_models.cli.stored import OPTIMIZER_OPTIONS, RUN_OPTIONS, RUN_SECTIONS
+from lightning_models.cli.stored import ONE_TIME_OPTIONS, OPTIMIZER_OPTIONS, RUN_OPTIONS, RUN_SECTIONS
 from lightning_models.errors import InputError
 from lightning_models.framework import LightningArgumentParser
 from lightning_models.settings import flatten, suggest
@@ -54,6 +54,8 @@ def add_run_arguments(parser: LightningArgumentParser, command: str) -> None:
     add("--original_batch", type=int | None, help="Warn unless the total batch is this size.")
     add("--compile", type=bool, default=False, help="Run training steps through torch.compile.")
     add("--tf32", type=bool, default=True, help="On a GPU, train float32 in TensorFloat-32.")
+    new_data = "Continue the run although its training data has changed."
+    add("--allow_new_data", type=bool, default=False, nargs="?", const=True, help=new_data)
     profile = "Trace this many steps (5 if none is given) after a warm-up, and stop. Nothing else is written."
     add("--profile", type=int | None, nargs="?", const=5, help=profile)
     for name, settings in RUN_SECTIONS.items():
@@ -65,7 +67,7 @@ def parse_layers(parser: LightningArgumentParser, sources: Sources) -> Namespace
     config, unchecked = parser.get_defaults(), {"_skip_validation": True}
     known = set(config.keys())
     # A run's config serves the other commands too, which pass over what only training uses.
-    unused = {*RUN_OPTIONS, *OPTIMIZER_OPTIONS, "profile", "ckpt_path"} - {name.partition(".")[0] for name in known}
+    unused = {*RUN_OPTIONS, *OPTIMIZER_OPTIONS, *ONE_TIME_OPTIONS} - {name.partition(".")[0] for name in known}
     environment = parser._load_env_vars(sources.environment, defaults=False)  # `parse_env` would apply the links.
     sources.environment_values = flatten(environment.as_dict())
     _check_names([name for name in sources.given if name.partition(".")[0] not in unused], parser, known, sources)

@@ -1,18 +1,17 @@
 """What `fit` records of its settings, and what it does when they have changed since."""
 
-import itertools
 from typing import Any
 
-from lightning_models.cli.sources import Sources, is_shipped, same_path
-from lightning_models.cli.stored import OPTIMIZER_OPTIONS, run_settings
+from lightning_models.cli.sources import Sources, same_path
+from lightning_models.cli.stored import ONE_TIME_OPTIONS, OPTIMIZER_OPTIONS, run_settings
 from lightning_models.framework import Callback, LightningModule, SaveConfigCallback, Trainer
 from lightning_models.optim.optimizers import is_built_from_settings
-from lightning_models.reporting import say, warn
-from lightning_models.settings import flatten, storable
+from lightning_models.reporting import say
+from lightning_models.settings import flatten, storable, without_credentials
 from lightning_models.storage.atomic import write_text
-from lightning_models.storage.checkpoint import RECORD, RUN_SETTINGS, stored_class
+from lightning_models.storage.checkpoint import RECORD, RUN_SETTINGS
 from lightning_models.storage.migrations import FIRST_FORMAT, FORMAT_VERSION
-from lightning_models.storage.remote import full_name, locate
+from lightning_models.storage.remote import full_name, locate, numbered_name
 from lightning_models.training.checks import unchangeable
 
 _UNREPORTED = ("model.init_from", "model.mel_format.stats", "data.cache_dir")
@@ -22,11 +21,7 @@ def check_changes(settings: dict[str, Any], sources: Sources) -> list[str]:
     """Refuse the changes that a run cannot take, and describe the others. The model guards its own architecture."""
     if sources.ckpt_path is None:
         return []
-    if (own := stored_class(sources.record)) and is_shipped(sources.model_class):
-        warn(
-            f"This run was trained as {own}, and goes on as the shipped class. To keep to that one, add --model {own}."
-        )
-    before, now = sources.stored.flat(), flatten(settings)
+    before, now = flatten(storable(sources.stored.flat())), flatten(storable(settings))
     for option in OPTIMIZER_OPTIONS[:2]:  # Their state is the class's own, and holds their settings.
         old, new = (flat.get(f"{option}.class_path") for flat in (before, now))
         if old != new and sources.record:
@@ -38,7 +33,7 @@ def check_changes(settings: dict[str, Any], sources: Sources) -> list[str]:
         if name in now and name not in unreported and value != now[name]
         if not (name.endswith(("_dir", "_path")) and same_path(value, now[name]))
     ]
-    fixed = {"seed_everything", "model.monitor", "model.monitor_mode", *OPTIMIZER_OPTIONS}
+    fixed = {"seed_everything", *OPTIMIZER_OPTIONS}
     fixed |= {f"data.{name}" for name in getattr(sources.data_class, "build_settings", ())}
     for name in changed:
         if name in fixed or name.partition(".")[0] in fixed:
@@ -53,11 +48,12 @@ class SettingsRecord(Callback):
         assert sources.run_dir is not None
         is_own = sources.ckpt_path is None or same_path(sources.ckpt_path.parent, sources.run_dir / "checkpoints")
         self.changes, self.earlier = changes, sources.record.get("optimizer_defaults")
-        self.record = {
+        record = {
             RUN_SETTINGS: run_settings(settings),
             FIRST_FORMAT: sources.record.get(FIRST_FORMAT, FORMAT_VERSION),
             "started_from": sources.record.get("started_from") if is_own else full_name(str(sources.ckpt_path)),
         }
+        self.record = storable(record)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """A module's own optimiser takes its rate and the like from the checkpoint, whatever it was made with."""
@@ -83,10 +79,10 @@ class ConfigWriter(SaveConfigCallback):
     def __init__(self, parser: Any, config: Any, **options: Any) -> None:
         super().__init__(parser, config, **options)
         self.config = config = config.clone()
-        for name in ("ckpt_path", "profile"):
+        for name in ONE_TIME_OPTIONS:
             config.pop(name, None)
         config.trainer.default_root_dir = None  # The folder may move.
-        self.text = parser.dump(config, skip_unset=False)
+        self.text = without_credentials(parser.dump(config, skip_unset=False))
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Lightning would write it here, before the data or the checkpoint has been checked."""
@@ -96,8 +92,7 @@ class ConfigWriter(SaveConfigCallback):
             return
         path = locate(trainer.default_root_dir) / self.config_filename
         if path.exists() and (earlier := path.read_text("utf-8", "surrogateescape")) != self.text:
-            names = (path.with_suffix(f".{number}{path.suffix}") for number in itertools.count(1))
-            write_text(next(name for name in names if not name.exists()), earlier)
+            write_text(numbered_name(path), without_credentials(earlier))
         write_text(path, self.text)
         self.save_config(trainer, pl_module, "fit")
 

@@ -19,7 +19,7 @@ from lightning_models.callbacks.folder import saved_checkpoints
 from lightning_models.cli.stored import Stored
 from lightning_models.errors import InputError
 from lightning_models.framework import ArgsType, LightningDataModule, LightningModule, mixing_advice
-from lightning_models.settings import flatten
+from lightning_models.settings import flatten, local_path
 from lightning_models.storage.checkpoint import RECORD, check_record, read_checkpoint, read_tensors, stored_class
 from lightning_models.storage.migrations import FIRST_FORMAT
 from lightning_models.storage.remote import Location, full_name, is_url, local_copy, locate
@@ -43,13 +43,14 @@ class Sources:
     architecture: dict[str, Any] = field(default_factory=dict)
     """The model's settings that `init_from` fixes."""
     flags: list[str] = field(default_factory=list)
+    config_names: list[str] = field(default_factory=list)
     model_class: Any = None
     data_class: Any = None
     run_dir: Location | None = None
     ckpt_path: Location | None = None
     record: dict[str, Any] = field(default_factory=dict)
     start: dict[str, Any] = field(default_factory=dict)
-    """The hyperparameters in the checkpoint that `init_from` names."""
+    """The hyperparameters and our record in the checkpoint that `init_from` names."""
     fine_tunes: bool = False
     """Whether a shipped recipe for fine-tuning is among the configs."""
     outdated: list[str] = field(default_factory=list)
@@ -90,7 +91,7 @@ def gather(args: ArgsType, commands: list[str], env_prefix: str | None, model_cl
     from_environment = {name: sources.environment.get(variable) for name, variable in variables.items()}
     for name in ("config", *_CLASSES):
         sources.environment.pop(variables[name], None)
-    names = [*filter(None, [from_environment.pop("config")]), *known.pop("config")]
+    names = sources.config_names = [*filter(None, [from_environment.pop("config")]), *known.pop("config")]
     sources.fine_tunes = any(name.endswith("/finetune") and name in catalog.recipe_names() for name in names)
     layers_by_name = []
     for name in names:
@@ -100,10 +101,11 @@ def gather(args: ArgsType, commands: list[str], env_prefix: str | None, model_cl
         layers_by_name.append((name, config := _config(name, sources.command)))
         (sources.recipes if is_lower else sources.configs).append(config)
     sources.configs += [_config(one, sources.command) for one in objects]
+    outright = model_class is not None or bool(from_environment["model"] or known["model"])
     for section in _CLASSES:
         for layers, value in ((sources.recipes, from_environment.pop(section)), (sources.configs, known.pop(section))):
             if value is not None:  # A class's name, or the section as a file or as text.
-                is_name = re.fullmatch(r"[\w.:]+", value) and not Path(value).is_file()
+                is_name = re.fullmatch(r"[\w.:]+", value) and not local_path(value).is_file()
                 layers.append(catalog.in_sections({section: value if is_name else catalog.read_yaml(value)}, value))
 
     found: dict[str, Any] = {}
@@ -112,6 +114,9 @@ def gather(args: ArgsType, commands: list[str], env_prefix: str | None, model_cl
     for config in (*sources.recipes, *sources.configs):
         del config["classes"]
     _locate(sources, found, [name for name in names if not name.startswith("{")], words, model_class, data_class)
+    if not outright and is_shipped(sources.model_class):  # A recipe names the shipped class, but the user has not.
+        check_class(sources.record, sources.ckpt_path)
+        check_class(sources.start.get(RECORD, {}), found.get("model.init_from"))
     for name, config in layers_by_name if FIRST_FORMAT in sources.record else ():  # A run keeps to its own recipe.
         if name in catalog.recipe_names() and (earlier := catalog.earlier_recipe(name, sources.record[FIRST_FORMAT])):
             config.clear()
@@ -186,7 +191,7 @@ def _locate(
             sources.stored.settings["model"] = _as_data(
                 {x: hparams[x] for x in model.usage_settings if x in hparams}, model
             )
-        sources.start = {name: x for name, x in sources.start.items() if name.endswith("hyper_parameters")}
+        sources.start = {name: x for name, x in sources.start.items() if name.endswith(("hyper_parameters", RECORD))}
     stored_data, data_dir = sources.stored.settings.get("data", {}), found.get("data.data_dir")
     if data_dir not in (None, "null") and not same_path(
         data_dir, stored_data.get("data_dir")
@@ -206,6 +211,15 @@ def is_shipped(kind: Any) -> bool:
 
 def _is_persistent(kind: Any) -> bool:
     return isinstance(kind, type) and issubclass(kind, PersistentModule)
+
+
+def check_class(record: dict[str, Any], origin: object) -> None:
+    """A subclass may compute other things from the same weights."""
+    if own := stored_class(record):
+        raise InputError(
+            f"{origin} was written by {own}, and a checkpoint never chooses code to run. Add --model {own} or, to use "
+            f"its weights in the shipped class, --model {catalog.model_class(record['model']).__name__}."
+        )
 
 
 def model_for(checkpoint: dict[str, Any], path: object, named: Any) -> Any:

@@ -13,12 +13,13 @@ import yaml
 
 from lightning_models.callbacks import AveragingSettings, CheckpointSettings, StoppingSettings
 from lightning_models.errors import InputError
-from lightning_models.settings import flatten, parameter_types
-from lightning_models.storage.checkpoint import RECORD, RUN_SETTINGS
+from lightning_models.settings import accepted_by, flatten, parameter_types
+from lightning_models.storage.checkpoint import RECORD, RUN_SETTINGS, object_settings
 
 RUN_SECTIONS = {"checkpoint": CheckpointSettings, "averaging": AveragingSettings, "stopping": StoppingSettings}
 RUN_OPTIONS = (*RUN_SECTIONS, "save_predictions", "loss_scale", "original_batch", "compile", "tf32")
-"""The options of `fit` that go to `trainer_arguments`."""
+"""The options of `fit` that go to `trainer_arguments`, and travel with the run."""
+ONE_TIME_OPTIONS = ("ckpt_path", "profile", "allow_new_data")
 OPTIMIZER_OPTIONS = ("optimizer", "lr_scheduler", "lr_scheduler_interval")
 # Only these are ever taken from a checkpoint. The others describe the machine, or name classes.
 _TRAINER_SETTINGS = (
@@ -90,6 +91,9 @@ class Stored:
             if checkpoint and isinstance(classes[section], type):
                 hints = parameter_types(classes[section])
                 stored.settings[section] = stored._sift(f"{section}.", checkpoint.get(key, {}), hints)
+        if isinstance(classes["model"], type):
+            objects = accepted_by(classes["model"], object_settings(checkpoint))
+            stored.withheld |= {f"model.{name}": value for name, value in objects.items()}
         return stored
 
     def _sift(self, prefix: str, values: Mapping[str, Any], hints: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What each command adds to the Trainer's arguments."""
 
+import os
 import signal
 import sys
 from pathlib import Path
@@ -19,7 +20,8 @@ from lightning_models.cli.sources import Sources
 from lightning_models.cli.stored import RUN_OPTIONS
 from lightning_models.errors import InputError
 from lightning_models.framework import Callback, Checkpoint, LightningModule, Trainer
-from lightning_models.settings import as_list
+from lightning_models.settings import as_list, flatten, local_path, storable
+from lightning_models.storage.checkpoint import SHARED_WEIGHTS, class_path
 from lightning_models.storage.remote import require_local
 
 _PROFILE_WARMUP = 3
@@ -36,12 +38,14 @@ class _ExitAtSignals(Callback):
     on_validation_start = on_test_start = on_predict_start = _arm  # type: ignore[assignment]
 
 
-def complete(trainer: dict[str, Any], options: Namespace, model: LightningModule, sources: Sources) -> dict[str, Any]:
-    """`trainer` holds the user's Trainer arguments, and `options` the command's own."""
+def complete(
+    trainer: dict[str, Any], options: Namespace, settings: dict[str, Any], model: LightningModule, sources: Sources
+) -> dict[str, Any]:
+    """`trainer` holds the user's Trainer arguments, `options` the command's own, and `settings` all as plain values."""
     folder = sources.run_dir
     if sources.trains and options.profile is None:
         trainer["default_root_dir"] = folder
-        return trainer_arguments(model, **{name: options[name] for name in RUN_OPTIONS}, **trainer)
+        return trainer_arguments(model, **{name: options[name] for name in (*RUN_OPTIONS, "allow_new_data")}, **trainer)
     if sources.trains:
         if options.profile < 1:
             raise InputError(f"--profile takes a number of steps from 1 up, not {options.profile}.")
@@ -59,12 +63,29 @@ def complete(trainer: dict[str, Any], options: Namespace, model: LightningModule
             CompileAndTF32(compile=options.compile, tf32=options.tf32),
         )
     if sources.command == "predict":
-        return _bare(trainer, options, *([] if options.output is None else [PredictionWriter(options.output)]))
+        return _bare(trainer, options, *([] if options.output is None else [_writer(settings, sources)]))
     if folder is not None:
         return _bare(trainer, options, SampleWriter(folder, options.save_predictions), ScoreReport(folder))
     if options.get("save_predictions"):
         raise InputError("--save_predictions needs a folder to write to. Give --trainer.default_root_dir.")
     return _bare(trainer, options, ScoreReport(None))
+
+
+def _writer(settings: dict[str, Any], sources: Sources) -> PredictionWriter:
+    job = flatten({name: settings.get(name) or {} for name in ("model", "data")})
+    job = {name: value for name, value in job.items() if name not in ("data.num_workers", "data.cache_dir")}
+    job |= {name: settings.get(name) for name in ("input", "ckpt_path", "seed_everything")}
+    # Any setting may name a file, as a glossary's or an ensemble's does.
+    words = [word for value in job.values() for word in (value if isinstance(value, list) else [value])]
+    words += [*sources.config_names, f"{settings.get('ckpt_path')}/{SHARED_WEIGHTS}"]
+    paths = (local_path(word).absolute() for word in words if isinstance(word, str))
+    reads = list(filter(os.path.isfile, paths))  # Unlike Path's, this takes text that is too long for a name.
+    job |= {
+        "classes": [class_path(kind) for kind in (sources.model_class, sources.data_class) if isinstance(kind, type)]
+    }
+    job |= {"precision": settings["trainer"]["precision"], "position": sources.record.get("position")}
+    is_repeatable = settings["input"] != "-"
+    return PredictionWriter(settings["output"], settings["overwrite"], storable(job) if is_repeatable else None, reads)
 
 
 def _bare(trainer: dict[str, Any], options: Namespace, *callbacks: Callback) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -14,6 +13,7 @@ from lightning_models.audio.files import read_audio
 from lightning_models.randomness import derive_seed
 from lightning_models.rawnet2.trials import Trials
 from lightning_models.rawnet2.windows import mono
+from lightning_models.settings import local_path
 
 
 class Crops(NamedTuple):
@@ -34,7 +34,7 @@ def collate(items: Sequence[Any], speakers: Mapping[str, int], sample_rate: int)
     """
     waveforms, labels = [], []
     for audio, speaker in (item if isinstance(item, tuple) and len(item) == 2 else (item, "") for item in items):
-        samples = read_audio(Path(audio), sample_rate) if isinstance(audio, str | os.PathLike) else audio
+        samples = read_audio(local_path(audio), sample_rate) if isinstance(audio, str | os.PathLike) else audio
         waveforms.append(torch.from_numpy(mono(samples)))
         labels.append(
             speakers.get(speaker, -1 - derive_seed(speaker) // 2) if isinstance(speaker, str) else int(speaker)

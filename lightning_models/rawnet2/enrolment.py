@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -12,6 +11,7 @@ import safetensors.numpy
 
 from lightning_models.errors import InputError
 from lightning_models.rawnet2.cosine import unit_rows
+from lightning_models.settings import local_path
 from lightning_models.storage.atomic import atomic_write
 
 if TYPE_CHECKING:
@@ -81,14 +81,14 @@ class Enrolments:
         """Write a safetensors file, atomically."""
         record = {"format_version": _FORMAT_VERSION, "model": _fingerprint(self.model), "names": self.names}
         arrays = {str(number): rows for number, rows in enumerate(self._embeddings.values())}
-        with atomic_write(Path(path)) as stream:
+        with atomic_write(local_path(path)) as stream:
             stream.write(safetensors.numpy.save(arrays, {"enrolments": json.dumps(record)}))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], model: "RawNet2") -> Self:
         enrolments = cls(model)
         try:
-            with safetensors.safe_open(path, "numpy") as file:
+            with safetensors.safe_open(local_path(path), "numpy") as file:
                 record = json.loads(file.metadata()["enrolments"])
                 is_later, maker = record["format_version"] > _FORMAT_VERSION, record["model"]
                 enrolments._embeddings = {name: file.get_tensor(str(i)) for i, name in enumerate(record["names"])}

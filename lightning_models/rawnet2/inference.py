@@ -6,7 +6,6 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -28,7 +27,7 @@ from lightning_models.rawnet2.scoring import Calibration, Scorer, Scoring, descr
 from lightning_models.rawnet2.trials import Trials
 from lightning_models.rawnet2.windows import cut_windows
 from lightning_models.reporting import first_few, progress_bar, say, warn
-from lightning_models.settings import plain
+from lightning_models.settings import local_path, plain
 from lightning_models.storage.listing import find_files
 from lightning_models.storage.remote import AnyPath
 from lightning_models.training.persistent import PersistentModule
@@ -236,8 +235,8 @@ class VerifyingModule(PersistentModule[Architecture]):
         if num_speakers is not None and threshold is not None:
             raise InputError("num_speakers and threshold each decide how many groups there are. Give one of them.")
         named: dict[Any, Any] = dict(enumerate(audio)) if isinstance(audio, list | tuple) else {}
-        if isinstance(audio, str | os.PathLike) and Path(audio).is_dir():
-            named = {name: Path(audio, name) for name in find_files(Path(audio), AUDIO_SUFFIXES)}
+        if isinstance(audio, str | os.PathLike) and (folder := local_path(audio)).is_dir():
+            named = {name: folder / name for name in find_files(folder, AUDIO_SUFFIXES)}
         if not named:
             raise InputError(f"There are no recordings to group in {audio!r:.200}. Give a folder of them, or a list.")
         clustering.check_size(len(named), num_speakers)
@@ -287,11 +286,11 @@ class VerifyingModule(PersistentModule[Architecture]):
             conditions: Hold to that under noise, telephone and the other conditions too.
         """
         check_rate(rate := self.false_accept_rate if false_accept_rate is None else false_accept_rate)
-        found = TrialFiles.read(Path(trials), None if trials_dir is None else Path(trials_dir), labelled=True)
+        found = TrialFiles.read(local_path(trials), local_path(trials_dir) if trials_dir else None, labelled=True)
         learnt = {name: value for name, value in self.calibration.items() if name not in _OF_TRIALS}
         count = len(CONDITIONS) if conditions else 1
         if cohort_dir is not None:
-            cohort = speaker_set(Path(cohort_dir))
+            cohort = speaker_set(local_path(cohort_dir))
             chosen = sample_speakers(cohort.labels)
             embeddings = self._raw_embeddings(
                 self._open(cohort.root / cohort.files[n] for n in chosen), conditions, True

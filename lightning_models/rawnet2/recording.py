@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from lightning_models.audio import speech
 from lightning_models.audio.files import examine, read_blocks, resample
 from lightning_models.errors import InputError
 from lightning_models.rawnet2.windows import mono
+from lightning_models.settings import local_path
 
 _LEAST_TO_TRIM = 0.25  # Seconds. What has less speech is embedded whole.
 _LEAST_TO_JUDGE = 1.0
@@ -24,7 +24,7 @@ class Recording:
         self.rate, self._own_rate = rate, own_rate or rate
         if own_rate is not None and own_rate < 1:
             raise InputError(f"sample_rate must be positive, but it is {own_rate}.")
-        self._path = Path(audio) if isinstance(audio, str | os.PathLike) else None
+        self._path = local_path(audio) if isinstance(audio, str | os.PathLike) else None
         self._samples = mono(audio) if self._path is None else np.zeros(0, np.float32)
         self._peak = (examine(self._path).peak if self._path is not None and peak is None else peak) or 1
 

@@ -1,16 +1,20 @@
 """Derived data, keyed by its inputs and built once however many processes ask for it."""
 
+import functools
 import hashlib
 import json
 import os
 import shutil
+import tempfile
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock
 from platformdirs import user_cache_path
 
+from lightning_models.settings import local_path
 from lightning_models.storage.atomic import atomic_folder
 
 _MANIFEST = ".manifest.json"
@@ -18,7 +22,20 @@ _SAMPLES, _SAMPLE_BYTES, _SMALL_BYTES = 32, 4096, 8 << 20
 
 
 def default_cache_dir() -> Path:
-    return Path(os.environ.get("LIGHTNING_MODELS_CACHE") or user_cache_path("lightning-models"))
+    """The user's cache folder or, where the home folder cannot be written, one that lasts for this process."""
+    if stated := os.environ.get("LIGHTNING_MODELS_CACHE"):
+        return local_path(stated)
+    folder = user_cache_path("lightning-models")
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+        return folder
+    return Path(_temporary_cache().name)
+
+
+@functools.cache
+def _temporary_cache() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="lightning-models-")
 
 
 def file_digest(path: Path, algorithm: str = "sha256") -> str:

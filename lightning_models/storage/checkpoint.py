@@ -57,6 +57,13 @@ def stored_class(record: dict[str, Any]) -> str | None:
     return name if is_path and not str(name).startswith("lightning_models.") else None
 
 
+def object_settings(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """The model's settings that were objects: by their class's path from the command line, or unstored from Python."""
+    stored = checkpoint.get("hyper_parameters", {}).items()
+    named = {name: value for name, value in stored if isinstance(value, Mapping) and "class_path" in value}
+    return dict.fromkeys(checkpoint.get(RECORD, {}).get("objects", ()), "an object") | named
+
+
 def _load(file: Path, origin: object, devices: list[str]) -> dict[str, Any]:
     def on_cpu(storage: Any, device: str) -> Any:
         devices.append(device)

@@ -2,6 +2,7 @@
 
 import hashlib
 import http.client
+import os
 import shutil
 import tarfile
 import urllib.error
@@ -25,6 +26,8 @@ def download(url: str, path: Path, expected: str, algorithm: str = "sha256") -> 
         if not file_digest(path, algorithm).startswith(expected):
             raise InputError(f"{path} exists but is not the file at {url}. Move it away, or use another folder.")
         return
+    if os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE"):  # As the Hub's client reads it.
+        raise InputError(f"HF_HUB_OFFLINE is set, so {url} is not downloaded. Unset it, or save the file as {path}.")
     checksum = hashlib.new(algorithm, usedforsecurity=False)
     try:
         with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response, atomic_write(path) as stream:

@@ -20,13 +20,14 @@ _PREFIX = ".lock-"
 
 class Lease:
     def __init__(self, folder: UPath) -> None:
-        self._folder, self._own = folder, folder / f"{_PREFIX}{uuid.uuid4().hex}"
+        # fsspec shares a file system between threads, and an upload's transaction would hold back the renewals.
+        self._folder = UPath(str(folder), **folder.storage_options, skip_instance_cache=True)
+        self._own = self._folder / f"{_PREFIX}{uuid.uuid4().hex}"
         self._released = threading.Event()
         self._renewal = threading.Thread(target=self._renew, daemon=True)
 
     def _write(self) -> None:
-        # A file system of this thread's own, which takes no part in another thread's transaction.
-        UPath(str(self._own)).write_text(uuid.uuid4().hex)
+        self._own.write_text(uuid.uuid4().hex)
 
     def _renew(self) -> None:
         while not self._released.wait(RENEW_SECONDS):

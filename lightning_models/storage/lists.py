@@ -37,7 +37,7 @@ def cells_of(text: str, separator: str) -> list[str]:
     """Double quotes keep a cell together. A space as the `separator` stands for any run of white space."""
     if separator == " ":
         return [quoted or bare for quoted, bare in _FIELD.findall(text)] if '"' in text else text.split()
-    cells = next(csv.reader([text.replace("\r", " ")], delimiter=separator, skipinitialspace=True), [])
+    cells = next(csv.reader([text], delimiter=separator, skipinitialspace=True), [])
     return [cell.strip() for cell in cells]
 
 

@@ -1,6 +1,7 @@
 """Files behind fsspec URLs. Nothing here renames or appends, since object stores cannot."""
 
 import errno
+import itertools
 import os
 import re
 import shutil
@@ -16,6 +17,7 @@ from upath import UPath
 
 from lightning_models.errors import InputError
 from lightning_models.reporting import warn_on_this_rank
+from lightning_models.settings import local_path, without_credentials
 
 Location = Path | UPath
 AnyPath = str | os.PathLike[str]
@@ -33,7 +35,7 @@ def locate(place: AnyLocation) -> Location:
         path = os.fspath(place)  # type: ignore[arg-type]
         if re.match(r"[a-z][a-z\d]+:/", path):
             raise InputError(f"{path} looks like a URL that `Path` has cut a slash from. Give the URL as a string.")
-        return Path(path).expanduser()
+        return local_path(path)
     protocol = str(place).partition("://")[0].rpartition("::")[2]
     try:
         fsspec.get_filesystem_class(protocol)
@@ -45,9 +47,9 @@ def locate(place: AnyLocation) -> Location:
 
 
 def full_name(place: AnyLocation) -> str:
-    """The name under which a place is recorded. A URL's query may hold a signature, and is left out."""
+    """The name under which a place is recorded."""
     if is_url(place) and not str(place).startswith(("file:", "local:")):
-        return str(place).partition("?")[0].rstrip("/")
+        return without_credentials(str(place)).rstrip("/")
     return str(locate(place).resolve())
 
 
@@ -65,7 +67,8 @@ def reaching(path: Location) -> Iterator[None]:
         if isinstance(path, Path):
             raise
         kinds: dict[type, int] = {FileNotFoundError: errno.ENOENT, PermissionError: errno.EACCES}
-        raise OSError(kinds.get(type(error), errno.EIO), f"{type(error).__name__}: {error}", full_name(path)) from error
+        reason = without_credentials(f"{type(error).__name__}: {error}")
+        raise OSError(kinds.get(type(error), errno.EIO), reason, full_name(path)) from error
 
 
 def names_in(folder: Location) -> list[str]:
@@ -82,6 +85,12 @@ def names_in(folder: Location) -> list[str]:
 
 def is_stored(path: Location) -> bool:
     return path.exists() if isinstance(path, Path) else path.name in names_in(path.parent)
+
+
+def numbered_name(path: Location) -> Location:
+    """The first of `name.1.ending`, `name.2.ending` and so on that is free."""
+    names = (path.with_suffix(f".{number}{path.suffix}") for number in itertools.count(1))
+    return next(name for name in names if not is_stored(name))
 
 
 @contextmanager

@@ -28,8 +28,8 @@ class StartingWeights:
         fresh, reported = module.state_dict(), []
         merged = {name: tensor for name, tensor in fresh.items() if name not in names}
         merged |= {name: self._weights.pop(name) for name in names if name in self._weights}
-        for key, rows in new_rows.items():
-            places = {name: row for row, name in enumerate(old_rows[key])}
+        for key in (key for key in new_rows if key in names and key in merged):
+            rows, places = new_rows[key], {name: row for row, name in enumerate(old_rows[key])}
             kept = [row for row, name in enumerate(rows) if name in places]
             old, merged[key] = merged[key], fresh[key].to("cpu", copy=True)
             merged[key][kept] = old[[places[rows[row]] for row in kept]].to(merged[key].dtype)

@@ -18,7 +18,7 @@ from lightning_models.framework import Callback, LearningRateFinder, LightningMo
 from lightning_models.optim import OptimizerSettings, Schedule, ScheduleSettings
 from lightning_models.optim.optimizers import build_optimizer
 from lightning_models.reporting import warn, warn_if_mixed
-from lightning_models.settings import plain, storable, suggest, with_changes
+from lightning_models.settings import is_default, plain, storable, suggest, with_changes
 from lightning_models.storage.checkpoint import RECORD, record_in
 from lightning_models.training.callbacks import (
     EvaluationSets,
@@ -82,11 +82,9 @@ class BaseModule(LightningModule):
         self.monitor, self._monitor_mode = monitor or self.monitor, monitor_mode
         if monitor_mode not in (None, "min", "max"):
             raise InputError(f"monitor_mode must be min or max, not {monitor_mode!r}.")
-        if monitor is not None and monitor_mode is None and monitor not in self.score_modes:
+        if monitor is not None and self.monitor_mode is None and type(self).__module__.startswith("lightning_models."):
             cure = "For a score of your own, set monitor_mode to min or max."
-            if type(self).__module__.startswith("lightning_models."):
-                raise InputError(f"monitor cannot be {monitor!r}. {suggest(monitor, self.score_modes)} {cure}")
-            warn(f"A lower {monitor} is taken to be better. {cure}")
+            raise InputError(f"monitor cannot be {monitor!r}. {suggest(monitor, self.score_modes)} {cure}")
 
     def _settings(self, name: str, given: Any, default: Any) -> Any:
         given = given or self.hparams.get(name) or {}
@@ -101,8 +99,8 @@ class BaseModule(LightningModule):
         self.hparams.update(self._pinned)
 
     @property
-    def monitor_mode(self) -> Mode:
-        return self._monitor_mode or self.score_modes.get(self.monitor or "", "min")
+    def monitor_mode(self) -> Mode | None:
+        return self._monitor_mode or self.score_modes.get(self.monitor or "")
 
     @monitor_mode.setter
     def monitor_mode(self, mode: Mode) -> None:
@@ -119,7 +117,7 @@ class BaseModule(LightningModule):
         self.pin_hparams(optimizer=self.optimizer_settings)
         if self._trainer is not None and loops.callbacks_of(self._trainer, LearningRateFinder):
             if self.schedule_settings.epoch_lrs:
-                warn("schedule.epoch_lrs replaces the learning rate that was found. Set it to [] to use that rate.")
+                raise InputError(f"schedule.epoch_lrs would replace the learning rate {lr:g}. Set it to [].")
             for schedule in schedules_of(self._trainer):  # As a callback, the finder goes on with this optimiser.
                 schedule.set_peak(lr)
 
@@ -194,8 +192,14 @@ class BaseModule(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         check_finite(checkpoint)
-        checkpoint["hyper_parameters"] = storable({**self.hparams, **self._pinned})
-        record_in(checkpoint, self)["seed"] = self.seed
+        given = {**self.hparams, **self._pinned}
+        checkpoint["hyper_parameters"] = stored = storable(given)
+        if data := checkpoint.get("datamodule_hyper_parameters"):
+            checkpoint["datamodule_hyper_parameters"] = storable(data)
+        for key in ("hparams_type", "datamodule_hparams_type"):  # OmegaConf's class, with which no file would open.
+            checkpoint.pop(key, None)
+        objects = [name for name in given if name not in stored and not is_default(type(self), name, given[name])]
+        record_in(checkpoint, self).update(seed=self.seed, objects=objects)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.seed = checkpoint.get(RECORD, {}).get("seed", self.seed)

@@ -16,7 +16,7 @@ from lightning_models.optim import OptimizerSettings, ScheduleSettings
 from lightning_models.optim.parameters import select_parameters
 from lightning_models.randomness import derive_seed, seeded_cpu
 from lightning_models.reporting import say
-from lightning_models.settings import flatten, plain, with_changes
+from lightning_models.settings import flatten, plain, storable, with_changes
 from lightning_models.storage.checkpoint import (
     RECORD,
     check_record,
@@ -27,6 +27,7 @@ from lightning_models.storage.remote import AnyLocation, full_name, locate
 from lightning_models.training.checks import FINE_TUNE_HINT
 from lightning_models.training.fine_tuning import RowNames, StartingWeights
 from lightning_models.training.half_precision import drawing_in_float32, sparing, use_half_weights
+from lightning_models.training.modes import eval_mode
 from lightning_models.training.module import BaseModule, Mode
 from lightning_models.training.provenance import ORIGINS, Provenance
 from lightning_models.training.weights import check_fit
@@ -77,6 +78,7 @@ class NetworkModule(BaseModule, Generic[_Architecture]):
         """What validation has measured for inference to use, such as a threshold: tensors and plain values."""
         self._frozen_parts = [freeze] if isinstance(freeze, str) else list(freeze)
         self._network_names: set[str] = set()
+        self._made_parts: list[nn.Module] = []
         self._start = None if init_from is None else StartingWeights(str(locate(init_from)), self.name)
         self._origin = {} if init_from is None else {"fine_tuned_from": full_name(init_from)}
         self._loaded_from: str | None = None
@@ -103,8 +105,10 @@ class NetworkModule(BaseModule, Generic[_Architecture]):
         return {}
 
     def _build_network(self, assets: Assets, *, fresh: bool = True) -> None:
-        """Make the network for `assets`, with the weights of `init_from` if that was given."""
-        is_first, others = self.assets is None, self.state_dict().keys() - self._network_names
+        """Make the network for `assets`, with the weights of `init_from` if given. A subclass's own parts stay."""
+        is_first = self.assets is None
+        own = {name: part for name, part in self.named_children() if part not in self._made_parts}
+        others = {key for key in self.state_dict() if key not in self._network_names or key.partition(".")[0] in own}
         # Lightning would have the weights drawn on the training device, and each kind of device draws other numbers.
         with (
             torch.device("cpu"),
@@ -113,6 +117,9 @@ class NetworkModule(BaseModule, Generic[_Architecture]):
             drawing_in_float32(),
         ):
             self._create_network(assets, fresh)
+        for name, part in own.items():
+            self.add_module(name, part)
+        self._made_parts = [part for name, part in self.named_children() if name not in own]
         self.assets, self._network_names = assets, self.state_dict().keys() - others
         self._freeze(None)  # A pattern may be for a part that a subclass has yet to add.
         if self._start is not None and is_first and fresh:
@@ -186,16 +193,10 @@ class NetworkModule(BaseModule, Generic[_Architecture]):
 
     @contextmanager
     def inference(self, gradients: bool = False) -> Iterator[None]:
-        """Run in eval mode, by default without gradients, and then put every submodule's mode back."""
+        """Run in eval mode, by default without gradients. Any number of threads may do so at once."""
         self.require_network()
-        modes = {module: module.training for module in self.modules()}
-        self.eval()
-        try:
-            with torch.set_grad_enabled(gradients), kernels.exact_convolutions(self.device):
-                yield
-        finally:
-            for module, training in modes.items():
-                module.training = training
+        with eval_mode(self), torch.set_grad_enabled(gradients), kernels.exact_convolutions(self.device):
+            yield
 
     def _differences(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         """The stored architecture's settings that the weights depend on and that differ from ours."""
@@ -222,7 +223,7 @@ class NetworkModule(BaseModule, Generic[_Architecture]):
         if self.attached_trainer is not None and self.strict_loading:
             check_fit(self, checkpoint["state_dict"], origin, stored_class(checkpoint[RECORD]))
         super().on_load_checkpoint(checkpoint)
-        self._origin = {name: checkpoint[RECORD][name] for name in ORIGINS if checkpoint[RECORD].get(name)}
+        self._origin = storable({name: checkpoint[RECORD][name] for name in ORIGINS if checkpoint[RECORD].get(name)})
         if self.attached_trainer is None or self.trainer.state.fn != "fit":  # Training is about to outdate it.
             self._provenance = Provenance.read(checkpoint)
 

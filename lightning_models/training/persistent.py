@@ -13,7 +13,7 @@ from lightning_models import framework
 from lightning_models.errors import InputError, LightningModelsError
 from lightning_models.randomness import seeded_cpu
 from lightning_models.reporting import first_few
-from lightning_models.settings import accepted_by, check_names
+from lightning_models.settings import accepted_by, check_names, local_path
 from lightning_models.storage.checkpoint import (
     RECORD,
     Source,
@@ -21,6 +21,7 @@ from lightning_models.storage.checkpoint import (
     is_stream,
     mapped_device,
     name_of,
+    object_settings,
     read_checkpoint,
     read_hparams,
     stored_class,
@@ -92,8 +93,14 @@ class PersistentModule(NetworkModule[_Architecture]):
         check_names(cls, settings)
         devices: list[str] = []
         checkpoint, origin = read_checkpoint(checkpoint_path, cls.name, devices), name_of(checkpoint_path)
+        settings = accepted_by(cls, read_hparams(hparams_file)) | settings
+        if lacking := accepted_by(cls, object_settings(checkpoint)).keys() - settings.keys():
+            raise InputError(
+                f"{origin} was made with an object as {min(lacking)}, which a checkpoint does not hold. Give it again: "
+                f"{cls.__name__}.load_from_checkpoint(path, {min(lacking)}=...)."
+            )
         with seeded_cpu(0):
-            model = cls(**accepted_by(cls, checkpoint["hyper_parameters"] | read_hparams(hparams_file)) | settings)
+            model = cls(**accepted_by(cls, checkpoint["hyper_parameters"]) | settings)
         model._reading = origin
         model.on_load_checkpoint(checkpoint)
         strict = model.strict_loading if strict is None else strict
@@ -165,6 +172,7 @@ class PersistentModule(NetworkModule[_Architecture]):
     @classmethod
     def import_original(cls, path: str | os.PathLike[str], **settings: Any) -> tuple[Self, dict[str, Any]]:
         """Like `from_original`; also gives a checkpoint from which `fit` continues the original's run."""
+        path = local_path(path) if os.fspath(path).startswith("~") else path
         try:
             model, checkpoint = cls._import_original(path, **settings)
         except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:

@@ -21,12 +21,12 @@ SHA256 = hashlib.sha256(BODY).hexdigest()
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_only_a_line_feed_ends_a_line(seed):
+def test_any_mix_of_line_feeds_and_returns_ends_lines_and_nothing_else_does(seed):
     draw = random.Random(seed)
-    inner = "aü字 \t\x0b\x0c\x1c\x85\u2028\u2029\r"
-    lines = ["".join(draw.choices(inner, k=draw.randint(0, 6))).rstrip("\r") for _ in range(draw.randint(1, 6))] + ["z"]
-    ending = draw.choice(["\n", "\r\n"])
-    saved = (ending.join(lines) + draw.choice(["", ending])).encode(draw.choice(["utf-8", "utf-8-sig"]))
+    inner = "aü字 \t\x0b\x0c\x1c\x85\u2028\u2029"
+    lines = ["".join(draw.choices(inner, k=draw.randint(1, 6))) for _ in range(draw.randint(1, 6))] + ["z"]
+    text = "".join(line + draw.choice(["\n", "\r\n", "\r", "\r\r\n"]) for line in lines)
+    saved = draw.choice([text, text.rstrip()]).encode(draw.choice(["utf-8", "utf-8-sig"]))
     assert list(decode_lines(io.BytesIO(saved), "file")) == lines
 
 
@@ -49,22 +49,10 @@ def test_other_text_is_refused_with_its_line(saved, words):
 
 @pytest.mark.parametrize("count", [2, 150_000])
 @pytest.mark.parametrize("end", [b"", b"\r", b"\n", b"\r\n", b"\n\n"])
-def test_carriage_returns_end_lines_where_nothing_else_does(count, end):
+def test_carriage_returns_end_lines_in_a_file_of_any_size(count, end):
     lines = [f"l{number}" for number in range(count)]
     found = list(decode_lines(io.BytesIO("\r".join(lines).encode() + end), "file"))
     assert found == lines + [""] * (end == b"\n\n")
-
-
-def test_a_stray_carriage_return_stays_in_its_line():
-    assert list(decode_lines(io.BytesIO(b"a\rb\n\nc\rd\n"), "file")) == ["a\rb", "", "c\rd"]
-
-
-def test_a_corpus_with_two_kinds_of_line_end_is_named_once(tmp_path, messages):
-    for _ in range(2):
-        lines = decode_lines(io.BytesIO(b"a\r\nb\rc\nd\re\n"), str(tmp_path), are_items=True)
-        assert list(lines) == ["a", "b\rc", "d\re"]
-    assert len(messages) == 1
-    assert f"{tmp_path}, line 2: a carriage return" in messages[0]
 
 
 @pytest.mark.parametrize("size", [100, 9 << 20])

@@ -1,0 +1,91 @@
+"""Where we know that a result would be wrong, we get it right or refuse."""
+
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from omegaconf import OmegaConf
+from pytorch_lightning import Trainer
+
+from lightning_models import catalog, load_recipe
+from lightning_models.callbacks import trainer_arguments
+from lightning_models.settings import plain
+from tests.commands import load, snapshot
+from tests.kits import merged
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_threads_get_the_results_of_one_and_change_nothing(kit, best, training):
+    model = catalog.model_class(kit.name).load_from_checkpoint(best).train(training)
+    modes, weights = [part.training for part in model.modules()], load(best.parents[1], "best")["state_dict"]
+    jobs = [[number, number + 1] for number in range(12)]
+    expected = [kit.infer(model, job) for job in jobs]
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda job: kit.infer(model, job), jobs)) == expected
+    assert [part.training for part in model.modules()] == modes
+    torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
+
+
+def test_a_thread_that_ends_first_leaves_the_other_in_eval_mode(kit, best):
+    model, entered, leave = (
+        catalog.model_class(kit.name).load_from_checkpoint(best),
+        threading.Event(),
+        threading.Event(),
+    )
+
+    def infer():
+        with model.inference():
+            entered.set()
+            leave.wait()
+
+    (first := threading.Thread(target=infer)).start()
+    entered.wait()
+    with model.inference():
+        leave.set()
+        first.join()
+        assert not any(part.training for part in model.modules())
+    assert model.training
+
+
+def test_settings_from_hydra_make_the_same_model_and_a_checkpoint_that_opens(kit, data):
+    kind, data_kind = catalog.model_class(kit.name), catalog.datamodule_class(kit.name)
+    for recipe in (load_recipe(name) for name in catalog.recipe_names() if name.startswith(f"{kit.name}/")):
+        assert plain(OmegaConf.create(recipe)) == recipe
+    recipe = merged(load_recipe(f"{kit.name}/demo"), kit.tiny)
+    recipe = merged(
+        recipe, {"model": {"freeze": [], "optimizer": {"betas": [0.8, 0.9]}}, "data": {"data_dir": str(data)}}
+    )
+    for folder, settings in (("plain", recipe), ("hydra", OmegaConf.create(recipe))):
+        torch.manual_seed(0)
+        model, datamodule = kind(**settings["model"]), data_kind(**settings["data"])
+        arguments = trainer_arguments(model, folder, accelerator="cpu", max_steps=2, limit_val_batches=0)
+        Trainer(**arguments).fit(model, datamodule)
+    for part in ("hyper_parameters", "datamodule_hyper_parameters"):
+        assert load("hydra")[part] == load("plain")[part]
+    loaded = [kind.load_from_checkpoint(f"{folder}/checkpoints/best.ckpt") for folder in ("plain", "hydra")]
+    assert kit.infer(loaded[0], [1]) == kit.infer(loaded[1], [1])
+
+
+def test_moved_data_goes_on_and_other_data_is_refused(kit, fit, data):
+    fit("run", steps=2).succeeded()
+    fit("run", steps=3, data_dir=shutil.copytree(data, "moved", copy_function=shutil.copy)).succeeded()
+    assert sorted(before := snapshot("run/checkpoints")) == [
+        Path(f"run/checkpoints/{x}.ckpt") for x in ("best", "last")
+    ]
+    kit.write_data(other := Path("other"), flavour=1)
+    fit("run", steps=3, data_dir=other).refused("--model.init_from", f"{kit.name}/finetune", "--allow_new_data")
+    assert snapshot("run/checkpoints") == before
+
+
+def test_another_validation_set_is_scored_afresh(kit, fit, data):
+    fit("run", steps=2, data_dir=(own := shutil.copytree(data, Path("own")))).succeeded()
+    kit.write_data(other := Path("other"), flavour=1)
+    for path in other.glob("val*"):
+        (shutil.rmtree if (old := own / path.name).is_dir() else lambda file: file.unlink(missing_ok=True))(old)
+        path.rename(old)
+    fit("run", steps=2, data_dir=own).succeeded()
+    old, new = (load("run", name)["callbacks"]["RunReport"]["best"] for name in ("best.1", "best"))
+    assert old["step"] == new["step"] and old["scores"] != new["scores"]
