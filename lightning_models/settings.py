@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeGuard, TypeVar, get_args, get_origin, get_t
 from lightning_models.errors import InputError
 
 _Settings = TypeVar("_Settings")
-_URL = re.compile(r"""(\w+://)(?:([^\s/?"]*)@)?((?:(?!://)[^\s?"'])*?(?=\w+://|[\s?"']|$))(?:\?[^\s"']*)?""")
+_URL = re.compile(r"""(\b\w+://)(?:([^\s/?"]*)@)?((?:(?!\b\w+://)[^\s?"'])*)(?:\?[^\s"']*)?""")
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:

@@ -79,8 +79,9 @@ class Fault(Callback):
             for parameter in filter(lambda weight: weight.requires_grad, pl_module.parameters()):
                 parameter.register_hook(lambda gradient: gradient * torch.nan)
 
-    def on_predict_batch_start(self, *_, **__):
-        if (name := os.environ.get("FAULT", "").partition(" ")[0]) in ("SIGTERM", "SIGINT", "SIGHUP"):
+    def on_predict_batch_start(self, trainer, pl_module, batch, batch_idx, dataloader_idx=0):
+        name, number, _ = os.environ.get("FAULT", "none 0 0").split()
+        if name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGKILL") and batch_idx + 1 == int(number):
             _signal_group(name)
 
     def setup(self, *_, **__):

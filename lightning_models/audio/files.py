@@ -151,7 +151,7 @@ def fitted(samples: np.ndarray, length: int) -> np.ndarray:
 
 def within_full_scale(samples: np.ndarray) -> np.ndarray:
     """Turned down as a whole if it is too loud, since clipping distorts."""
-    finite = np.nan_to_num(samples, posinf=0, neginf=0)
+    finite: np.ndarray = np.nan_to_num(samples, posinf=0, neginf=0)
     finite /= max(finite.max(initial=1), -finite.min(initial=0))
     return finite
 

@@ -72,7 +72,7 @@ class VocoderInference(PersistentModule[_Architecture]):
     @property
     def mel_input(self) -> MelInput:
         learnt = _ANY_RANGE if self.mel_format.preset == "raw" else self.calibration.get("mels")
-        return MelInput(self.features, self._convention, learnt and LearntMels(**learnt))
+        return MelInput(self.features, self._convention, LearntMels(**learnt) if learnt else None)
 
     def _count_samples(self, frames: int) -> int:
         raise NotImplementedError

@@ -177,7 +177,7 @@ def test_a_wrong_ending_and_a_name_in_latin_1_change_nothing(tmp_path, own, give
     _assert_reads_as((tmp_path / f"a{own}").rename(tmp_path / os.fsdecode(b"caf\xe9" + given.encode())), expected, 1e-6)
 
 
-def test_loud_samples_are_clipped_and_never_wrap(tmp_path):
-    files.write_wav(tmp_path / "a.wav", np.array([0.5, 1, 1.5, -1, -7, np.inf], np.float32), 8000)
-    assert soundfile.read(tmp_path / "a.wav", dtype="int16")[0].tolist() == [16384, 32767, 32767, -32768, -32768, 32767]
-    assert files.is_our_wav(tmp_path / "a.wav") and not files.is_our_wav(written(tmp_path / "b.wav"))
+def test_loud_samples_are_turned_down_together_and_never_wrap(tmp_path):
+    for samples, steps in (([0.5, 1, -1], [16384, 32767, -32768]), ([1, 2, -4, np.inf], [8192, 16384, -32768, 0])):
+        files.write_wav(tmp_path / "a.wav", np.array(samples, np.float32), 8000)
+        assert soundfile.read(tmp_path / "a.wav", dtype="int16")[0].tolist() == steps

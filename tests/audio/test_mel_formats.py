@@ -64,9 +64,67 @@ def test_a_trained_vocoder_takes_any_scale_of_its_own_bands(tmp_path):
         torch.testing.assert_close(loaded.collate_fn([theirs]).mel[0], mel, atol=1e-4, rtol=0)
 
 
-def test_a_mel_that_is_not_in_the_named_format_is_called_unusual(messages):
-    WaveGlow(mel_format="espnet", **TINY[WaveGlow]).vocode(THEIRS["librosa"][:80])
-    assert "unusual" in messages[0] and "mel_format" in messages[0]
+def test_a_mel_that_is_not_in_the_named_format_is_refused():
+    with pytest.raises(InputError, match="mel_format"):
+        WaveGlow(mel_format="espnet", **TINY[WaveGlow]).vocode(THEIRS["librosa"][:80])
+
+
+def _speech_like():
+    return np.concatenate([hum(0, 12_000), np.random.default_rng(0).normal(0, 1e-4, 3000)])
+
+
+@pytest.mark.parametrize(
+    ("kind", "change"),
+    [
+        (WaveGlow, lambda mel: mel / np.log(10)),
+        (WaveGlow, lambda mel: mel * 20 / np.log(10)),
+        (WaveGlow, lambda mel: (mel - mel.mean()) / mel.std()),
+        (WaveGlow, torch.exp),
+        (PostNet, lambda mel: mel * 8 - 4),
+        (PostNet, lambda mel: mel * 100 - 100),
+    ],
+)
+def test_a_mel_on_another_scale_is_refused_unless_it_is_called_raw(kind, change):
+    model = kind(**TINY[kind])
+    mel = change(model.mel(_speech_like()))
+    for use in (model.vocode, lambda x: list(model.stream(x.split(7, 1))), lambda x: model.collate_fn([x])):
+        with pytest.raises(InputError, match="mel_format"):
+            use(mel)
+    if mel.max() < 10:
+        assert len(kind(mel_format="raw", **TINY[kind]).vocode(mel))
+
+
+@pytest.mark.parametrize("kind", TINY)
+@pytest.mark.parametrize("noise", [0, 1e-4, 0.01, 0.1, 0.5])
+@pytest.mark.parametrize("level", [0, 0.01, 3])
+def test_the_mel_of_any_recording_is_taken(kind, noise, level):
+    audio = (level * hum(0, 9000) + np.random.default_rng(1).normal(0, noise, 9000)).clip(-1, 1)
+    model = kind(**TINY[kind])
+    assert model.vocode(model.mel(audio)).isfinite().all()
+
+
+@pytest.mark.parametrize("kind", TINY)
+def test_audio_that_was_scaled_down_twice_is_refused(kind):
+    model, audio = kind(**TINY[kind]), (hum(0, 4000) / 32768).astype(np.float32)
+    soundfile.write("twice.wav", audio, model.sample_rate, "FLOAT")
+    for use in (model.mel, lambda x: model.collate_fn([x])):
+        for given in (audio, "twice.wav"):
+            with pytest.raises(InputError, match="32,768"):
+                use(given)
+    model.save_checkpoint("a.ckpt")
+    run("predict", "--ckpt_path=a.ckpt", "--input=twice.wav", "--output=out.wav").refused("twice.wav", "32,768")
+
+
+@pytest.mark.parametrize("kind", TINY)
+@pytest.mark.parametrize("name", [None, "hifigan", "librosa"])
+def test_a_mel_loss_has_a_gradient_even_beside_silence(kind, name):
+    model = kind(**TINY[kind] | ({"mel_format": name} if name else {}))
+    audio = torch.tensor(np.concatenate([hum(0, 6000), np.zeros(6000)]), dtype=torch.float32, requires_grad=True)
+    (mel := model.mel(audio)).sum().backward()
+    assert audio.grad.isfinite().all() and audio.grad[:6000].abs().min() > 0
+    torch.testing.assert_close(mel, model.mel(audio.detach()), atol=1e-5, rtol=1e-5)
+    with pytest.raises(InputError, match="gradient"):
+        model.mel(audio, sample_rate=8000)
 
 
 @pytest.mark.parametrize(
@@ -119,14 +177,14 @@ def test_other_bands_are_refused_with_a_command_that_works(trained, name):
         said = run(*command, "--trainer.max_steps", steps, "--data.batch_size", 2).succeeded().err
     assert "mel_format" not in said
     Path("STATS").unlink()
-    assert "unusual" not in run("predict", "--ckpt_path", "NEW/checkpoints/last.ckpt", *files).succeeded().err
+    run("predict", "--ckpt_path", "NEW/checkpoints/last.ckpt", *files).succeeded()
     assert soundfile.info("out.wav").samplerate == 22_050
     save(Path("chirp"), THEIRS["audio"], 22_050)
     run("mels", "--ckpt_path", "NEW/checkpoints/last.ckpt", "--input", "chirp.wav", "--output", "ours.npy").succeeded()
     assert np.abs(np.load("ours.npy") - np.load("theirs.npy")).mean() < 0.2
 
 
-def test_a_vocoder_fine_tuned_on_an_unknown_scale_takes_it_without_a_warning(trained, messages):
+def test_a_vocoder_fine_tuned_on_an_unknown_scale_takes_that_one(trained):
     kit, data, checkpoint = trained
     run("mels", "--ckpt_path", checkpoint, "--input", data, "--output", "mels").succeeded()
     for path in Path("mels").rglob("*.pt"):
@@ -136,23 +194,21 @@ def test_a_vocoder_fine_tuned_on_an_unknown_scale_takes_it_without_a_warning(tra
     results = [run("fit", *flags, "--data.batch_size", 2, "--trainer.max_steps", steps) for steps in (1, 2)]
     tuned = ["--ckpt_path", "run/checkpoints/best.ckpt"]
     results += [run("predict", *tuned, "--input", "mels/test", "--output", "out"), run("test", *tuned)]
-    assert not any("unusual" in result.succeeded().err for result in results)
+    assert all(result.succeeded() for result in results)
     before, after = map(catalog.model_class(kit.name).load_from_checkpoint, (checkpoint, tuned[1]))
     clip, theirs = data / "test/clip 0001.wav", torch.load("mels/test/clip 0001.pt")
     torch.testing.assert_close(after.mel(clip), theirs, atol=0.02, rtol=0)
     torch.testing.assert_close(after.vocode(theirs), before.vocode(before.mel(clip)), atol=1e-2, rtol=0)
-    assert not [message for message in messages if "unusual" in message]
-    after.vocode(theirs + 100)
-    assert "unusual" in messages[-1]
+    with pytest.raises(InputError, match="mel_format"):
+        after.vocode(theirs + 100)
 
 
-def test_a_released_run_on_the_users_mels_does_not_call_them_unusual(messages):
+def test_a_released_run_on_the_users_mels_takes_any_scale():
     checkpoint = load(Path(__file__).parents[1] / "frozen/format_1/waveglow")
     assert checkpoint[RECORD]["format_version"] == 1
     checkpoint["datamodule_hyper_parameters"]["mel_dir"] = "mels"
     torch.save(checkpoint, "old.ckpt")
-    WaveGlow.load_from_checkpoint("old.ckpt").vocode(torch.full((80, 30), 5.0))
-    assert not messages
+    assert len(WaveGlow.load_from_checkpoint("old.ckpt").vocode(torch.full((80, 30), 5.0)))
 
 
 @pytest.mark.parametrize(("hop", "wanted", "group"), [(256, 8, 8), (300, 8, 10), (275, 8, 11), (300, 32, 30)])

@@ -194,13 +194,14 @@ def test_predict_takes_audio_and_mels_and_keeps_their_paths(trained, tmp_path):
     checkpoint = ["--ckpt_path", folder / "run/checkpoints/best.ckpt"]
     save(tmp_path / "in/deep/é.1", hum(0, 4410, 44_100), 44_100, messy=2)
     run("mels", *checkpoint, "--input", "in/deep/é.1.flac", "--output", "in/same.npy").succeeded()
-    torch.save(torch.from_numpy(np.load("in/same.npy")).T + 4, "in/odd.pt")
+    torch.save(torch.from_numpy(np.load("in/same.npy")).T + 9, "in/odd.pt")
     shutil.copy(folder / "data/val/short.wav", "in")
+    predict = "predict", *checkpoint, "--input", "in", "--output", "in/out", "--overwrite"
+    run(*predict).refused("odd.pt", "mel_format")
     for _ in range(2):  # The second time, the results lie among the inputs, and are replaced.
-        said = run("predict", *checkpoint, "--input", "in", "--output", "in/out").succeeded().err
-    assert "Warning" in said and "odd.pt" in said
+        run(*predict, "--data.skip_broken=true").succeeded()
     results = {str(path.relative_to("in/out")): soundfile.read(path) for path in snapshot("in/out")}
-    assert results.keys() == {"deep/é.1.wav", "same.wav", "odd.wav", "short.wav"}
+    assert results.keys() == {"deep/é.1.wav", "same.wav", "short.wav"}
     audio, rate = results["deep/é.1.wav"]
     assert (len(audio), rate, len(results["short.wav"][0])) == (1600, 16_000, 5)
     np.testing.assert_array_equal(results["same.wav"][0][:1600], audio)

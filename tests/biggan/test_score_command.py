@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import urllib.request
 
 import numpy as np
 import pytest
@@ -90,3 +91,19 @@ def test_a_bad_npz_is_refused(contents, words):
     np.savez("bad.npz", **contents)
     with pytest.raises(InputError, match=words):
         score_images("bad.npz", PLANES, extractor="pixels")
+
+
+def test_nothing_is_downloaded_offline_or_before_the_input_is_checked(tmp_path, monkeypatch):
+    monkeypatch.setattr(urllib.request, "urlopen", lambda *_, **__: pytest.fail("A download has begun."))
+    with pytest.raises(InputError, match="gone"):
+        score_images(PLANES, "gone", cache_dir=tmp_path)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    with pytest.raises(InputError, match="HF_HUB_OFFLINE"):
+        score_images(PLANES, PLANES, cache_dir=tmp_path)
+
+
+def test_the_sheet_replaces_no_file(tmp_path):
+    (tmp_path / "photo.png").write_bytes(b"mine")
+    with pytest.raises(InputError, match=r"photo\.png"):
+        score_images(PLANES, PLANES, extractor="pixels", nearest="photo.png")
+    assert (tmp_path / "photo.png").read_bytes() == b"mine"

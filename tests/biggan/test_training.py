@@ -1,13 +1,16 @@
 import copy
 import csv
+import dataclasses
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 from pytorch_lightning import Callback, Trainer
 
-from lightning_models import InputError
+from lightning_models import BigGAN, InputError
 from lightning_models.biggan.augment import augmented
+from lightning_models.biggan.generator import Generator
 from lightning_models.biggan.losses import hinges, lecam_penalty, orthogonal_gradient
 from lightning_models.biggan.norms import OutputNorm
 from lightning_models.randomness import derive_seed
@@ -223,3 +226,44 @@ def test_a_run_with_adaptive_augmentation_resumes_exactly(tmp_path, options):
         run(*flags, "--trainer.default_root_dir", folder, "--trainer.max_steps", steps, **options).succeeded()
     assert_same_weights(load("parts"), load("whole"))
     assert load("parts")["augment_probability"] == load("whole")["augment_probability"] == pytest.approx(0.5, abs=0.01)
+
+
+class Judge(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(3, 1)
+
+    def forward(self, images, labels):
+        return self.layer(images.mean((2, 3)))[:, 0]
+
+
+def test_a_subclasss_own_networks_are_the_ones_that_train():
+    class Own(BigGAN):
+        def __init__(self, **settings):
+            super().__init__(**settings)
+            self.discriminator = Judge()
+            self.generator = Generator(dataclasses.replace(self.architecture, g_channels=2), 12)
+
+    KIT.write_data(Path("data"))
+    model, datamodule = KIT.build("data", Own)
+    own, before = (model.generator, model.discriminator), copy.deepcopy(model.discriminator.layer.weight)
+    Trainer(**QUIET, max_steps=2, limit_val_batches=0).fit(model, datamodule)
+    assert (model.generator, model.discriminator) == own and not model.discriminator.layer.weight.equal(before)
+    assert model.averaged.architecture.g_channels == 2
+    model.save_checkpoint("own.ckpt")
+    assert Own.load_from_checkpoint("own.ckpt").sample([0], seed=0).equal(model.sample([0], seed=0))
+
+
+@pytest.mark.parametrize("top", [1, 255])
+def test_floats_on_another_scale_never_reach_the_discriminator(model, top):
+    levels = torch.randint(256, (4, 3, 32, 32), dtype=torch.uint8)
+    images, labels = levels / 255 * top, torch.arange(4) % 3
+    for use in (
+        lambda: model.collate_fn(list(zip(images, labels, strict=True))),
+        lambda: fit(model, [(images, labels)]),
+    ):
+        with pytest.raises(InputError, match="floats"):
+            use()
+    bright = levels.clamp(min=200)
+    mixed = model.collate_fn([(bright[0] / 127.5 - 1, 0), (bright[1], 1)])
+    torch.testing.assert_close(mixed.pixels, bright[:2] / 127.5 - 1)

@@ -13,7 +13,7 @@ from pytorch_lightning.callbacks import GradientAccumulationScheduler, ModelChec
 from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
 
 from lightning_models.callbacks import ExactResume, trainer_arguments
-from lightning_models.errors import RunInterrupted
+from lightning_models.errors import InputError, RunInterrupted
 from tests.callbacks.plain import Noisy, Regression, TakingTurns
 from tests.commands import assert_same_weights, load, run
 from tests.faults import FAULT_FLAGS, fault
@@ -133,6 +133,28 @@ def test_the_callback_alone_serves_a_stock_trainer(tmp_path):
         return model.state_dict()
 
     torch.testing.assert_close(train(), train(tmp_path / "step=6.ckpt"), rtol=0, atol=0)
+
+
+def test_a_loader_without_a_length_goes_on_at_its_next_batch():
+    class Ordered(IterableDataset):
+        def __iter__(self):
+            return ((point, point.sum()) for point in Noisy(20).points)
+
+    fit("whole", 1, loader=lambda: DataLoader(Ordered(), 4))
+    for stop in (2, 7):
+        with pytest.raises(RunInterrupted):
+            fit("parts", 1, stop, loader=lambda: DataLoader(Ordered(), 4))
+    fit("parts", 1, loader=lambda: DataLoader(Ordered(), 4))
+    assert_same_weights(load("parts"), load("whole"))
+
+
+def test_a_step_that_takes_its_own_batches_is_refused():
+    class Fetching(Regression):
+        def training_step(self, dataloader_iter):
+            return super().training_step(*next(dataloader_iter)[:2])
+
+    with pytest.raises(InputError, match="dataloader_iter"):
+        fit("run", 1, module=lambda: Fetching(5))
 
 
 def test_a_loader_without_a_length_trains_and_says_that_its_resume_is_not_exact(messages):

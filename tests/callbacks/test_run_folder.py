@@ -36,8 +36,9 @@ class Toy(BaseModule):
 
 
 class Counting(BaseDataModule):
-    def __init__(self):
+    def __init__(self, training="a", validation="a"):
         super().__init__(data_dir=None, cache_dir=None, batch_size=1, num_workers=0)
+        self.fingerprint, self.validation_fingerprint = training, validation
 
     def __len__(self):
         return 3
@@ -55,11 +56,11 @@ class Counting(BaseDataModule):
         return self.loader(self)
 
 
-def fit(model=None, ckpt_path="last", **options):
+def fit(model=None, ckpt_path="last", data=None, **options):
     model = model or Toy()
     defaults = {"max_steps": 20, "val_check_interval": 2, "check_val_every_n_epoch": None, "log_every_n_steps": 1}
     trainer = Trainer(**trainer_arguments(model, "run", accelerator="cpu", **defaults | options))
-    trainer.fit(model, Counting(), ckpt_path=ckpt_path)
+    trainer.fit(model, data or Counting(), ckpt_path=ckpt_path)
     return trainer
 
 

@@ -176,7 +176,7 @@ def test_a_subclass_with_weights_of_its_own_predicts_exports_and_fine_tunes(kit,
     kit.write_inputs(tmp_path / "IN", [1, 2])
     run(*shlex.split(_summary(tmp_path / "run")["command"])[1:]).succeeded()
     assert kit.read_outputs(tmp_path / "OUT")
-    run("predict", "--ckpt_path", own, "--input", "IN", "--output", "other").refused("head.bias", f"--model {name}")
+    run("predict", "--ckpt_path", own, "--input", "IN", "--output", "other").refused(f"--model {name}")
     export = "export", "--ckpt_path", own, "--format", "safetensors", "--output", "own.safetensors"
     run(*export).refused(f"--model {name}")
     run(*export, "--model", name).succeeded()
@@ -184,7 +184,27 @@ def test_a_subclass_with_weights_of_its_own_predicts_exports_and_fine_tunes(kit,
 
     fit(tmp_path / "again", "--model", name, "--model.init_from", own, "--seed_everything=2", steps=1).succeeded()
     assert torch.equal(load(tmp_path / "again")["state_dict"]["head.weight"], head)
-    assert "head.weight" in fit(tmp_path / "shipped", "--model.init_from", own, steps=1).succeeded().err
+    tune, shipped = (tmp_path / "shipped", "--model.init_from", own), catalog.model_class(kit.name).__name__
+    fit(*tune, steps=1).refused(f"--model {name}")
+    assert "head.weight" in fit(*tune, "--model", shipped, steps=1).succeeded().err
+
+
+def test_a_subclasss_checkpoint_runs_as_the_shipped_class_only_if_that_is_named(kit, fit):
+    name, own = path_of(WithOwnCallbacks, kit.name), "run/checkpoints/best.ckpt"
+    fit("run", "--model", name, steps=1).succeeded()
+    fit("run", steps=2).refused(f"--model {name}")
+    assert load("run")["lightning_models"]["class_path"] == name
+    validate = "validate", "--ckpt_path", own, "--trainer.limit_val_batches=1"
+    run(*validate).refused(f"--model {name}")
+    run(*validate, "--model", catalog.model_class(kit.name).__name__).succeeded()
+
+
+def test_an_object_that_a_checkpoint_cannot_hold_is_asked_for(kit):
+    kind = subclass(WithObjects, kit.name)
+    kit.build(None, kind, activation=torch.nn.GELU(), **kit.sizes())[0].save_checkpoint("own.ckpt")
+    with pytest.raises(InputError, match="activation"):
+        kind.load_from_checkpoint("own.ckpt")
+    assert isinstance(kind.load_from_checkpoint("own.ckpt", activation=torch.nn.GELU()).activation, torch.nn.GELU)
 
 
 _PLANTED = {"class_path": "planted.Thing", "init_args": {}}

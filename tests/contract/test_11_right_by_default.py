@@ -13,7 +13,8 @@ from pytorch_lightning import Trainer
 from lightning_models import catalog, load_recipe
 from lightning_models.callbacks import trainer_arguments
 from lightning_models.settings import plain
-from tests.commands import load, snapshot
+from tests.commands import load, run, snapshot
+from tests.faults import FAULT_FLAGS, fault
 from tests.kits import merged
 
 
@@ -89,3 +90,50 @@ def test_another_validation_set_is_scored_afresh(kit, fit, data):
     fit("run", steps=2, data_dir=own).succeeded()
     old, new = (load("run", name)["callbacks"]["RunReport"]["best"] for name in ("best.1", "best"))
     assert old["step"] == new["step"] and old["scores"] != new["scores"]
+
+
+def test_predict_replaces_an_output_only_on_request(kit, best):
+    kit.write_inputs(Path("one"), [1, 2])
+    kit.write_inputs(Path("two"), [3, 4])
+    predict = "predict", "--ckpt_path", best, "--output=out", "--input"
+    run(*predict, "one").succeeded()
+    before = snapshot(".")
+    for given in ("one", "two"):
+        run(*predict, given).refused("out", "--overwrite")
+    assert snapshot(".") == before
+    run(*predict, "two", "--overwrite").succeeded()
+    assert kit.read_outputs(Path("out")) == kit.infer(catalog.model_class(kit.name).load_from_checkpoint(best), [3, 4])
+
+
+@pytest.mark.parametrize(("stop", "ranks"), [("SIGTERM", 1), ("SIGKILL", 2)])
+def test_a_stopped_predict_goes_on_where_it_was(kit, best, stop, ranks):
+    kit.write_inputs(Path("in"), [number % 10 for number in range(kit.many_inputs)])
+    predict = "predict", "--ckpt_path", best, *FAULT_FLAGS, "--input=in", "--output"
+    run(*predict, "whole").succeeded()
+    assert all(run(*predict, "parts", **fault(stop, 2)).codes)
+    # The fault would strike again if all batches were made again.
+    batches = {"transformer": 3, "biggan": 3}.get(kit.name, 4)
+    run(*predict, "parts", ranks=ranks, **fault(stop, batches)).succeeded()
+    assert kit.read_outputs(Path("parts")) == kit.read_outputs(Path("whole"))
+    assert not [*Path().rglob("*.partial*"), *Path().rglob("*.lock")]
+
+
+def test_the_results_of_a_stopped_predict_serve_no_other_command(kit, best):
+    kit.write_inputs(Path("in"), [number % 10 for number in range(kit.many_inputs)])
+    kit.write_inputs(Path("other"), [5, 3])
+    predict = "predict", "--ckpt_path", best, *FAULT_FLAGS, "--output=out", "--input"
+    assert all(run(*predict, "in", **fault("SIGTERM", 2)).codes)
+    run(*predict, "other").refused("--overwrite")
+    run(*predict, "other", "--overwrite").succeeded()
+    assert kit.read_outputs(Path("out")) == kit.infer(catalog.model_class(kit.name).load_from_checkpoint(best), [5, 3])
+
+
+def test_a_tilde_is_the_home_folder_which_need_not_take_a_cache(kit, best, tmp_path):
+    (home := tmp_path / "home").mkdir()
+    kit.write_inputs(home / "in", [1])
+    shutil.copy(best, home / "model.ckpt")
+    (home / "own.yaml").write_text("ckpt_path: ~/model.ckpt")
+    (home / ".cache").touch()  # Not even root can make a folder there.
+    env = {"HOME": str(home), "LIGHTNING_MODELS_CACHE": "", "XDG_CACHE_HOME": ""}
+    run("predict", "--config=~/own.yaml", "--input=~/in", "--output=~/out", env=env).succeeded()
+    assert len(kit.read_outputs(home / "out")) == 1 and list(tmp_path.iterdir()) == [home]

@@ -108,17 +108,19 @@ def test_a_second_run_in_the_folder_is_refused_and_the_first_goes_on(fit, tmp_pa
     assert_same_weights(load(tmp_path / "run"), load(tmp_path / "expected"))
 
 
-def test_data_that_changed_since_the_stop_is_reported(kit, fit, tmp_path):
+def test_data_that_changed_since_the_stop_is_refused(kit, fit, tmp_path):
     kit.write_data(tmp_path / "data")
     fit(tmp_path / "run", data_dir=tmp_path / "data", steps=2).succeeded()
     shutil.rmtree(tmp_path / "data")
     kit.write_data(tmp_path / "data", flavour=1)
-    before, result = snapshot(tmp_path / "run"), fit(tmp_path / "run", data_dir=tmp_path / "data")
-    if any(result.codes):  # The new data has classes that the network has no rows for.
+    before = snapshot(tmp_path / "run")
+    fit(tmp_path / "run", data_dir=tmp_path / "data").refused("init_from")
+    assert snapshot(tmp_path / "run") == before
+    result = fit(tmp_path / "run", "--allow_new_data", data_dir=tmp_path / "data")
+    if kit.name == "rawnet2":  # The new data has speakers whom the network has no rows for.
         result.refused("init_from")
-        assert snapshot(tmp_path / "run") == before
     else:
-        assert "Warning" in result.err and load(tmp_path / "run")["global_step"] == 6
+        assert result.succeeded() and load(tmp_path / "run")["global_step"] == 6
 
 
 def _without_roots_powers(data, args):

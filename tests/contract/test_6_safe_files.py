@@ -129,7 +129,8 @@ def test_an_output_never_replaces_an_input(kit, best, tmp_path):
     kit.write_inputs(tmp_path / "in", [1])
     (tmp_path / "link").symlink_to("in")
     for output in ("in", "link", checkpoint):
-        run("predict", "--ckpt_path", checkpoint, "--input", "in", "--output", output).refused("--output")
+        flags = "--input", "in", "--output", output, "--overwrite"
+        run("predict", "--ckpt_path", checkpoint, *flags).refused("--output")
 
 
 def test_a_safetensors_export_serves_for_all_but_resuming(kit, fit, best, tmp_path):

@@ -35,6 +35,8 @@ class Kit(ABC):
     clipping = "--trainer.gradient_clip_val"
     many_items: int
     """Enough training items to show memory growing with them, if it does."""
+    many_inputs: int
+    """Enough prediction inputs for three batches."""
     reshaping: tuple
     """A setting of the architecture, and a value other than the tiny model's."""
     learning_steps: int

@@ -43,9 +43,13 @@ def hum(number, samples, rate=16_000, flavour=0):
     return random.uniform(0.1, 0.3) * tone + random.normal(0, 0.003, samples)
 
 
+def _as_saved(audio):
+    return audio[:512] / max(1, audio.abs().max())
+
+
 class VocoderKit(Kit):
     reshaping = "features.sample_rate", 24_000
-    many_items = 2000
+    many_items, many_inputs = 2000, 4
 
     def write_data(self, folder, *, flavour=0, items=None, messy=False):
         sizes = {"": items} if items else {"train": 24, "val": 3, "test": 3}
@@ -77,7 +81,7 @@ class VocoderKit(Kit):
         mels = [model.mel(self._input(number)).numpy() for number in numbers]
         lengths = [mel.shape[1] for mel in mels]
         batch = np.stack([np.pad(mel, [(0, 0), (0, max(lengths) - mel.shape[1])], constant_values=9) for mel in mels])
-        return [Close(row[:512].clamp(-1, 1), 2e-3) for row in model.vocode(batch, lengths)]
+        return [Close(_as_saved(row), 2e-3) for row in model.vocode(batch, lengths)]
 
     def raw_outputs(self, model):
         mel = model.mel(self._input(1))
@@ -90,4 +94,4 @@ class VocoderKit(Kit):
         return list(map(self._input, numbers))
 
     def as_outputs(self, predictions):
-        return [Close(audio[:512].clamp(-1, 1), 2e-3) for audio in predictions]
+        return [Close(_as_saved(audio), 2e-3) for audio in predictions]

@@ -18,7 +18,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from lightning_models import InputError, LightningModelsError, PostNet, catalog
 from lightning_models.callbacks import trainer_arguments
+from lightning_models.settings import without_credentials
 from lightning_models.storage import lease, remote
+from lightning_models.storage.atomic import atomic_write
 from tests.commands import assert_same_weights, load, run
 from tests.faults import FAULT_FLAGS, fault
 from tests.kits import kit_for
@@ -135,6 +137,13 @@ def test_a_live_run_keeps_others_out_and_a_dead_one_does_not(url, data):
     assert not [name for name in remote.names_in(remote.locate(url)) if name.startswith(".lock")]
 
 
+def test_a_lease_is_renewed_during_an_upload(url):
+    (own := lease.Lease(folder := remote.locate(url))).acquire()
+    with atomic_write(folder / "large.ckpt"), pytest.raises(InputError, match="Another run"):
+        lease.Lease(folder).acquire()
+    own.release()
+
+
 def test_a_run_that_has_lost_its_lease_writes_no_checkpoint(url, data, monkeypatch):
     class TakeOver(Callback):
         def on_train_batch_start(self, trainer, *_):
@@ -147,20 +156,56 @@ def test_a_run_that_has_lost_its_lease_writes_no_checkpoint(url, data, monkeypat
     assert _checkpoint(url)["global_step"] == 2
 
 
-def test_a_checkpoint_loads_from_a_web_server(tmp_path):
-    (model := PostNet(channels=8, bank_size=2)).save_checkpoint("model.ckpt")
-    with ThreadingHTTPServer(
-        ("127.0.0.1", 0), functools.partial(SimpleHTTPRequestHandler, directory=tmp_path)
-    ) as server:
+@pytest.fixture
+def host(tmp_path):
+    """Of a web server for the working directory."""
+    handler = functools.partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        address = f"http://127.0.0.1:{server.server_port}"
-        loaded = PostNet(init_from=f"{address}/model.ckpt?signature=secret")
-        with pytest.raises(InputError, match=r"other\.ckpt"):
-            PostNet.load_from_checkpoint(f"{address}/other.ckpt")
+        yield f"127.0.0.1:{server.server_port}"
         server.shutdown()
+
+
+def test_a_checkpoint_loads_from_a_web_server(host):
+    (model := PostNet(channels=8, bank_size=2)).save_checkpoint("model.ckpt")
+    loaded = PostNet(init_from=f"http://{host}/model.ckpt?signature=secret")
+    with pytest.raises(InputError, match=r"other\.ckpt"):
+        PostNet.load_from_checkpoint(f"http://{host}/other.ckpt")
     assert loaded.network.input.weight.equal(model.network.input.weight)
     loaded.on_save_checkpoint(saved := {"state_dict": {}})
     assert "secret" not in repr(saved)
+
+
+def test_a_urls_secrets_are_neither_stored_nor_shown(host, data):
+    KIT.build(data)[0].save_checkpoint("model.ckpt")
+    url = f"http://user:SECRET-1@{host}/model.ckpt?signature=SECRET-2"
+    flags = "--trainer.default_root_dir=run", "--trainer.limit_val_batches=1"
+    results = [
+        run("fit", *KIT.flags(data), *flags, "--model.init_from", url, "--trainer.max_steps=1").succeeded(),
+        run("fit", *KIT.flags(data), *flags, "--model.init_from", url, "--trainer.max_steps=2").succeeded(),
+        run("fit", "--config", "run/config.yaml", "--trainer.max_steps=3").succeeded(),
+        run("validate", *KIT.flags(data), *flags, "--ckpt_path", url).succeeded(),
+        run("info", url).succeeded(),
+        run("compare", url, "run").succeeded(),
+        run("info", url.replace("model", "other")).refused("other.ckpt"),
+    ]
+    assert not [one for one in results if "SECRET" in one.out + one.err]
+    assert not [path for path in Path("run").rglob("*") if path.is_file() and b"SECRET" in path.read_bytes()]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("see https://a:b@host/x.ckpt?token=c and go", "see https://host/x.ckpt and go"),
+        ("https://token@host/x", "https://host/x"),
+        ("ftp://a:p@ss@host/x", "ftp://host/x"),
+        ("zip://a.ckpt::https://a:b@host/x.zip?c=d", "zip://a.ckpt::https://host/x.zip"),
+        ("abfs://container@account.example/x", "abfs://container@account.example/x"),
+        ("is it a@b? no", "is it a@b? no"),
+    ],
+)
+def test_only_credentials_are_cut_from_text(text, expected):
+    assert without_credentials(text) == expected
 
 
 def test_a_checkpoint_makes_us_open_no_other_place(url):

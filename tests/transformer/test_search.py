@@ -17,6 +17,7 @@ from lightning_models.transformer.sampling import sample
 from lightning_models.transformer.search import beam_search
 from lightning_models.transformer.vocabulary import EOS
 from tests.commands import run
+from tests.subclasses import WithOwnCallbacks, subclass
 from tests.transformer.conftest import tiny_network
 
 
@@ -257,6 +258,9 @@ def test_an_ensemble_takes_models_or_files_and_stays_out_of_checkpoints(fairseq_
     assert Transformer.load_from_checkpoint("again.ckpt").translate(lines) == fairseq_model.translate(lines)
     with pytest.raises(InputError, match=r"ensemble\[0\]"):
         fairseq_model.translate(lines, ensemble=[nvidia_model])
+    subclass(WithOwnCallbacks, "transformer").load_from_checkpoint("other.ckpt").save_checkpoint("own.ckpt")
+    with pytest.raises(InputError, match="WithOwnCallbacks"):
+        fairseq_model.translate(lines, ensemble=["own.ckpt"])
 
 
 def test_translate_takes_raw_text(fairseq_model):
