@@ -22,7 +22,7 @@ from tests.kits.sound import hum, save
 from tests.npu import rig
 from tests.originals import write_original
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 _MODELS = {"audio": "waveglow", **{name: name for name in catalog.model_names()}}  # Other pages use the Transformer.
 _SHORT = ["--trainer.max_steps=2", "--trainer.val_check_interval=2", "--data.num_workers=0"]
 _SHORT += ["--trainer.check_val_every_n_epoch=null"]

@@ -21,7 +21,7 @@ def test_the_host_project_trains_resumes_and_predicts(tmp_path, monkeypatch):
     assert load("whole")["hyper_parameters"]["word_dropout"] == 0.02
 
     predict = "predict", "--ckpt_path", "whole/checkpoints/best.ckpt", "--input", "-", "--output", "-"
-    for more, env in (((), None), (("--config", "config.yaml"), own)):
+    for more, env in ((("--model", "Transformer"), None), (("--config", "config.yaml"), own)):
         assert run(*predict, *more, stdin=b"The car is red.\n", env=env).succeeded().out == "Das Auto ist rot.\n"
 
     own["PYTHONPATH"] += os.pathsep + rig.simulated()["PYTHONPATH"]
