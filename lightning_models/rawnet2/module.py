@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from lightning_models.errors import InputError
 from lightning_models.evaluation import Evaluation
 from lightning_models.optim import OptimizerSettings, ScheduleSettings
+from lightning_models.randomness import seeded_cpu
 from lightning_models.rawnet2 import checkpoint_import
 from lightning_models.rawnet2.architecture import Architecture, Loss, Pooling
 from lightning_models.rawnet2.batch import Crops, SpeakerData, Utterances, collate
@@ -22,9 +23,9 @@ from lightning_models.rawnet2.evaluation import draw_trials, trial_metrics
 from lightning_models.rawnet2.inference import VerifyingModule, check_rate
 from lightning_models.rawnet2.network import RawNet2Network
 from lightning_models.rawnet2.recording import Recording
-from lightning_models.rawnet2.scoring import Calibration, Scoring, describe_speakers
+from lightning_models.rawnet2.scoring import Calibration, Scoring, describe_speakers, with_synthetic_cohort
 from lightning_models.rawnet2.windows import cut_windows, random_window
-from lightning_models.reporting import first_few, say
+from lightning_models.reporting import first_few, say, warn
 from lightning_models.settings import check_range, fields_among, plain, with_changes
 from lightning_models.storage.checkpoint import RECORD
 from lightning_models.storage.onnx_graphs import Graph, write_onnx
@@ -191,8 +192,20 @@ class RawNet2(VerifyingModule):
 
     def _anonymise(self, checkpoint: dict[str, Any]) -> None:
         record = checkpoint[RECORD]
-        record["assets"] = _unnamed(len(record["assets"]["speakers"]))
+        record["assets"] = _unnamed(speakers := len(record["assets"]["speakers"]))
         checkpoint["hyper_parameters"] |= {"speakers": None} | plain(self.scorer().scoring)
+        with seeded_cpu(0):  # A trained row is its speaker's voiceprint.
+            untrained = nn.Linear(self.architecture.embedding_size, speakers).state_dict(prefix="network.classifier.")
+        weights = checkpoint["state_dict"]
+        weights |= {name: untrained[name].to(weights[name].dtype) for name in untrained.keys() & weights.keys()}
+        if "cohort" in (learnt := record["calibration"]) and not learnt.get("is_synthetic"):  # An earlier release's.
+            record["calibration"] = with_synthetic_cohort(learnt, len(learnt["cohort"]))
+            if self.scoring.as_norm and self.threshold is not None:
+                record["calibration"] |= {"threshold": None, "logistic": None}
+                warn(
+                    "This model's cohort holds voiceprints. The export has a synthetic one, which shifts the scores, "
+                    "and so it has no threshold. Load the export, call `calibrate`, and export that."
+                )
 
     @property
     def collate_fn(self) -> Callable[[Sequence[Any]], Crops]:

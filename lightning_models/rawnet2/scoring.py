@@ -11,27 +11,39 @@ from lightning_models.rawnet2.cosine import as_norm, cosine_scores, unit_rows
 from lightning_models.settings import check_range
 
 Calibration = dict[str, Any]
-"""Perhaps `threshold`, `logistic` and their `scoring`; and `mean`, `within` and `cohort` of the training speakers."""
+"""Perhaps `threshold`, `logistic` and their `scoring`; and what `describe_speakers` gives."""
+_COHORT_FLOOR = 1e-3  # For speakers of one recording each, who have no variance.
 
 
-def _means(embeddings: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each group's, and each embedding's row among them."""
-    _, owners, counts = np.unique(groups, return_inverse=True, return_counts=True)
-    means = np.zeros((len(counts), embeddings.shape[1]))
-    np.add.at(means, owners, embeddings / counts[owners, None])
-    return means, owners
+def _root(covariance: np.ndarray, floor: float, exponent: float) -> np.ndarray:
+    """A power of it, scaled to a mean variance of 1 and raised by `floor`.
+
+    The symmetric root is unique, so results agree between machines, whatever their eigenvectors' signs.
+    """
+    values, vectors = np.linalg.eigh(covariance.astype(np.float64))
+    root: np.ndarray = (vectors * (values.clip(0) / max(values.mean(), 1e-30) + floor) ** exponent) @ vectors.T
+    return root.astype(np.float32)
+
+
+def with_synthetic_cohort(found: Calibration, count: int) -> Calibration:
+    """Normal draws round the `mean`, shaped by `within`. They serve as the speakers' own means do, and are nobody's."""
+    mean, within = (found[name].cpu().numpy() for name in ("mean", "within"))
+    draws = np.random.default_rng(0).standard_normal((count, len(mean)), np.float32) @ _root(within, _COHORT_FLOOR, 0.5)
+    return found | {"cohort": torch.from_numpy(mean + draws), "is_synthetic": True}
 
 
 def describe_speakers(embeddings: np.ndarray, speakers: np.ndarray, conditions: int = 1) -> Calibration:
-    """The mean, the covariance within a speaker, and each speaker's mean under each condition.
+    """The `mean`, the covariance `within` a speaker, and a `cohort` with a row for each speaker and condition.
 
     Each recording has a row for each condition. Whitening then shrinks whatever those change.
     """
-    means, owners = _means(embeddings, speakers)
+    _, owners, counts = np.unique(speakers, return_inverse=True, return_counts=True)
+    means = np.zeros((len(counts), embeddings.shape[1]))
+    np.add.at(means, owners, embeddings / counts[owners, None])
     deviations = embeddings - means[owners]
-    cohort, _ = _means(embeddings, speakers * conditions + np.arange(len(speakers)) % conditions)
-    found = {"mean": embeddings.mean(0), "within": deviations.T @ deviations / len(owners), "cohort": cohort}
-    return {name: torch.from_numpy(values.astype(np.float32)) for name, values in found.items()}
+    found = {"mean": embeddings.mean(0), "within": deviations.T @ deviations / len(owners)}
+    tensors = {name: torch.from_numpy(values.astype(np.float32)) for name, values in found.items()}
+    return with_synthetic_cohort(tensors, len(counts) * conditions)
 
 
 @dataclass(frozen=True)
@@ -59,12 +71,7 @@ class Scorer:
         self._parts = {
             name: calibration[name].cpu().numpy() for name in ("mean", "cohort", "within") if name in calibration
         }
-        self._matrix: np.ndarray | None = None
-        if scoring.whitening is not None:
-            # The symmetric root is unique, so embeddings agree between machines, whatever their eigenvectors' signs.
-            values, vectors = np.linalg.eigh(self._parts["within"].astype(np.float64))
-            values = values.clip(0) / max(values.mean(), 1e-30) + scoring.whitening
-            self._matrix = ((vectors / np.sqrt(values)) @ vectors.T).astype(np.float32)
+        self._matrix = None if scoring.whitening is None else _root(self._parts["within"], scoring.whitening, -0.5)
 
     def whitening(self) -> tuple[np.ndarray, np.ndarray] | None:
         """The mean that is subtracted and the matrix that is then applied, if whitening is on."""

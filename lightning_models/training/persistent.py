@@ -54,7 +54,7 @@ class PersistentModule(NetworkModule[_Architecture]):
         return {name: f"{len(x):,}" + f": {first_few(x)}" * assets.get("named", True) for name, x in lists.items()}
 
     def _anonymise(self, checkpoint: dict[str, Any]) -> None:
-        """Take out of an export for sharing what names the people in the training data."""
+        """Take out of an export what names or identifies the people in the training data."""
 
     def to_checkpoint(self) -> dict[str, Any]:
         """A checkpoint of the model as it stands, made without a Trainer."""
@@ -152,12 +152,13 @@ class PersistentModule(NetworkModule[_Architecture]):
                 raise InputError("The ONNX graph is in float32. Call model.float() first.")
             with self.inference():
                 self._export(target)
-        elif target.suffix.lower() == ".safetensors":
-            write_safetensors(self.to_checkpoint(), target)
-        elif target.suffix.lower() in _OTHER_FORMATS:
+            return
+        if target.suffix.lower() in _OTHER_FORMATS:
             raise InputError(f"{target} is named like another format. End it in .safetensors, or name a folder.")
+        self._anonymise(checkpoint := self.to_checkpoint())
+        if target.suffix.lower() == ".safetensors":
+            write_safetensors(checkpoint, target)
         else:
-            self._anonymise(checkpoint := self.to_checkpoint())
             write_shared(type(self), checkpoint, target)
 
     def _export(self, path: Location) -> None:

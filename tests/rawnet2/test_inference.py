@@ -5,11 +5,13 @@ import itertools
 import json
 import math
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
 import soundfile
 import torch
+import torch.nn.functional as F
 from PIL import Image
 
 from lightning_models import InputError, RawNet2
@@ -169,3 +171,39 @@ def test_a_long_recording_is_never_held_whole(best, tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert np.isfinite(embedding).all() and peak < 4 * recordings.facts["frames"][0] / 2
+
+
+def _closest(rows, voiceprints):
+    """The highest cosine between any two of them."""
+    return float((F.normalize(rows.float()) @ F.normalize(voiceprints.float()).T).max())
+
+
+def _voiceprints(model, folder):
+    """Of the training speakers, before whitening."""
+    own = [model._raw_embeddings(model._open(one.rglob("*.wav"))).mean(0) for one in (folder / "data/train").iterdir()]
+    return torch.from_numpy(np.stack(own))
+
+
+@pytest.mark.parametrize("name", ["shared", "one.safetensors"])
+def test_an_export_scores_alike_and_holds_no_training_speaker(model, folder, name):
+    model.export(name, "safetensors")
+    exported, voices = RawNet2.load_from_checkpoint(name), (utterance(0, 0), utterance(1, 0))
+    assert exported.verify(*voices) == model.verify(*voices) and exported.threshold is not None
+    assert not set(exported.assets["speakers"]) & set(model.assets["speakers"])
+    assert b"s11" not in Path(name, "model.safetensors" * (name == "shared")).read_bytes().partition(b"}}")[0]
+    assert _closest(exported.network.classifier.weight.detach(), model.network.classifier.weight.detach()) < 0.8
+    whiten = exported.scorer().finish
+    rows = (torch.from_numpy(whiten(x.numpy())) for x in (exported.calibration["cohort"], _voiceprints(model, folder)))
+    assert _closest(*rows) < 0.9
+
+
+def test_an_earlier_cohort_of_voiceprints_stays_out_of_an_export_with_its_threshold(model, folder):
+    del model.calibration["is_synthetic"]
+    model.calibration["cohort"] = own = _voiceprints(model, folder)
+    model.export("old.safetensors", "safetensors")
+    exported = RawNet2.load_from_checkpoint("old.safetensors")
+    assert torch.cdist(exported.calibration["cohort"], own).min() > 0 and exported.threshold is None
+    assert model.calibration["cohort"] is own and model.threshold is not None
+    exported.calibrate(folder / "data/test_trials.txt")
+    exported.export("new.safetensors", "safetensors")
+    assert RawNet2.load_from_checkpoint("new.safetensors").threshold == exported.threshold is not None
