@@ -295,7 +295,7 @@ class VerifyingModule(PersistentModule[Architecture]):
             embeddings = self._raw_embeddings(
                 self._open(cohort.root / cohort.files[n] for n in chosen), conditions, True
             )
-            learnt = describe_speakers(embeddings, cohort.labels[chosen].repeat(count), count)
+            learnt = describe_speakers(embeddings, cohort.labels[chosen].repeat(count))
         Scorer(self.scoring, learnt)  # If it lacks something, it says so before the work.
         embeddings = self._raw_embeddings(self._open(found.root / name for name in found.files), conditions)
         metrics = trial_metrics(self.dcf_prior)

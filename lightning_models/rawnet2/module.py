@@ -199,7 +199,7 @@ class RawNet2(VerifyingModule):
         weights = checkpoint["state_dict"]
         weights |= {name: untrained[name].to(weights[name].dtype) for name in untrained.keys() & weights.keys()}
         if "cohort" in (learnt := record["calibration"]) and not learnt.get("is_synthetic"):  # An earlier release's.
-            record["calibration"] = with_synthetic_cohort(learnt, len(learnt["cohort"]))
+            record["calibration"] = with_synthetic_cohort(learnt)
             if self.scoring.as_norm and self.threshold is not None:
                 record["calibration"] |= {"threshold": None, "logistic": None}
                 warn(
@@ -288,7 +288,7 @@ class RawNet2(VerifyingModule):
             if conditions := int(counts.min()):  # The datamodule's: the recordings of trials, then training speakers'.
                 trials = self.trainer.datamodule.trials("test" if self.trainer.testing else "val")  # type: ignore[attr-defined]
                 if (is_known := speakers >= 0).any():
-                    learnt = describe_speakers(embeddings[is_known], speakers[is_known], conditions)
+                    learnt = describe_speakers(embeddings[is_known], speakers[is_known])
                 embeddings = embeddings[~is_known].reshape(-1, conditions, embeddings.shape[1])
             else:
                 chosen, trials = draw_trials([f"item-{n}" for n in range(len(speakers))], speakers, None)

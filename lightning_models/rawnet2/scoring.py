@@ -12,6 +12,7 @@ from lightning_models.settings import check_range
 
 Calibration = dict[str, Any]
 """Perhaps `threshold`, `logistic` and their `scoring`; and what `describe_speakers` gives."""
+_COHORT_SIZE = 1000
 _COHORT_FLOOR = 1e-3  # For speakers of one recording each, who have no variance.
 
 
@@ -25,17 +26,17 @@ def _root(covariance: np.ndarray, floor: float, exponent: float) -> np.ndarray:
     return root.astype(np.float32)
 
 
-def with_synthetic_cohort(found: Calibration, count: int) -> Calibration:
+def with_synthetic_cohort(found: Calibration) -> Calibration:
     """Normal draws round the `mean`, shaped by `within`. They serve as the speakers' own means do, and are nobody's."""
     mean, within = (found[name].cpu().numpy() for name in ("mean", "within"))
-    draws = np.random.default_rng(0).standard_normal((count, len(mean)), np.float32) @ _root(within, _COHORT_FLOOR, 0.5)
-    return found | {"cohort": torch.from_numpy(mean + draws), "is_synthetic": True}
+    draws = np.random.default_rng(0).standard_normal((_COHORT_SIZE, len(mean)), np.float32)
+    return found | {"cohort": torch.from_numpy(mean + draws @ _root(within, _COHORT_FLOOR, 0.5)), "is_synthetic": True}
 
 
-def describe_speakers(embeddings: np.ndarray, speakers: np.ndarray, conditions: int = 1) -> Calibration:
-    """The `mean`, the covariance `within` a speaker, and a `cohort` with a row for each speaker and condition.
+def describe_speakers(embeddings: np.ndarray, speakers: np.ndarray) -> Calibration:
+    """The `mean`, the covariance `within` a speaker, and a `cohort`.
 
-    Each recording has a row for each condition. Whitening then shrinks whatever those change.
+    A recording may have a row for each condition. Whitening then shrinks whatever those change.
     """
     _, owners, counts = np.unique(speakers, return_inverse=True, return_counts=True)
     means = np.zeros((len(counts), embeddings.shape[1]))
@@ -43,7 +44,7 @@ def describe_speakers(embeddings: np.ndarray, speakers: np.ndarray, conditions: 
     deviations = embeddings - means[owners]
     found = {"mean": embeddings.mean(0), "within": deviations.T @ deviations / len(owners)}
     tensors = {name: torch.from_numpy(values.astype(np.float32)) for name, values in found.items()}
-    return with_synthetic_cohort(tensors, len(counts) * conditions)
+    return with_synthetic_cohort(tensors)
 
 
 @dataclass(frozen=True)

@@ -81,7 +81,7 @@ def test_predict_projects_a_folder(model, tmp_path, device):
         "in",
     ]
     for output in ("out.npz", "in/out", "in/out"):
-        run(*flags, "--output", output, device=device).succeeded()
+        run(*flags, "--output", output, "--overwrite", device=device).succeeded()
     latents, packed = np.load("in/out/latents.npz"), np.load("out.npz")
     assert latents["files"].tolist() == ["5.png", "dog/0.png", "dog/1.png", "other/2.png", "other/3.png", "other/4.png"]
     assert (

@@ -85,7 +85,13 @@ def test_predict_writes_numbered_files_whatever_the_classes_are_called(tmp_path)
     (model := tiny(classes=names)).save_checkpoint("model.ckpt")
     predict("--output", "deep/out", "--data.samples_per_class", 3).succeeded()
     predict(
-        "--output", "deep/out", "--data.samples_per_class", 2, "--model.truncation=0.5", "--model.sampling_seed=4"
+        "--overwrite",
+        "--output",
+        "deep/out",
+        "--data.samples_per_class",
+        2,
+        "--model.truncation=0.5",
+        "--model.sampling_seed=4",
     ).succeeded()
     files = [f"00000{number}.png" for number in range(8)]
     written = {str(path.relative_to(tmp_path)) for path in snapshot(tmp_path)}

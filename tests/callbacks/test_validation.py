@@ -18,7 +18,7 @@ from tests.commands import assert_same_weights, load
 
 
 class _Counting(Regression):
-    monitor = "error"
+    monitor, monitor_mode = "error", "min"
 
     def on_train_epoch_end(self):
         self.epochs_begun += 100

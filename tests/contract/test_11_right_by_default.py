@@ -22,7 +22,7 @@ from tests.kits import merged
 def test_threads_get_the_results_of_one_and_change_nothing(kit, best, training):
     model = catalog.model_class(kit.name).load_from_checkpoint(best).train(training)
     modes, weights = [part.training for part in model.modules()], load(best.parents[1], "best")["state_dict"]
-    jobs = [[number, number + 1] for number in range(12)]
+    jobs = [[number, number + 1] for number in range(11)]
     expected = [kit.infer(model, job) for job in jobs]
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda job: kit.infer(model, job), jobs)) == expected

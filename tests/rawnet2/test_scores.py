@@ -32,9 +32,10 @@ def test_scores_follow_the_plain_formulas(monkeypatch, whitening):
     training, speakers = random.normal(1, [1, 2, 3, 4], (60, 4)).astype(np.float32), np.arange(60) % 12
     embeddings, pairs = random.normal(1, 2, (40, 4)).astype(np.float32), random.integers(40, size=(30, 2))
     means = np.stack([training[speakers == speaker].mean(0) for speaker in range(12)])
-    matrix = np.eye(4)
+    within, matrix = np.cov((training - means[speakers]).T, bias=True), np.eye(4)
+    learnt = describe_speakers(training, speakers)
+    np.testing.assert_allclose(np.cov(learnt["cohort"].T), within / np.trace(within) * 4, atol=0.15)
     if whitening:
-        within = np.cov((training - means[speakers]).T, bias=True)
         matrix = np.linalg.cholesky(np.linalg.inv(within + whitening * np.trace(within) / 4 * np.eye(4)))
 
     def cosine(a, b, is_centred=True):
@@ -42,11 +43,11 @@ def test_scores_follow_the_plain_formulas(monkeypatch, whitening):
         return a @ b / np.linalg.norm(a) / np.linalg.norm(b)
 
     def z_score(score, side):
-        closest = sorted(cosine(side, mean) for mean in means)[-5:]
+        closest = sorted(cosine(side, row) for row in learnt["cohort"].numpy())[-5:]
         return (score - np.mean(closest)) / np.std(closest)
 
     plain = [cosine(a, b, whitening is not None) for a, b in embeddings[pairs]]
     normalised = [(z_score(cosine(a, b), a) + z_score(cosine(a, b), b)) / 2 for a, b in embeddings[pairs]]
     for top, expected in ((None, plain), (5, normalised)):
-        scorer = Scorer(Scoring(whitening, top), describe_speakers(training, speakers))
+        scorer = Scorer(Scoring(whitening, top), learnt)
         np.testing.assert_allclose(scorer.scores(scorer.finish(embeddings), pairs), expected, atol=1e-3)

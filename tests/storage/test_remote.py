@@ -12,6 +12,7 @@ from pathlib import Path
 import fsspec
 import pytest
 import torch
+from filelock import Timeout
 from fsspec.implementations.memory import MemoryFile, MemoryFileSystem
 from pytorch_lightning import Callback, Trainer
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -20,7 +21,6 @@ from lightning_models import InputError, LightningModelsError, PostNet, catalog
 from lightning_models.callbacks import trainer_arguments
 from lightning_models.settings import without_credentials
 from lightning_models.storage import lease, remote
-from lightning_models.storage.atomic import atomic_write
 from tests.commands import assert_same_weights, load, run
 from tests.faults import FAULT_FLAGS, fault
 from tests.kits import kit_for
@@ -139,8 +139,10 @@ def test_a_live_run_keeps_others_out_and_a_dead_one_does_not(url, data):
 
 def test_a_lease_is_renewed_during_an_upload(url):
     (own := lease.Lease(folder := remote.locate(url))).acquire()
-    with atomic_write(folder / "large.ckpt"), pytest.raises(InputError, match="Another run"):
-        lease.Lease(folder).acquire()
+    with folder.fs.transaction, pytest.raises(Timeout):
+        (rival := lease.Lease(folder)).acquire()
+    rival.release()
+    assert own.is_held()
     own.release()
 
 
