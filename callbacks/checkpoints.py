@@ -15,7 +15,7 @@ from lightning_models.errors import InputError
 from lightning_models.framework import LightningModule, ModelCheckpoint, Trainer
 from lightning_models.kernels import runs_behind_host
 from lightning_models.loops import Position, callbacks_of, is_dry_run, is_logged_step, resumed_from
-from lightning_models.reporting import say
+from lightning_models.reporting import first_few, say
 from lightning_models.settings import check_range
 from lightning_models.storage.atomic import copy_file
 from lightning_models.storage.remote import Location, is_stored, locate, names_in, numbered_name
@@ -69,9 +69,10 @@ class BestCheckpoint(ModelCheckpoint):
         if self.monitor in trainer.callback_metrics:
             super().on_validation_end(trainer, pl_module)
         elif self.monitor and self.best_model_score is None and self._has_trained and not trainer.sanity_checking:
+            logged = sorted(trainer.callback_metrics, key=lambda name: not name.startswith("val"))
             raise InputError(
                 f"The monitor {self.monitor} was not logged, so it cannot pick best.ckpt. Log it, or set monitor to a "
-                f"score that is logged: {', '.join(trainer.callback_metrics) or 'there is none'}."
+                f"score that is logged: {first_few(logged) or 'there is none'}."
             )
 
     def on_train_batch_start(self, *_: Any, **__: Any) -> None:

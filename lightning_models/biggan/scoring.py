@@ -56,7 +56,9 @@ def _describe(images: ImageSet, extract: Features, device: torch.device) -> tupl
     features, logits = [], []
     with torch.no_grad(), progress_bar("Extracting features", len(images), "images") as bar:
         for numbers in np.array_split(np.arange(len(images)), range(_BATCH, len(images), _BATCH)):
-            some, their_logits = extract(torch.from_numpy(images.read(numbers)).permute(0, 3, 1, 2).to(device))
+            some, their_logits = extract(
+                torch.from_numpy(images.read(numbers)).permute(0, 3, 1, 2).contiguous().to(device)
+            )
             features.append(some.cpu())
             logits += [] if their_logits is None else [their_logits.cpu()]
             bar.update(len(numbers))

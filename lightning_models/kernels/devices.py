@@ -137,9 +137,8 @@ def tuned_convolutions(device: torch.device, enabled: bool) -> AbstractContextMa
 
 
 def log_abs_det(matrices: Tensor) -> Tensor:
-    """Of small [..., size, size]. MPS has no kernel for its gradient, and an NPU none at all."""
-    where = matrices.device if matrices.is_cuda else "cpu"
-    logarithms: Tensor = torch.linalg.slogdet(matrices.to(where)).logabsdet
+    """Of small [..., size, size]. MPS has no kernel for its gradient."""
+    logarithms: Tensor = torch.linalg.slogdet(matrices.cpu() if matrices.is_mps else matrices).logabsdet
     return logarithms.to(matrices.device)
 
 

@@ -153,7 +153,8 @@ def test_a_validation_hook_may_be_replaced_outright(kit, data, tmp_path, hook):
         self.log("val/own", float(self.global_step), batch_size=1)
 
     kind = type("Replaced", (catalog.model_class(kit.name),), {hook: lambda self, batch=None, batch_idx=0: own(self)})
-    _fit(kit, data, tmp_path, kind, val_check_interval=2, check_val_every_n_epoch=None)
+    steering = {"monitor": "val/own", "monitor_mode": "max"}
+    _fit(kit, data, tmp_path, kind, steering, val_check_interval=2, check_val_every_n_epoch=None)
     assert _summary(tmp_path)["last_scores"]["val/own"] == 3
     assert kit.infer(kind.load_from_checkpoint(tmp_path / "checkpoints/best.ckpt"), [1])
 

@@ -43,11 +43,11 @@ def test_scores_follow_the_plain_formulas(monkeypatch, whitening):
         return a @ b / np.linalg.norm(a) / np.linalg.norm(b)
 
     def z_score(score, side):
-        closest = sorted(cosine(side, row) for row in learnt["cohort"].numpy())[-5:]
+        closest = sorted(cosine(side, row) for row in learnt["cohort"].numpy())[-300:]
         return (score - np.mean(closest)) / np.std(closest)
 
     plain = [cosine(a, b, whitening is not None) for a, b in embeddings[pairs]]
     normalised = [(z_score(cosine(a, b), a) + z_score(cosine(a, b), b)) / 2 for a, b in embeddings[pairs]]
-    for top, expected in ((None, plain), (5, normalised)):
+    for top, expected in ((None, plain), (300, normalised)):
         scorer = Scorer(Scoring(whitening, top), learnt)
         np.testing.assert_allclose(scorer.scores(scorer.finish(embeddings), pairs), expected, atol=1e-3)

@@ -20,6 +20,7 @@ from lightning_models import Transformer
 from lightning_models.datamodules.transformer.prediction import writing
 from lightning_models.errors import InputError
 from lightning_models.metrics import BLEU, CHRF
+from lightning_models.storage.outputs import Output
 from lightning_models.text import as_it_looks
 from lightning_models.transformer.sentences import joined, sentence_ranges
 from lightning_models.transformer.spans import count_whole, find_spans
@@ -288,8 +289,10 @@ def test_nbest_lists_in_python_as_text_and_as_json(checkpoint, fairseq_model):
 @pytest.mark.parametrize(("name", "dialect"), [("out.csv", "excel"), ("out.tsv", "excel-tab")])
 def test_a_table_of_translations_or_scores_holds_no_formula(name, dialect):
     def table(path, *rounds):
-        with writing(path, None) as write:
+        (output := Output(path, False, None, ())).claim(None, None)
+        with writing(output, output.journal, None) as write:
             [*map(write, rounds)]
+        output.close(is_whole=True)
         return list(csv.reader(io.StringIO(Path(path).read_text()), dialect))
 
     texts = ['Ja, "gut";\tso', "=1+1", "- Wer?", " @anna"]

@@ -122,7 +122,8 @@ def test_a_fine_tune_adds_a_tag_and_keeps_every_trained_row(fairseq_model, fairs
     assert model.vocabulary.source_symbols[704:] == ["<numbers>", "<old>"]
     assert model.vocabulary.encode(["one"], "source")[0][0] == 704
     assert torch.equal(model.network.output.weight[:704], fairseq_model.network.output.weight)
-    run("fit", *flags, "--data.corpora=[{path: a.tsv, tag: later}]", "--trainer.max_steps=3").refused("<later>")
+    flags += ["--allow_new_data", "--trainer.max_steps=3"]
+    run("fit", *flags, "--data.corpora=[{path: a.tsv, tag: later}]").refused("<later>")
 
 
 @pytest.mark.parametrize(

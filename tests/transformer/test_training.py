@@ -9,7 +9,7 @@ from pytorch_lightning import Callback, Trainer
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lightning_models import InputError, Transformer
-from lightning_models.callbacks import trainer_arguments
+from lightning_models.callbacks import ExactResume, trainer_arguments
 from lightning_models.datamodules import TransformerDataModule
 from lightning_models.transformer import TransformerNetwork, translator
 from tests.commands import run
@@ -63,7 +63,8 @@ def test_a_checkpoints_vocabulary_wins_over_the_datas(tmp_path):
     trainer.fit(first, TransformerDataModule(train_pairs=PAIRS))
     trainer.save_checkpoint("first.ckpt")
     second, other = Transformer(**TINY, max_len_b=1), [(target, source) for source, target in PAIRS[:30]]
-    Trainer(max_steps=2, **QUIET).fit(second, TransformerDataModule(train_pairs=other), ckpt_path="first.ckpt")
+    trainer = Trainer(max_steps=2, callbacks=ExactResume(allow_new_data=True), **QUIET)
+    trainer.fit(second, TransformerDataModule(train_pairs=other), ckpt_path="first.ckpt")
     assert second.vocabulary == first.vocabulary
     only_test = TransformerDataModule(test_pairs=PAIRS[:3])
     assert Trainer(**QUIET).test(Transformer(**TINY), only_test, ckpt_path="first.ckpt")[0]["test/loss"] > 0
@@ -121,7 +122,7 @@ def test_predict_writes_one_line_for_each_line(fairseq_model, tmp_path, ranks):
 
 def test_predict_on_empty_and_on_broken_input(fairseq_model, tmp_path):
     torch.save(fairseq_model.to_checkpoint(), "a.ckpt")
-    command = ["predict", "--ckpt_path", "a.ckpt", "--input", "-", "--output", "out"]
+    command = ["predict", "--ckpt_path", "a.ckpt", "--input", "-", "--output", "out", "--overwrite"]
     run(*command).succeeded()
     assert (tmp_path / "out").read_bytes() == b""
     (tmp_path / "out").write_text("earlier")

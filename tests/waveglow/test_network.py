@@ -18,7 +18,7 @@ VARIANTS = {
 @pytest.fixture(params=VARIANTS)
 def model(request):
     torch.manual_seed(0)
-    model = WaveGlow(features=FEATURES, layers=3, channels=6, **VARIANTS[request.param])
+    model = WaveGlow(features=FEATURES, mel_format="raw", layers=3, channels=6, **VARIANTS[request.param])
     for parameter in model.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
     return model

@@ -20,7 +20,14 @@ SHAPED = ["--model.shaping", "true", "--model.objective", "energy"]
 def model(request):
     torch.manual_seed(0)
     model = WaveGlow(
-        features=FEATURES, flows=2, layers=3, channels=6, group=4, encoder_channels=request.param, shaping=True
+        features=FEATURES,
+        mel_format="raw",
+        flows=2,
+        layers=3,
+        channels=6,
+        group=4,
+        encoder_channels=request.param,
+        shaping=True,
     )
     for parameter in model.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
@@ -73,7 +80,7 @@ def test_training_export_and_any_chunks_give_the_same_audio(model):
     "settings", [{}, {"encoder_channels": 2}, {"shaping": True}, {"shaping": True, "encoder_channels": 2}]
 )
 def test_gathering_takes_few_passes_and_does_not_delay_the_first_sound(settings):
-    model = WaveGlow(features=FEATURES, flows=3, layers=3, channels=2, group=4, **settings)
+    model = WaveGlow(features=FEATURES, mel_format="raw", flows=3, layers=3, channels=2, group=4, **settings)
     mel, read = torch.randn(3, 200) - 4, []
     one_pass = synthesis.Synthesis(synthesis.FoldedNetwork(model.network), synthesis.seeded_noise(0, 1.0, 4))
     needed = next(count for count in range(1, 200) if one_pass.push(mel[None, :, :1], False).numel())
