@@ -75,8 +75,8 @@ def main(checkpoint: str, folder: str, split: str = "valid") -> None:
     print(f"Sentences: BLEU {_bleu(plain, references):.2f}, and {_bleu(bare, references):.2f} by the network alone")
 
     lines, joined = _in_fours(sources), _in_fours(references)
-    scores = [_bleu(model.translate(lines, split_sentences=mode), joined) for mode in (True, "if_merged", False)]
-    print("Lines of four: BLEU {:.2f} split, {:.2f} split if merged, {:.2f} whole;".format(*scores), end=" ")
+    scores = [_bleu(model.translate(lines, split_sentences=mode), joined) for mode in (True, False)]
+    print("Lines of four: BLEU {:.2f} split, {:.2f} whole;".format(*scores), end=" ")
     print(f"{_bleu(_in_fours(plain), joined):.2f} translated apart and joined")
 
     spanned, spans = zip(*(_with_span(source, draw) for source in sources), strict=True)

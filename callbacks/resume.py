@@ -14,6 +14,7 @@ from lightning_models.framework import LightningModule, Trainer, is_param_in_hoo
 from lightning_models.loops import Position
 from lightning_models.reporting import say, warn
 from lightning_models.storage.checkpoint import RECORD, TRAINING_WEIGHTS, record_in
+from lightning_models.storage.migrations import migrate
 
 _OWES_VALIDATION = "owes_validation"
 _FINGERPRINTS = ("fingerprint", "label_fingerprint")
@@ -121,11 +122,12 @@ class ExactResume(Seeding):
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn != "fit" or "position" not in (record := checkpoint.get(RECORD, {})):
             return
+        migrate(checkpoint, record)  # The callbacks' states are loaded after this hook.
         self.has_new_data = _has_other_data(trainer, checkpoint)
         if self.has_new_data and not self.allow_new_data:
             raise _other_data(trainer, pl_module)
         self._position, self._next, self._is_resuming = Position(**record["position"]), None, True
-        self._updates, self._stored_seed = record.get("logged_step", self._position.step), record.get("seed")
+        self._updates, self._stored_seed = record["logged_step"], record.get("seed")
         self._owes_validation = self.repays_validation and record.get(_OWES_VALIDATION, False)
         loops.rebuild_loop_state(checkpoint, trainer, self._loop_position())
         if TRAINING_WEIGHTS in checkpoint:

@@ -18,7 +18,7 @@ class ScheduleSync(Callback):
 
     def __init__(self) -> None:
         self._plateaus: list[Plateau] = []
-        """For schedulers with no state to load: in a Trainer's second `fit`, or in an imported or older run."""
+        """For schedulers with no state to load: in a Trainer's second `fit`, or in an imported run."""
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         stored = checkpoint.get(RECORD, {}).get("plateau")

@@ -77,7 +77,7 @@ class ScoreHistory(EvaluationResults):
         return {"start": self.start, "best": self.best, "latest": self.latest}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.start, self.best, self.latest = state_dict.get("start", {}), state_dict["best"], state_dict["latest"]
+        self.start, self.best, self.latest = state_dict["start"], state_dict["best"], state_dict["latest"]
 
 
 class FinalScore(Callback):

@@ -13,6 +13,7 @@ import yaml
 
 from lightning_models.errors import InputError
 from lightning_models.settings import local_path, suggest
+from lightning_models.storage.migrations import migrate_settings
 from lightning_models.yaml_text import load_yaml
 
 if TYPE_CHECKING:
@@ -55,17 +56,6 @@ def recipe_path(name: str | os.PathLike[str]) -> Path:
     if short not in recipe_names():
         raise InputError(f"{name} is neither a file nor a shipped recipe. {suggest(short, recipe_names())}")
     return _RECIPES / f"{short}.yaml"
-
-
-def earlier_recipe(name: str, format_version: int) -> Path | None:
-    """A shipped recipe as it was for runs of that format, if it has changed since."""
-    model, _, stem = name.partition("/")
-    kept = {
-        int(path.parent.name.removeprefix("format_")): path
-        for path in _RECIPES.glob("*/format_*/*.yaml")
-        if (path.parts[-3], path.stem) == (model, stem)
-    }
-    return next((kept[version] for version in sorted(kept) if version >= format_version), None)
 
 
 def _check_values(recipe: dict[Any, Any], path: object) -> None:
@@ -115,4 +105,7 @@ def in_sections(recipe: dict[str, Any], path: object) -> dict[str, Any]:
             settings |= settings.pop(key, None) or {}
         if "class_path" in settings:
             classes[section] = str(settings.pop("class_path"))
+    package, _, name = classes.get("model", "").rpartition(".")
+    if package.partition(".")[0] == "lightning_models":
+        migrate_settings(name.lower(), recipe["model"])
     return recipe | {"classes": classes}

@@ -18,7 +18,7 @@ model:
     whitening: 5.0
     as_norm: 300
     false_accept_rate: 0.02
-    monitor: val/loss
+    monitor: val/gaussian_eer
     optimizer: {name: muon, lr: 0.003, momentum: 0.9, weight_decay: 0.1, amsgrad: null, no_decay: [bias, "*norm", filters]}
     schedule: {name: linear, warmup_steps: 30, decay_fraction: 0.7}
 data:

@@ -64,7 +64,7 @@ class CropBatches(ShuffledBatches):
         if self.augmenter.settings.is_costly:  # Decoders, resamplers and FFTs release Python's lock.
             with ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_THREADS)) as pool:
                 return list(pool.map(make, entry.tolist(), random.spawn(len(entry))))
-        return [make(item, random) for item in entry.tolist()]  # One generator for all, as runs of format 1 have it.
+        return [make(item, random) for item in entry.tolist()]
 
     def _draw(self, item: int, random: np.random.Generator) -> Pending:
         speed, number = divmod(item, len(self.recordings))

@@ -1,7 +1,7 @@
 """BigGAN and BigGAN-deep: class-conditional images."""
 
 from lightning_models.biggan.architecture import Architecture
-from lightning_models.biggan.batch import Draws, Images, Pictures, collate
+from lightning_models.biggan.batch import Draws, Images, collate
 from lightning_models.biggan.discriminator import Discriminator
 from lightning_models.biggan.extractors import Extractor
 from lightning_models.biggan.generator import Generator
@@ -16,7 +16,6 @@ __all__ = [
     "Extractor",
     "Generator",
     "Images",
-    "Pictures",
     "collate",
     "score_images",
 ]

@@ -99,8 +99,6 @@ class Architecture:
         """The length of z: `z_size`, rounded down to whole parts."""
         return self.z_size - self.z_size % self.z_chunks
 
-    noise_size = latent_size  # Programs written for version 0.1.0 use this name.
-
     @property
     def generator_stages(self) -> list[Stage]:
         widths = [self.g_channels * width for width in GENERATOR_WIDTHS[self.resolution]]

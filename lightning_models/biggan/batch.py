@@ -24,9 +24,6 @@ class Images(NamedTuple):
         return {"items": len(self.labels)}
 
 
-Pictures = Images
-
-
 def collate(items: Sequence[Any], class_names: Sequence[str], resolution: int) -> Images:
     """A batch of (image, class) pairs, or for prediction of classes alone. A class is a name or a number.
 

@@ -19,9 +19,17 @@ from lightning_models.callbacks.folder import saved_checkpoints
 from lightning_models.cli.stored import Stored
 from lightning_models.errors import InputError
 from lightning_models.framework import ArgsType, LightningDataModule, LightningModule, mixing_advice
+from lightning_models.reporting import say
 from lightning_models.settings import flatten, local_path
-from lightning_models.storage.checkpoint import RECORD, check_record, read_checkpoint, read_tensors, stored_class
-from lightning_models.storage.migrations import FIRST_FORMAT
+from lightning_models.storage.checkpoint import (
+    RECORD,
+    RUN_SETTINGS,
+    check_record,
+    read_checkpoint,
+    read_tensors,
+    stored_class,
+)
+from lightning_models.storage.migrations import began_earlier, migrate_settings
 from lightning_models.storage.remote import Location, full_name, is_url, local_copy, locate
 from lightning_models.training.persistent import PersistentModule
 
@@ -117,11 +125,22 @@ def gather(args: ArgsType, commands: list[str], env_prefix: str | None, model_cl
     if not outright and is_shipped(sources.model_class):  # A recipe names the shipped class, but the user has not.
         check_class(sources.record, sources.ckpt_path)
         check_class(sources.start.get(RECORD, {}), found.get("model.init_from"))
-    for name, config in layers_by_name if FIRST_FORMAT in sources.record else ():  # A run keeps to its own recipe.
-        if name in catalog.recipe_names() and (earlier := catalog.earlier_recipe(name, sources.record[FIRST_FORMAT])):
-            config.clear()
-            config |= {key: x for key, x in _config(str(earlier), sources.command).items() if key != "classes"}
+    if began_earlier(sources.record):
+        _keep_to_stored(sources, layers_by_name)
     return sources
+
+
+def _keep_to_stored(sources: Sources, configs: list[tuple[str, dict[str, Any]]]) -> None:
+    """An earlier release's run goes on by its own settings. Of a shipped recipe, only the machine's are taken."""
+    for name, config in configs:
+        if name in catalog.recipe_names():
+            say(f"An earlier release began this run, so its own settings stand in place of those of {name}.")
+            stored = sources.record[RUN_SETTINGS]["trainer"]
+            machine = {key: value for key, value in config["trainer"].items() if key not in stored}
+            config.clear()
+            config["trainer"] = machine
+        else:
+            migrate_settings(sources.record.get("model"), config["model"])
 
 
 def _take_options(words: list[str]) -> tuple[dict[str, Any], list[str]]:

@@ -300,5 +300,4 @@ class VerifyingModule(PersistentModule[Architecture]):
         embeddings = self._raw_embeddings(self._open(found.root / name for name in found.files), conditions)
         metrics = trial_metrics(self.dcf_prior)
         self._score_trials(metrics, found.trials, embeddings.reshape(len(found.files), count, -1), learnt, rate)
-        scores = {name: float(metric.compute()) for name, metric in metrics.items()}
-        return scores | {"loss": scores["gaussian_eer"]}
+        return {name: float(metric.compute()) for name, metric in metrics.items()}

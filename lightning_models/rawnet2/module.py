@@ -74,12 +74,12 @@ class RawNet2(VerifyingModule):
         false_accept_rate: The share of strangers that validation sets the threshold to let in. Null means equal errors.
         whitening: Whiten embeddings by the training speakers' covariance within a speaker, to which this share of
             its mean variance is added. Null turns it off.
-        as_norm: Normalise scores against this many of the closest training speakers, such as 300. Null turns it off.
+        as_norm: Normalise scores against this many of the cohort's closest members, such as 300. Null turns it off.
         dcf_prior: The share of same-speaker trials that minDCF assumes.
         optimizer: The optimiser.
         schedule: The learning rate schedule.
         monitor: The validation score that picks `best.ckpt` and stops training: val/eer, val/min_dcf or
-            val/gaussian_eer, which is also logged as val/loss.
+            val/gaussian_eer.
         monitor_mode: Whether less or more of it is better. It is needed only for a score of your own.
         previews: How many trials of each kind an evaluation shows, beside a DET curve and histograms. 0 shows nothing.
         init_from: A checkpoint to fine-tune. Its architecture is used, and speakers of the same name keep their rows.
@@ -90,7 +90,8 @@ class RawNet2(VerifyingModule):
     usage_settings = ("overlap", "trim_silence", "min_speech", "false_accept_rate", "whitening", "as_norm", "dcf_prior")
     hub_task = "feature-extraction"
     export_formats = ("onnx", "safetensors")
-    score_modes = MappingProxyType(dict.fromkeys(("val/eer", "val/min_dcf", "val/gaussian_eer", "val/loss"), "min"))
+    score_modes = MappingProxyType(dict.fromkeys(("val/eer", "val/min_dcf", "val/gaussian_eer"), "min"))
+    loss_name = "val/gaussian_eer"  # Unseen speakers have no class, and so no loss.
     adamw_parts = ("classifier",)
     nominal_count = 100
 
@@ -151,7 +152,7 @@ class RawNet2(VerifyingModule):
         check_range(self, "dcf_prior", low=1e-9, below=1)
         if not 0 <= margin_steps[0] <= margin_steps[1]:
             raise InputError(f"margin_steps must be a first and a last step, but it is {list(margin_steps)}.")
-        self.evaluation, self._logs_gaussian_eer = Evaluation(**trial_metrics(dcf_prior)), True
+        self.evaluation = Evaluation(**trial_metrics(dcf_prior))
         if speakers is not None:
             names = [] if isinstance(speakers, str) else [str(name) for name in speakers]
             if len(names) < 2 or len(set(names)) < len(names):
@@ -297,9 +298,7 @@ class RawNet2(VerifyingModule):
                 results.metrics, trials, embeddings, learnt if calibrates else None, self.false_accept_rate
             )
             for name, metric in results.metrics.items():
-                if name != "gaussian_eer" or self._logs_gaussian_eer:
-                    results.log(self, name, metric)
-            results.log(self, "loss", results.metrics.gaussian_eer)
+                results.log(self, name, metric)
 
     on_test_epoch_end = on_validation_epoch_end
 
@@ -307,13 +306,3 @@ class RawNet2(VerifyingModule):
         """For `Crops`, what `embed` gives. For `Utterances`, whitening is left to the writer, which does it once."""
         embeddings = self._embed_batch(batch)
         return embeddings if isinstance(batch, Utterances) else torch.from_numpy(self.scorer().finish(embeddings))
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_save_checkpoint(checkpoint)
-        checkpoint[RECORD]["logs_gaussian_eer"] = self._logs_gaussian_eer
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """A run that began with val/loss as that score's only name goes on so, and its logs keep their columns."""
-        super().on_load_checkpoint(checkpoint)
-        if self.attached_trainer is not None and self.trainer.state.fn == "fit":
-            self._logs_gaussian_eer = checkpoint[RECORD].get("logs_gaussian_eer") or self.monitor == "val/gaussian_eer"

@@ -78,8 +78,6 @@ def is_intact(folder: Path) -> bool:
             is_touched = (status := (folder / name).stat()).st_mtime_ns != written
             if status.st_size != size or _checksum(folder / name, is_touched) != (whole if is_touched else sampled):
                 return False
-    except FileNotFoundError:  # Version 0.1.0 wrote no manifest, and a cache that is shared may be read-only.
-        return folder.is_dir() and not (folder / _MANIFEST).exists() and not os.access(folder.parent, os.W_OK)
     except (OSError, ValueError, TypeError, AttributeError):
         return False
     return True

@@ -152,7 +152,7 @@ def read_hparams(path: AnyLocation | None) -> dict[str, Any]:
 def check_record(checkpoint: dict[str, Any], origin: object, model: str | None = None) -> None:
     """Refuse a checkpoint that is not ours, is of a later format or, if `model` is given, is another model's."""
     record = checkpoint.get(RECORD)
-    if not isinstance(record, dict) or not isinstance(record.get("format_version"), int):
+    if not isinstance(record, dict) or not isinstance(version := record.get("format_version"), int) or version < 1:
         raise InputError(
             f"{origin} was not written by lightning-models. "
             "If it is an original's checkpoint, convert it: lightning-models import MODEL OLD_FILE NEW.ckpt"

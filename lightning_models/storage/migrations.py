@@ -1,47 +1,87 @@
-"""Bringing a checkpoint of an earlier format up to date, in memory."""
+"""All that we know of earlier formats. Checkpoints and configs are upgraded in memory, as plain dictionaries."""
 
 import copy
 from typing import Any
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FIRST_FORMAT = "first_format_version"
 """The key in a record for the format in which its run began."""
 
+_Dict = dict[str, Any]
 _VARIANT = {"activation": "relu", "scale_embedding": True, "output_bias": False, "start_token": "eos"}
 _VARIANT |= dict.fromkeys(("decoder_dim", "decoder_ffn_dim", "decoder_heads"))
 _FILTERS = {"mel_scale": "slaney", "power": 1}
-_IMPLIED: dict[int, dict[str, dict[str, dict[str, Any]]]] = {
-    1: {
-        "transformer": {
-            "architecture": {"variant": _VARIANT},
-            "hyper_parameters": {"documents": {"split_sentences": "if_merged", "localize_numbers": True}},
-        },
-        "waveglow": {"architecture": {"features": _FILTERS, "shaping": False}},
-        "postnet": {"architecture": {"features": _FILTERS}},
-        "biggan": {"architecture": {"g_output_norm": True}},
-        "rawnet2": {
-            "architecture": {"max_frequency": None, "energy_floor": 1e-11},
-            "hyper_parameters": {"min_speech": 0.25},
-        },
+_IMPLIED_BY_1: dict[str, dict[str, _Dict]] = {
+    "transformer": {
+        "architecture": {"variant": _VARIANT},
+        "hyper_parameters": {"documents": {"localize_numbers": True}},
+    },
+    "waveglow": {"architecture": {"features": _FILTERS, "shaping": False}},
+    "postnet": {"architecture": {"features": _FILTERS}},
+    "biggan": {"architecture": {"g_output_norm": True}},
+    "rawnet2": {
+        "architecture": {"max_frequency": None, "energy_floor": 1e-11},
+        "hyper_parameters": {"min_speech": 0.25},
     },
 }
-"""By format version and model: the settings that came later, at the values that keep its correct outputs."""
+"""By model: the settings that came after format 1, at the values that keep its correct outputs."""
+_OLD_SCORE, _NEW_SCORE = "val/loss", "val/gaussian_eer"  # RawNet2's.
 
 
-def _filled(stored: dict[str, Any], implied: dict[str, Any]) -> dict[str, Any]:
+def _filled(stored: _Dict, implied: _Dict) -> _Dict:
     nested = [name for name, value in implied.items() if isinstance(value, dict) and isinstance(stored.get(name), dict)]
     return copy.deepcopy(implied) | stored | {name: _filled(stored[name], implied[name]) for name in nested}
 
 
-def migrate(checkpoint: dict[str, Any], record: dict[str, Any]) -> None:
-    record.setdefault(FIRST_FORMAT, record["format_version"])
-    for version in range(record["format_version"], FORMAT_VERSION):
-        for section, implied in _IMPLIED.get(version, {}).get(record.get("model", ""), {}).items():
-            holder = record if section in record else checkpoint
-            if section in holder:
-                holder[section] = _filled(holder[section], implied)
-    if record["format_version"] == 1 and (checkpoint.get("datamodule_hyper_parameters") or {}).get("mel_dir"):
+def _with_new_score(value: Any) -> Any:
+    """Lightning keys a callback's state by text that holds its monitor."""
+    if isinstance(value, dict):
+        return {_with_new_score(name): _with_new_score(item) for name, item in value.items()}
+    if not isinstance(value, str):
+        return value
+    return _NEW_SCORE if value == _OLD_SCORE else value.replace(repr(_OLD_SCORE), repr(_NEW_SCORE))
+
+
+def migrate_settings(model: str | None, settings: _Dict) -> None:
+    """Upgrade a model's constructor arguments. A config has no version, so this goes by the values."""
+    if model == "rawnet2" and settings.get("monitor") == _OLD_SCORE:
+        settings["monitor"] = _NEW_SCORE
+    documents = settings.get("documents")
+    if model == "transformer" and isinstance(documents, dict) and documents.get("split_sentences") == "if_merged":
+        settings["documents"] = documents | {"split_sentences": True}
+
+
+def _from_1(checkpoint: _Dict, record: _Dict) -> None:
+    for section, implied in _IMPLIED_BY_1.get(record.get("model", ""), {}).items():
+        holder = record if section in record else checkpoint
+        if section in holder:
+            holder[section] = _filled(holder[section], implied)
+    if (checkpoint.get("datamodule_hyper_parameters") or {}).get("mel_dir"):
         record["calibration"] = {"mels": {"low": -1e4, "high": 1e4}}  # It has learnt mels whose range was not kept.
+    if history := (checkpoint.get("callbacks") or {}).get("RunReport"):
+        history["start"] = {}
+
+
+def _from_2(checkpoint: _Dict, record: _Dict) -> None:
+    migrate_settings(record.get("model"), checkpoint.get("hyper_parameters", {}))
     for validation in (checkpoint.get("callbacks") or {}).get("RunReport", {}).values():
         validation.pop("preview", None)  # It quotes the data, and a resumed run would pass it on.
+    if "position" in record:
+        record.setdefault("logged_step", record["position"]["step"])
+    if record.get("model") == "rawnet2":
+        for holder, name in ((checkpoint, "callbacks"), (record, "provenance")):
+            if name in holder:
+                holder[name] = _with_new_score(holder[name])
+
+
+def migrate(checkpoint: _Dict, record: _Dict) -> None:
+    """Upgrade a checkpoint, with its callbacks' states and our `record` in it."""
+    record.setdefault(FIRST_FORMAT, record["format_version"])
+    for step in (_from_1, _from_2)[record["format_version"] - 1 :]:
+        step(checkpoint, record)
     record["format_version"] = FORMAT_VERSION
+
+
+def began_earlier(record: _Dict) -> bool:
+    """Whether an earlier release's command line began this run, when the shipped recipes were others."""
+    return "started_from" in record and record.get(FIRST_FORMAT, 1) < FORMAT_VERSION

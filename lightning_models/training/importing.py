@@ -32,7 +32,8 @@ class Original:
 
 def continuation(checkpoint: dict[str, Any], position: Position, *optimizers: OptimizerStates) -> dict[str, Any]:
     """`checkpoint`, made to resume at `position` with each optimiser's states."""
-    checkpoint[RECORD]["position"], saved = asdict(position), []
+    checkpoint[RECORD] |= {"position": asdict(position), "logged_step": position.step}
+    saved = []
     for states in optimizers:
         group = {"params": list(range(len(states))), "param_names": list(states)}
         saved.append({"state": dict(enumerate(states.values())), "param_groups": [group]})

@@ -232,6 +232,6 @@ class NetworkModule(BaseModule, Generic[_Architecture]):
         if unlike := self._each_difference(self._differences(record["architecture"])):
             listed = ", ".join(f"model.{name} is {there} there, not {here}" for name, there, here in unlike)
             raise InputError(f"{origin} has another architecture: {listed}. Leave that as it was. {FINE_TUNE_HINT}")
-        self.seed, self.calibration, self._start = record["seed"], record.get("calibration", {}), None
+        self.seed, self.calibration, self._start = record["seed"], record["calibration"], None
         if self.assets != record["assets"]:
             self._build_network(record["assets"], fresh=False)

@@ -29,25 +29,7 @@ class DocumentTranslator:
 
     def translate(self, lines: Sequence[Line]) -> list[list[Translation]]:
         """An n-best list for each line."""
-        mode = self.settings.split_sentences
-        found = self._translate(lines, split=mode is True)
-        if mode == "if_merged":
-            merged = [number for number, line in enumerate(lines) if self._is_merged(line, found[number][0].text)]
-            for number, better in zip(merged, self._translate([lines[n] for n in merged], True), strict=True):
-                found[number] = better
-        return found
-
-    def _is_merged(self, line: Line, translation: str) -> bool:
-        source, target = self.direction[:2]
-        count = self._count(as_it_looks(line.text), source)
-        return not line.prefix and count > 1 and self._count(as_it_looks(translation), target) < count
-
-    @staticmethod
-    def _count(text: str, language: str | None) -> int:
-        return len(sentence_ranges(text, find_spans(text), language))
-
-    def _translate(self, lines: Sequence[Line], split: bool) -> list[list[Translation]]:
-        cut = [self._sentences(line, split) for line in lines]
+        cut = [self._sentences(line) for line in lines]
         sentences = [sentence for own, _ in cut for sentence in own]
         results = iter(Protector(self.translator, self.settings).translate(sentences))
         count = self.translator.search.nbest
@@ -58,11 +40,11 @@ class DocumentTranslator:
             for line, (own, were_spaced) in zip(lines, cut, strict=True)
         ]
 
-    def _sentences(self, line: Line, split: bool) -> tuple[list[Sentence], list[bool]]:
+    def _sentences(self, line: Line) -> tuple[list[Sentence], list[bool]]:
         """None, if the line is to be copied. A line with a prefix stays as it is, since that may reach anywhere."""
         text, settings = as_it_looks(line.text), self.settings
-        spans = find_spans(text) if settings.protect_spans or split else []
-        is_split = split and not line.prefix
+        spans = find_spans(text) if settings.protect_spans or settings.split_sentences else []
+        is_split = settings.split_sentences and not line.prefix
         ranges = sentence_ranges(text, spans, self.direction.source_lang) if is_split else [(0, len(text))]
         sentences = []
         for start, end in ranges if text else ():

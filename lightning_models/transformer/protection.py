@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import regex
 
@@ -39,21 +39,20 @@ class Documents:
     """How `translate` and `predict` treat text. Scoring keeps lines whole, and protects nothing.
 
     Args:
-        split_sentences: Translate a line sentence by sentence. `if_merged` does so only where the whole line's
-            translation has come back with fewer sentences.
+        split_sentences: Translate a line sentence by sentence.
         protect_spans: Keep numbers, links, placeholders, markup and emoji unchanged, and copy a line without words.
         spell_numbers: A number up to 12 may become a word, where the model shows that the word means that number.
         localize_numbers: A number may get other separators and spaces, as long as its digits stay.
     """
 
-    split_sentences: Literal["if_merged"] | bool = True
+    split_sentences: bool = True
     protect_spans: bool = True
     spell_numbers: bool = True
     localize_numbers: bool = False
 
     def __post_init__(self) -> None:
-        if self.split_sentences not in (True, False, "if_merged"):
-            raise InputError(f"split_sentences is true, false or if_merged, and not {self.split_sentences!r}.")
+        if self.split_sentences not in (True, False):
+            raise InputError(f"split_sentences is true or false, and not {self.split_sentences!r}.")
 
 
 @dataclass

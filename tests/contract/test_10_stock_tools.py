@@ -142,8 +142,9 @@ def test_stochastic_weight_averaging_sets_its_rate_and_leaves_the_mean(kit, data
     torch.testing.assert_close(next(model.parameters()), torch.stack(watch.epochs[1:4]).mean(0))
     if has_folder:
         torch.testing.assert_close(load(tmp_path)["state_dict"], model.state_dict())
-        scored = Trainer(**_QUIET, logger=False).validate(model, datamodule, verbose=False)[0]["val/loss"]
-        assert json.loads((tmp_path / "summary.json").read_text())["last_scores"]["val/loss"] == pytest.approx(scored)
+        scored = Trainer(**_QUIET, logger=False).validate(model, datamodule, verbose=False)[0]
+        reported = json.loads((tmp_path / "summary.json").read_text())["last_scores"]
+        assert reported[model.loss_name] == pytest.approx(scored[model.loss_name])
 
 
 def test_ema_weight_averaging_is_saved_and_resumes_exactly(kit, data, tmp_path):

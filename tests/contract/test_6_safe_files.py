@@ -9,6 +9,7 @@ from pytorch_lightning import Trainer
 
 from lightning_models import InputError, catalog
 from lightning_models.cli import main
+from lightning_models.storage.migrations import FORMAT_VERSION
 from tests.commands import call, load, run
 
 
@@ -20,7 +21,7 @@ class _RunsCode:
 def test_a_checkpoint_has_a_format_version_and_needs_no_other_file(kit, fit, data, tmp_path):
     own_data = shutil.copytree(data, tmp_path / "data")
     fit(tmp_path / "run", "--data.cache_dir", "cache", data_dir=own_data).succeeded()
-    assert load(tmp_path / "run")["lightning_models"]["format_version"] == 2
+    assert load(tmp_path / "run")["lightning_models"]["format_version"] == FORMAT_VERSION
     shutil.move(tmp_path / "run/checkpoints/best.ckpt", tmp_path / "alone.ckpt")
     kit.remove_training_split(own_data)
     for folder in ("run", "cache"):
@@ -70,7 +71,7 @@ def test_inference_leaves_the_mode_and_the_random_state_alone(kit, best):
         (lambda good, path: path.write_text("Not a checkpoint."), "damaged"),
         (lambda good, path: torch.save({"state_dict": {}}, path), "lightning-models import"),
         (lambda good, path: torch.save(torch.load(good) | {"extra": _RunsCode()}, path), "code"),
-        (lambda good, path: torch.save({"lightning_models": {"format_version": 3}}, path), "Upgrade"),
+        (lambda good, path: torch.save({"lightning_models": {"format_version": FORMAT_VERSION + 1}}, path), "Upgrade"),
         (lambda good, path: None, "path"),
     ],
 )

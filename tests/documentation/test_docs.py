@@ -14,7 +14,6 @@ from lightning_models import catalog, load_recipe
 from lightning_models.datamodules.rawnet2.synthetic import utterance
 from lightning_models.settings import flatten
 from tests.commands import ROOT, assert_same_weights, call, load, parser_of, run
-from tests.frozen.surface import PINNED
 from tests.kits import kit_for
 from tests.kits.biggan import drawing
 from tests.kits.biggan import save as save_image
@@ -169,14 +168,11 @@ def test_the_links_options_and_recipes_that_a_page_names_exist(page):
             headings = re.findall(r"^#+ (.*)", linked.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
     for name in [page.stem] if page.stem in catalog.model_names() else catalog.model_names():
-        known |= {*parser_of("fit", "--model", name).get_defaults().keys(branches=True)}
-    known |= set(re.findall(r"\.(\w+)", PINNED.read_text())) | {
-        "network",
-        "generator",
-        "discriminator",
-        "averaged",
-        "safetensors",
-    }
+        known |= {
+            *parser_of("fit", "--model", name).get_defaults().keys(branches=True),
+            *dir(catalog.model_class(name)),
+        }
+    known |= {"network", "generator", "discriminator", "averaged", "safetensors"}
     for option in re.findall(r"`(?:--)?((?:model|data|trainer|checkpoint|averaging|stopping)\.[\w.]*\w)[` ]", text):
         assert option in known or option.removeprefix("model.") in known, option
     for recipe in re.findall(rf"`((?:{'|'.join(catalog.model_names())})/\w+)`", text):

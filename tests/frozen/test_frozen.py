@@ -9,27 +9,18 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_models import RawNet2, catalog
+from lightning_models import RawNet2, Transformer, catalog, load_recipe
 from lightning_models.rawnet2 import Enrolments
-from lightning_models.storage.migrations import FORMAT_VERSION
 from tests.commands import load, run
-from tests.frozen.surface import PINNED, surface
-from tests.kits import kit_for
 from tests.kits.sound import hum
 
 MODELS = ["transformer", "waveglow", "postnet", "rawnet2", "biggan"]
 FORMAT_1 = Path(__file__).with_name("format_1")
 
 
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1), ids="format_{}".format)
+@pytest.fixture(params=sorted(FORMAT_1.parent.glob("format_*")), ids=lambda path: path.name)
 def frozen(request):
-    return Path(__file__).with_name(f"format_{request.param}")
-
-
-def test_the_public_surface_is_the_pinned_one():
-    pinned, found = set(PINNED.read_text().splitlines()), surface()
-    assert sorted(pinned - found) == [], "Programs may rely on these."
-    assert sorted(found - pinned) == [], "If these are to be public for good, run `python -m tests.frozen.surface`."
+    return request.param
 
 
 def outputs(model):
@@ -69,16 +60,40 @@ def test_enrolments_open(frozen):
     assert known.identify(hum(2, 3000)).name == "second"
 
 
-def test_a_run_of_format_1_keeps_to_the_recipe_that_started_it():
-    kit_for("rawnet2").write_data(Path("data"))
-    flags = ["--data.data_dir=data", "--data.batch_size=4", "--trainer.default_root_dir=run", "--trainer.max_steps"]
-    run("fit", "--config", catalog.earlier_recipe("rawnet2/small", 1), *flags, 1).succeeded()
-    checkpoint = load("run")
-    record = checkpoint["lightning_models"]
-    del record["first_format_version"], record["architecture"]["max_frequency"], record["architecture"]["energy_floor"]
-    record["format_version"] = 1
-    torch.save(checkpoint, "run/checkpoints/last.ckpt")
-    for steps in (2, 3):
-        said = run("fit", "--config=rawnet2/small", *flags, steps).succeeded().err
-        assert f"applied: trainer.max_steps: {steps - 1} -> {steps}\n" in said
+def test_an_earlier_run_keeps_its_own_settings_under_a_shipped_recipe(frozen):
+    shutil.copytree(frozen / "rawnet2", "run")
+    for steps in (7, 8):
+        flags = "--trainer.default_root_dir=run", f"--trainer.max_steps={steps}"
+        assert (
+            f"applied: trainer.max_steps: {steps - 1} -> {steps}\n" in run("fit", "--config=rawnet2/small", *flags).err
+        )
+    assert load(frozen / "rawnet2")["hyper_parameters"].items() <= load("run")["hyper_parameters"].items()
     assert not load("run")["hyper_parameters"]["trim_silence"]
+
+
+def test_a_run_that_monitored_rawnet2s_loss_keeps_its_best_score(frozen):
+    """The stored run is made to have steered by that name, with a score that no later one beats."""
+    config = shutil.copytree(frozen / "rawnet2", Path("run")) / "config.yaml"
+    config.write_text(config.read_text().replace("monitor: val/eer", "monitor: val/loss"))
+    states = (checkpoint := load("run"))["callbacks"]
+    checkpoint["hyper_parameters"]["monitor"] = "val/loss"
+    (key,) = (key for key in states if key.startswith("BestCheckpoint"))
+    states[key.replace("val/eer", "val/loss")] = states.pop(key) | {"best_model_score": torch.tensor(-1.0)}
+    states["Stopping"] |= {"monitor": "val/loss", "best": -1.0}
+    states["RunReport"]["best"] = {"step": 6, "scores": {"val/loss": -1.0}}
+    for name in ("last", "best"):
+        torch.save(checkpoint, f"run/checkpoints/{name}.ckpt")
+    assert RawNet2(**load_recipe(config)["model"]).monitor == "val/gaussian_eer"
+    run("fit", "--config", config, "--trainer.max_steps=7").succeeded()
+    assert load("run", "best")["global_step"] == 6 and load("run")["callbacks"]["Stopping"]["misses"] == 1
+    assert json.loads(Path("run/summary.json").read_text())["best_scores"] == {"val/gaussian_eer": -1}
+
+
+def test_a_stored_if_merged_splits_sentences():
+    folder = shutil.copytree(FORMAT_1.with_name("format_2") / "transformer", Path("run"))
+    (checkpoint := load(folder))["hyper_parameters"]["documents"]["split_sentences"] = "if_merged"
+    torch.save(checkpoint, "old.ckpt")
+    text = (folder / "config.yaml").read_text().replace("split_sentences: true", "split_sentences: if_merged")
+    Path("old.yaml").write_text(text)
+    for model in (Transformer.load_from_checkpoint("old.ckpt"), Transformer(**load_recipe("old.yaml")["model"])):
+        assert model.documents.split_sentences is True

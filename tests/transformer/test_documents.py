@@ -88,13 +88,8 @@ def test_predict_splits_and_scoring_does_not(checkpoint, fairseq_model):
     assert "test/bleu 100" in " ".join(run("test", *flags, "--data.test_path", "test.tsv").succeeded().out.split())
 
 
-def test_a_released_checkpoint_splits_only_what_would_come_back_merged(fairseq_model, monkeypatch):
-    released = Transformer.load_from_checkpoint(FORMAT_1 / "transformer/checkpoints/last.ckpt").documents
-    assert (released.split_sentences, released.localize_numbers) == ("if_merged", True)
-    line = " ".join(SENTENCES)
-    assert fairseq_model.translate([line], split_sentences="if_merged") == fairseq_model.translate([line])
-    monkeypatch.setattr(type(fairseq_model.vocabulary), "decode", lambda *_: "Eins. Zwei. Drei. Vier.")
-    assert fairseq_model.translate([line], split_sentences="if_merged") == ["Eins. Zwei. Drei. Vier."]
+def test_a_checkpoint_of_format_1_goes_on_localizing_numbers():
+    assert Transformer.load_from_checkpoint(FORMAT_1 / "transformer/checkpoints/last.ckpt").documents.localize_numbers
 
 
 @pytest.mark.parametrize(("kind", "span"), ALL_SPANS)
