@@ -20,6 +20,11 @@ def fault(kind, batch, rank=0):
     return {"env": {"FAULT": f"{kind} {batch} {rank}"}}
 
 
+def never_again(batch):
+    """Like `fault`. A run that has gone on after that batch does not meet it, and one that has started over dies."""
+    return fault("SIGKILL", batch)
+
+
 FAULT_FLAGS = ["--trainer.callbacks+=tests.faults.Fault"]
 
 

@@ -103,7 +103,7 @@ def test_a_run_is_steered_by_a_score_and_reports_it_beside_the_baseline(flags, s
     summary = json.loads((tmp_path / "run/summary.json").read_text())
     best, last = summary["best_scores"], summary["last_scores"]
     assert best[f"val/baseline_{score}"] > best[f"val/{score}"] >= last[f"val/{score}"]
-    assert "does not beat" in said
+    assert best["val/verdict"] in said
     baseline = soundfile.read("run/samples/val-0-baseline.wav", dtype="float32")[0]
     assert STOI(16_000).of_clip(baseline, SPEECH[8000:32_000][: len(baseline)]) > 0.9
     shutil.copy("data/val/a.wav", "data/test")

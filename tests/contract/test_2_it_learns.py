@@ -30,7 +30,8 @@ def test_fine_tuning_beats_a_fresh_start_and_outlives_its_source(kit, fit, best,
     other, start = tmp_path / "other", shutil.copy(best, tmp_path / "start.ckpt")
     kit.write_data(other, flavour=1)
     fit(tmp_path / "fresh", data_dir=other).succeeded()
-    assert "Starting at step 0" in fit(tmp_path / "tuned", "--model.init_from", start, data_dir=other).succeeded().err
+    fit(tmp_path / "tuned", "--model.init_from", start, data_dir=other).succeeded()
+    assert load(tmp_path / "tuned")["global_step"] == 6
     loss = kit.build(other)[0].loss_name
     early = _scores(tmp_path / "tuned")[loss]
     assert early < _scores(tmp_path / "fresh")[loss]

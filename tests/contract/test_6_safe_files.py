@@ -11,6 +11,7 @@ from lightning_models import InputError, catalog
 from lightning_models.cli import main
 from lightning_models.storage.migrations import FORMAT_VERSION
 from tests.commands import call, load, run
+from tests.faults import FAULT_FLAGS, never_again
 
 
 class _RunsCode:
@@ -50,8 +51,9 @@ def test_python_and_the_command_line_read_each_others_checkpoints(kit, data, bes
     torch.load(tmp_path / "python.ckpt", weights_only=True)
     assert kit.infer(type(model).load_from_checkpoint("python.ckpt"), [1, 2]) == kit.infer(model, [1, 2])
     run("test", "--ckpt_path", "python.ckpt").succeeded()
-    result = run("fit", "--ckpt_path", "python.ckpt", "--trainer.max_steps", 3, "--trainer.limit_val_batches", 1)
-    assert "Resuming at step 2" in result.succeeded().err
+    flags = "--trainer.max_steps=3", "--trainer.limit_val_batches=1", *FAULT_FLAGS
+    run("fit", "--ckpt_path", "python.ckpt", *flags, **never_again(2)).succeeded()
+    assert load("runs/python")["global_step"] == 3
 
 
 def test_inference_leaves_the_mode_and_the_random_state_alone(kit, best):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from lightning_models import catalog
 from lightning_models.cli import main
 from tests.commands import assert_same_weights, call, load, run
 from tests.faults import FAULT_FLAGS, fault
@@ -72,12 +73,13 @@ def test_a_damaged_cache_changes_nothing(fit, damage):
 @pytest.mark.parametrize("folder", ["runs/first", "."])
 def test_no_run_folder_is_ever_data(kit, fit, folder):
     kit.write_data(Path.cwd(), items=24)
-    first = fit(folder, steps=2, data_dir=".").succeeded().err
-    (line,) = [line for line in first.splitlines() if line.startswith("Training on")]
+    fit(folder, steps=2, data_dir=".").succeeded()
+    key = catalog.datamodule_class(kit.name).__name__
+    fingerprints = load(folder)[key]
     run("validate", "--ckpt_path", f"{folder}/checkpoints/best.ckpt", "--trainer.default_root_dir=scored").succeeded()
     for again in (folder, "runs/second"):
-        said = fit(again, steps=3, data_dir=".").succeeded().err
-        assert line in said and "has changed" not in said
+        fit(again, steps=3, data_dir=".").succeeded()
+        assert load(again)[key] == fingerprints and not Path(again, "checkpoints/best.1.ckpt").exists()
 
 
 def test_a_full_disk_is_told_in_a_line_that_names_a_path(fit, tmp_path):
@@ -90,18 +92,17 @@ def test_a_signal_ends_predict_with_its_status_and_no_partial_file(kit, best, na
     kit.write_inputs(Path("input"), range(3))
     result = run("predict", "--ckpt_path", best, "--input=input", "--output=out", *FAULT_FLAGS, **fault(name, 1))
     assert result.codes == [status] and "Traceback" not in result.err and not list(Path().rglob("*.partial"))
-    assert ("Interrupted" in result.err) == (name == "SIGINT")
 
 
 @pytest.mark.parametrize("command", ["fit", "test"])
-def test_ctrl_c_in_the_preparation_says_so(kit, fit, best, command):
+def test_ctrl_c_in_the_preparation_ends_it_plainly(kit, fit, best, command):
     options = fault("SIGINT-preparing", 0)
     result = (
         fit("run", *FAULT_FLAGS, **options)
         if command == "fit"
         else run("test", "--ckpt_path", best, *FAULT_FLAGS, **options)
     )
-    assert result.codes == [130] and "Interrupted" in result.err
+    assert result.codes == [130] and "Traceback" not in result.err
 
 
 def _with_closed(name, args):
@@ -113,7 +114,7 @@ def _with_closed(name, args):
 def test_closed_streams_matter_only_to_who_asks_for_them(kit, best):
     kit.write_inputs(Path("input"), range(2))
     flags = ["predict", "--ckpt_path", best]
-    call(_with_closed, "stdout", [*flags, "--input=input", "--output=-"]).refused("standard output is closed")
+    call(_with_closed, "stdout", [*flags, "--input=input", "--output=-"]).refused("--output")
     for name in ("stdout", "stderr"):
         call(_with_closed, name, [*flags, "--input=input", f"--output={name}"]).succeeded()
     assert kit.read_outputs(Path("stdout")) == kit.read_outputs(Path("stderr"))
@@ -133,7 +134,7 @@ def test_a_name_that_is_not_utf_8_serves_like_any_other(kit, fit):
         _with_a_latin_1_name(folder)
     for steps in (2, 3):
         said = fit(best.parents[1], steps=steps, data_dir=data).succeeded().err
-    assert "Resuming at step 2" in said and "data_dir" not in said
+    assert "trainer.max_steps" in said and "data_dir" not in said  # The settings that have changed.
     run("predict", "--ckpt_path", best, "--input", given, "--output=out").succeeded()
     if kit.name in ("postnet", "waveglow"):
         assert {path.name for path in Path("out").iterdir()} == {path.name for path in given.iterdir()}

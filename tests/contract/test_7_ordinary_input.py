@@ -14,8 +14,8 @@ def test_data_as_people_save_it_gives_the_clean_result(kit, fit, tmp_path):
 def test_the_demo_shrinks_to_a_few_dozen_items(kit, tmp_path):
     kit.write_data(tmp_path / "few", items=24)
     flags = ["--data.data_dir", "few", "--trainer.max_steps", 2, "--trainer.default_root_dir", "run"]
-    assert "held out" in run("fit", "--config", f"{kit.name}/demo", *flags).succeeded().err
-    assert load(tmp_path / "run", "best")["global_step"] == 2
+    run("fit", "--config", f"{kit.name}/demo", *flags).succeeded()
+    assert load(tmp_path / "run", "best")["callbacks"]["RunReport"]["best"]["step"] == 2
 
 
 def test_broken_data_is_refused_before_anything_is_written(kit, fit, tmp_path):

@@ -14,7 +14,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from lightning_models.callbacks import trainer_arguments
 from lightning_models.datamodules.transformer.preparation import TrainingText
 from tests.commands import assert_same_weights, call, finish, free_port, load, run, start
-from tests.faults import FAULT_FLAGS
+from tests.faults import FAULT_FLAGS, never_again
 from tests.kits import kit_for
 
 KIT = kit_for("transformer")
@@ -56,7 +56,7 @@ def test_under_lightnings_launcher_a_killed_rank_ends_the_job_and_the_command_re
     job = start(*PROGRAM, *flags, "--trainer.accelerator=cpu", "--trainer.devices=2", FAULT="die 3 1")
     said = job.communicate(timeout=300)[1]
     assert job.returncode != 0 and "Traceback" not in said, said
-    assert "Resuming at step 2" in run(*flags, ranks=2).succeeded().err
+    run(*flags, ranks=2, **never_again(2)).succeeded()
     assert_same_weights(load("run"), expected)
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -47,7 +48,7 @@ def test_a_checkpoint_gives_its_recorded_outputs(frozen, name):
 def test_a_run_folder_goes_on(frozen, name, tmp_path):
     folder = shutil.copytree(frozen / name, tmp_path / "run")
     said = run("fit", "--config", folder / "config.yaml", "--trainer.max_steps", 7).succeeded().err
-    assert "Resuming at step 6" in said and "applied: trainer.max_steps: 6 -> 7\n" in said
+    assert re.findall(r"([\w.]+): \S+ -> ", said) == ["trainer.max_steps"]  # No other setting has changed.
     old, new = (list(csv.DictReader((one / "metrics.csv").read_text().splitlines())) for one in (frozen / name, folder))
     assert all(row.items() <= kept.items() for row, kept in zip(old, new[: len(old)], strict=True))
     steps = [state["step"] for state in load(folder)["optimizer_states"][0]["state"].values() if "step" in state]
@@ -64,9 +65,8 @@ def test_an_earlier_run_keeps_its_own_settings_under_a_shipped_recipe(frozen):
     shutil.copytree(frozen / "rawnet2", "run")
     for steps in (7, 8):
         flags = "--trainer.default_root_dir=run", f"--trainer.max_steps={steps}"
-        assert (
-            f"applied: trainer.max_steps: {steps - 1} -> {steps}\n" in run("fit", "--config=rawnet2/small", *flags).err
-        )
+        run("fit", "--config=rawnet2/small", *flags).succeeded()
+        assert load("run")["global_step"] == steps
     assert load(frozen / "rawnet2")["hyper_parameters"].items() <= load("run")["hyper_parameters"].items()
     assert not load("run")["hyper_parameters"]["trim_silence"]
 

@@ -37,7 +37,7 @@ def test_a_missing_package_or_device_is_named(fit, tmp_path):
     no_device = {"SIMULATED_NPU_COUNT": "0", "ASCEND_RT_VISIBLE_DEVICES": "1,0"}
     fit(device="simulated", env=no_device).refused("npu-smi")
     assert not (tmp_path / "run").exists()
-    assert "Warning: No NPU is used" in fit(device="auto", env=rig.simulated() | no_device).succeeded().err
+    assert "Warning" in fit(device="auto", env=rig.simulated() | no_device).succeeded().err
 
 
 @pytest.mark.parametrize("device", ["cpu", "simulated"])

@@ -98,7 +98,8 @@ def test_parakeets_weights_give_its_output(reference, tmp_path, protocol):
     if protocol:
         arrays = {name: x.numpy() for name, x in load_file(path).items()} | {"StructuredToParameterName@@": {"a": "b"}}
         (path := tmp_path / "500.pdparams").write_bytes(pickle.dumps(arrays, protocol))
-        assert "step 500, without optimiser state" in run("import", "postnet", path, "new.ckpt").succeeded().err
+        run("import", "postnet", path, "new.ckpt").succeeded()
+        assert torch.load("new.ckpt")["global_step"] == 500
     model = PostNet.load_from_checkpoint("new.ckpt") if protocol else PostNet.from_original(path)
     output, expected = model.eval()(case["mel"]), load_file(folder / "parakeet/case.safetensors")
     torch.testing.assert_close({"output": output, "loss": (output - case["mag"]).abs().mean()}, expected)
@@ -109,7 +110,8 @@ def test_parakeets_first_release_has_plainer_names_for_the_same_weights(referenc
     arrays = {re.sub(r"\.(conv|linear)\b", "", name): x.numpy() for name, x in load_file(path).items()}
     assert {"pre_proj.weight", "cbhg.fc_forward1.bias", "cbhg.gru_forward1.gru_unit.weight"} < arrays.keys()
     (tmp_path / "step-70.pdparams").write_bytes(pickle.dumps(arrays, 2))
-    assert "step 70," in run("import", "postnet", "step-70.pdparams", "new.ckpt").succeeded().err
+    run("import", "postnet", "step-70.pdparams", "new.ckpt").succeeded()
+    assert torch.load("new.ckpt")["global_step"] == 70
     expected = PostNet.from_original(path).state_dict()
     torch.testing.assert_close(PostNet.load_from_checkpoint("new.ckpt").state_dict(), expected)
 

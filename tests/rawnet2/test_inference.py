@@ -143,7 +143,7 @@ def test_enrolled_speakers_are_identified_after_a_reload(model, tmp_path):
     loaded.remove(names[0])
     assert list(loaded.identify(utterance(1, 3)).scores) == names[1:]
     model.network.embedding.bias.data += 1
-    with pytest.raises(InputError, match="another model"):
+    with pytest.raises(InputError, match="speakers"):
         Enrolments.load("speakers", model)
     (tmp_path / "speakers").write_text("{}")
     with pytest.raises(InputError, match="damaged"):

@@ -53,7 +53,7 @@ def test_the_ports_file_continues_with_its_optimiser_and_speakers_in_order(folde
     )
 
     said = run("import", "rawnet2", "port.pt", "new.ckpt", "--overlap", 1800, "--sinc_taps", 51).succeeded().err
-    assert "no threshold" in said and "step 5, with its optimiser's state" in said
+    assert "trials" in said and torch.load("new.ckpt")["global_step"] == 5
     for number in range(16):
         save(tmp_path / f"data/s{number // 2}/{number}", hum(number, 2000), 16_000)
     fit = ["fit", "--ckpt_path", "new.ckpt", "--data.data_dir", "data", "--trainer.max_steps", 6, "--model.previews=0"]

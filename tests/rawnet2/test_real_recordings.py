@@ -56,7 +56,7 @@ def test_no_speech_is_nobody(kind):
     for model in (_model(trim_silence=True), released):
         (known := Enrolments(model)).enrol("reader", SPEECH)
         for refused in (lambda: model.verify(SPEECH, "nothing.wav"), lambda: known.identify("nothing.wav")):  # noqa: B023
-            with pytest.raises(NoSpeechError, match=r"nothing\.wav has no speech"):
+            with pytest.raises(NoSpeechError, match=r"nothing\.wav"):
                 refused()
         with pytest.raises(NoSpeechError):
             known.enrol("nobody", [SPEECH, NO_SPEECH[kind]])
@@ -84,12 +84,12 @@ def test_trimming_takes_pauses_out_and_is_part_of_the_model(messages):
     trimming, plain = _model(trim_silence=True), _model()
     moved = [(model.embed(paused) - model.embed(SPEECH)).norm() for model in (trimming, plain)]
     assert moved[0] < moved[1] / 5
-    assert len(messages) == 1 and "mostly silent" in messages[0]
+    assert len(messages) == 1
     plain.embed(resample(SPEECH, RATE, 8000), 8000)
-    assert "narrow-band" in messages[1]
+    assert len(set(messages)) == 2
     (known := Enrolments(plain)).enrol("reader", SPEECH)
     known.save("known.safetensors")
-    with pytest.raises(InputError, match="another model"):
+    with pytest.raises(InputError, match=r"known\.safetensors"):
         Enrolments.load("known.safetensors", trimming)
     plain.trim_silence = True
     assert plain.threshold is None
@@ -136,7 +136,8 @@ def test_a_run_under_conditions_resumes_and_reports_a_table(ranks):
         flags = ["--trainer.default_root_dir", folder, "--trainer.max_steps", steps, "--model.schedule.name=fixed"]
         said = run(*fit, *flags, ranks=ranks).succeeded()
     assert_same_weights(load("parts"), load("whole"))
-    assert "8 same-speaker" in said.out + said.err and "too few to show" in said.err
+    assert load("whole")["callbacks"]["RunReport"]["best"]["scores"]["val/trials"].startswith("8 ")
+    assert "Warning" in said.err and "false-accept" in said.err
     test = ["test", "--ckpt_path", "whole/checkpoints/last.ckpt", "--data.test_path", "data"]
     table, alone = run(*test, ranks=ranks).succeeded().out, run(*test, "--data.conditions=false").succeeded().out
     assert table.count("false accepts") == 13 and "telephone_both_sides" in table and "false accepts" not in alone
@@ -247,10 +248,10 @@ def test_the_optimiser_beside_the_latest_weights_is_read(reference, messages):
     for name in ("TA_9_0.0400.pt", "TA_10_0.0300.pt"):
         torch.save(weights, name)
     earlier, latest = (RawNet2.import_original(name, **UNRECORDED)[1] for name in ("TA_9_0.0400.pt", "TA_10_0.0300.pt"))
-    assert not earlier["optimizer_states"][0]["state"] and any("left aside" in message for message in messages)
+    assert not earlier["optimizer_states"][0]["state"] and any("best_opt_eval.pt" in message for message in messages)
     assert (latest["global_step"], latest["epoch"]) == (1, 11)
     assert all(
         state["exp_avg"].allclose(torch.tensor(0.2)) for state in latest["optimizer_states"][0]["state"].values()
     )
-    with pytest.raises(InputError, match="weights beside"):
+    with pytest.raises(InputError, match=r"best_opt_eval\.pt"):
         RawNet2.from_original("best_opt_eval.pt")

@@ -22,7 +22,7 @@ from lightning_models.callbacks import trainer_arguments
 from lightning_models.settings import without_credentials
 from lightning_models.storage import lease, remote
 from tests.commands import assert_same_weights, load, run
-from tests.faults import FAULT_FLAGS, fault
+from tests.faults import FAULT_FLAGS, fault, never_again
 from tests.kits import kit_for
 
 KIT = kit_for("postnet")
@@ -83,7 +83,7 @@ def test_a_run_on_a_store_resumes_and_ends_like_a_local_one(url, data, tmp_path)
         assert remote.names_in(remote.locate(url) / part) == remote.names_in(tmp_path / "local" / part)
     fsspec.filesystem("memory").get(f"{url}/tensorboard", "events", recursive=True)
     assert [event.step for event in EventAccumulator("events").Reload().Scalars("train/loss")] == list(range(6))
-    with pytest.raises(InputError, match="already holds a run"):
+    with pytest.raises(InputError, match="ckpt_path"):
         _fit(data, url, 8, ckpt_path=None)
 
 
@@ -128,7 +128,7 @@ def test_a_store_that_is_down_is_not_taken_for_an_empty_one(url, data, monkeypat
 
 def test_a_live_run_keeps_others_out_and_a_dead_one_does_not(url, data):
     (other := lease.Lease(remote.locate(url))).acquire()
-    with pytest.raises(InputError, match="Another run"):
+    with pytest.raises(InputError, match=url):
         _fit(data, url, 1)
     other.release()
     assert remote.names_in(remote.locate(url)) == []
@@ -153,7 +153,7 @@ def test_a_run_that_has_lost_its_lease_writes_no_checkpoint(url, data, monkeypat
                 path.unlink()
 
     monkeypatch.setattr(lease, "RENEW_SECONDS", 1000)
-    with pytest.raises(LightningModelsError, match="taken over"):
+    with pytest.raises(LightningModelsError, match=url):
         _fit(data, url, 6, callbacks=TakeOver())
     assert _checkpoint(url)["global_step"] == 2
 
@@ -220,7 +220,7 @@ def test_a_checkpoint_makes_us_open_no_other_place(url):
 def test_urls_that_cannot_serve_are_refused_by_name(data):
     fit = ["fit", *KIT.flags(data)]
     run(*fit, "--trainer.default_root_dir=nowhere://bucket/run").refused("nowhere://bucket/run")
-    with pytest.raises(InputError, match="as a string"):
+    with pytest.raises(InputError, match="s3:/bucket/run"):
         trainer_arguments(KIT.build(data)[0], Path("s3://bucket/run"))
     run(*fit, "--data.data_dir=memory://bucket/data").refused("memory://bucket/data")
 
@@ -253,7 +253,7 @@ def test_a_job_that_loses_its_disk_goes_on_from_s3(s3, name, tmp_path):
     fit += [*FAULT_FLAGS, "--trainer.log_every_n_steps=1", "--trainer.default_root_dir"]
     run(*fit, "local", ranks=ranks).succeeded()
     assert set(run(*fit, folder, ranks=ranks, **fault("SIGTERM", 3)).codes) == {143}
-    assert "Resuming at step 3" in run(*fit, folder, ranks=ranks).succeeded().err
+    run(*fit, folder, ranks=ranks, **never_again(3)).succeeded()
     assert sorted(path.name for path in tmp_path.iterdir()) == ["data", "local"] and _losses(folder) == _losses("local")
     for which in ("last", "best"):
         assert_same_weights(_checkpoint(folder, which), load("local", which))
@@ -269,7 +269,7 @@ def test_every_command_takes_s3(s3, data):
     folder, best = f"{s3}/all", f"{s3}/all/checkpoints/best.ckpt"
     fit = ["fit", *KIT.flags(data), "--trainer.limit_val_batches=1", "--trainer.max_steps=1"]
     (other := lease.Lease(remote.locate(folder))).acquire()
-    run(*fit, "--trainer.default_root_dir", folder).refused("Another run")
+    run(*fit, "--trainer.default_root_dir", folder).refused(folder)
     other.release()
     run(*fit, "--trainer.default_root_dir=s3://misspelt/run").refused("s3://misspelt/run")
     run(*fit, "--trainer.default_root_dir", folder).succeeded()

@@ -137,8 +137,9 @@ def test_a_download_happens_once_and_spares_the_users_file(server, tmp_path):
     download(f"{server}/missing", tmp_path / "file", SHA256)
     assert (tmp_path / "file").read_bytes() == BODY
     (tmp_path / "file").write_text("mine")
-    with pytest.raises(InputError, match="Move it away"):
+    with pytest.raises(InputError, match=f"{tmp_path}/file"):
         download(f"{server}/good", tmp_path / "file", SHA256)
+    assert (tmp_path / "file").read_text() == "mine"
 
 
 def test_a_data_set_downloads_only_on_request(server, tmp_path, monkeypatch):

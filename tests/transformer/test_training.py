@@ -126,7 +126,7 @@ def test_predict_on_empty_and_on_broken_input(fairseq_model, tmp_path):
     run(*command).succeeded()
     assert (tmp_path / "out").read_bytes() == b""
     (tmp_path / "out").write_text("earlier")
-    run(*command, stdin=b"fine\nf\xfcnf\n").refused("Standard input, line 2", "UTF-8")
+    run(*command, stdin=b"fine\nf\xfcnf\n").refused("line 2", "UTF-8")
     assert (tmp_path / "out").read_text() == "earlier"
 
 

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from lightning_models import InputError, WaveGlow
 from lightning_models.vocoding.batch import Segments
 from tests.commands import load, run
+from tests.faults import FAULT_FLAGS, never_again
 from tests.kits import kit_for
 from tests.rawnet2.parity import QUIET, Losses
 
@@ -38,7 +39,7 @@ def test_half_weights_without_weight_norm_under_apexs_prefix_load(folder, tmp_pa
 
 def test_an_imported_run_takes_the_originals_next_step(folder):
     said = run("import", "waveglow", folder / "checkpoint.pt", "new.ckpt", "--training_sigma", 0.9).succeeded().err
-    assert "step 3, with its optimiser's state" in said and "features.sample_rate=22050" in said
+    assert "features.sample_rate=22050" in said
     model, case, losses = WaveGlow.load_from_checkpoint("new.ckpt"), load_file(folder / "case.safetensors"), Losses()
     batches = iter([Segments(case["mel"], case["audio"], None, 4000)])
     Trainer(max_steps=4, callbacks=losses, **QUIET).fit(model, batches, ckpt_path="new.ckpt")
@@ -52,9 +53,7 @@ def test_the_command_line_continues_an_import_with_other_features(folder, tmp_pa
     kit_for("waveglow").write_data(tmp_path / "data")
     run("import", "waveglow", folder / "checkpoint.pt", "new.ckpt", "--features.sample_rate", 16_000).succeeded()
     flags = ["--data.data_dir", "data", "--data.segment_samples", 512, "--trainer.default_root_dir", "run"]
-    assert (
-        "Resuming at step 3" in run("fit", "--ckpt_path", "new.ckpt", *flags, "--trainer.max_steps", 4).succeeded().err
-    )
+    run("fit", "--ckpt_path", "new.ckpt", *flags, "--trainer.max_steps", 4, *FAULT_FLAGS, **never_again(1)).succeeded()
     assert load("run")["hyper_parameters"]["features"]["sample_rate"] == 16_000
 
 
