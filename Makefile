@@ -3,13 +3,16 @@ MODEL ?= transformer
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test test-heavy test-devices test-installs test-lowest lint bench
+.PHONY: demo test test-slow test-heavy test-devices test-installs test-lowest lint bench
 
 demo: $(INSTALLED)
 	$(BIN)/lightning-models fit --config $(MODEL)/demo
 
 test: $(INSTALLED)
-	$(BIN)/pytest -n 2 -m "not heavy" $(ARGS)
+	$(BIN)/pytest -n 2 -q -m "not (slow or heavy or hardware)" $(ARGS)
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -n 2 --dist worksteal -q -m "slow and not (heavy or hardware)" $(ARGS)
 
 test-heavy:
 	PYTHON=$(PYTHON) .ci/newest $(ARGS)

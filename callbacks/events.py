@@ -3,7 +3,6 @@
 import io
 import os
 import socket
-import time
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +14,8 @@ from lightning_models.callbacks.logs import LogFile
 
 
 class _EventFile:
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / f"events.out.tfevents.{int(time.time()):010d}.{socket.gethostname()}.{os.getpid()}.0"
+    def __init__(self, folder: Path, second: int) -> None:
+        self._path = folder / f"events.out.tfevents.{second:010d}.{socket.gethostname()}.{os.getpid()}.0"
         self._file = LogFile()
         self._file.attempt(folder, lambda: folder.mkdir(parents=True, exist_ok=True))
 
@@ -34,17 +33,21 @@ class _EventFile:
 
 
 class _DirectFileWriter(FileWriter):
-    def __init__(self, folder: Path) -> None:
-        self.event_writer = _EventFile(folder)
+    def __init__(self, folder: Path, second: int) -> None:
+        self.event_writer = _EventFile(folder, second)
 
 
 class EventWriter(SummaryWriter):
     file_writer: Any
     all_writers: Any
 
+    def __init__(self, folder: Path, second: int, purge_step: int | None) -> None:
+        self._second = second
+        super().__init__(str(folder), purge_step=purge_step)
+
     def _get_file_writer(self) -> Any:
         if self.file_writer is None:
-            self.file_writer = writer = _DirectFileWriter(Path(self.log_dir))
+            self.file_writer = writer = _DirectFileWriter(Path(self.log_dir), self._second)
             self.all_writers = {str(self.log_dir): writer}
             writer.add_event(Event(file_version="brain.Event:2"))
             if self.purge_step is not None:  # Readers drop what earlier files hold from this step on.

@@ -3,6 +3,7 @@
 A store cannot append. For a folder there, they write on this machine, and `upload` their files with each checkpoint.
 """
 
+import re
 import tempfile
 import time
 from pathlib import Path
@@ -108,10 +109,10 @@ class RunTensorBoardLogger(TensorBoardLogger):
         from lightning_models.callbacks.events import EventWriter  # Slow to import, and only training needs it.
 
         self.finalize("success")
-        # Readers order files by name, which starts with the second of their creation.
-        while any(f".tfevents.{int(time.time())}." in name for name in names_in(self._staging.folder)):
-            time.sleep(0.05)
-        self._experiment = EventWriter(str(self._staging.local), purge_step=purge_step)
+        # Readers order files by name, which starts with the second of their creation. So this one must be later.
+        seconds = re.findall(r"\.tfevents\.(\d+)\.", "/".join(names_in(self._staging.folder)))
+        second = max([int(time.time()), *(int(one) + 1 for one in seconds)])
+        self._experiment = EventWriter(self._staging.local, second, purge_step)
 
     @rank_zero_only
     def rewind(self, step: int) -> None:

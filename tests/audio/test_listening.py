@@ -97,6 +97,7 @@ def flags(request, tmp_path):
     return [*kit.flags(tmp_path / "data"), "--trainer.default_root_dir", "run", "--trainer.val_check_interval", 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("score", ["stoi", pytest.param("pesq", marks=pytest.mark.heavy)])
 def test_a_run_is_steered_by_a_score_and_reports_it_beside_the_baseline(flags, score, tmp_path):
     said = run("fit", *flags, "--model.monitor", f"val/{score}", "--trainer.max_steps", 3).succeeded().err
@@ -111,6 +112,7 @@ def test_a_run_is_steered_by_a_score_and_reports_it_beside_the_baseline(flags, s
     assert f"test/{score}" in tested and f"test/baseline_{score}" in tested
 
 
+@pytest.mark.slow
 def test_ranks_report_the_scores_of_one(flags, tmp_path):
     run("fit", *flags, "--trainer.max_steps", 1).succeeded()
     scores = []
@@ -130,6 +132,7 @@ def test_without_its_extra_pesq_is_left_out_unless_it_steers(monkeypatch):
         listening.Listener(WaveGlowFeatures(), needs_pesq=True)
 
 
+@pytest.mark.slow
 def test_a_score_that_no_clip_has_cannot_steer(flags, tmp_path):
     shutil.rmtree("data/val")
     save(tmp_path / "data/val/silence", np.zeros(9000), 16_000)

@@ -103,6 +103,7 @@ def test_the_mel_of_any_recording_is_taken(kind, noise, level):
     assert model.vocode(model.mel(audio)).isfinite().all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", TINY)
 def test_audio_that_was_scaled_down_twice_is_refused(kind):
     model, audio = kind(**TINY[kind]), (hum(0, 4000) / 32768).astype(np.float32)
@@ -163,6 +164,7 @@ def trained(request, tmp_path_factory):
     return kit, folder / "data", folder / "checkpoints/best.ckpt"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["librosa", "espnet"])
 def test_other_bands_are_refused_with_a_command_that_works(trained, name):
     _, data, checkpoint = trained
@@ -184,6 +186,7 @@ def test_other_bands_are_refused_with_a_command_that_works(trained, name):
     assert np.abs(np.load("ours.npy") - np.load("theirs.npy")).mean() < 0.2
 
 
+@pytest.mark.slow
 def test_a_vocoder_fine_tuned_on_an_unknown_scale_takes_that_one(trained):
     kit, data, checkpoint = trained
     run("mels", "--ckpt_path", checkpoint, "--input", data, "--output", "mels").succeeded()
@@ -218,6 +221,7 @@ def test_the_group_follows_the_hop(hop, wanted, group):
     assert len(model.vocode(torch.full((80, 3), -5.0))) == 3 * hop
 
 
+@pytest.mark.slow
 def test_bands_that_end_far_below_the_rate_get_a_word(tmp_path):
     kit = kit_for("waveglow")
     kit.write_data(tmp_path / "data")

@@ -138,6 +138,7 @@ def trained(request, tmp_path_factory):
     return kit, folder
 
 
+@pytest.mark.slow
 def test_sounds_and_images_reach_the_run_folder_and_tensorboard(trained):
     samples = trained[1] / "run/samples"
     assert (
@@ -172,6 +173,7 @@ def test_a_crop_of_the_users_mel_lines_up_with_its_target(tmp_path, kind):
     torch.testing.assert_close(batch.mel[..., 3:-3], expected[..., 3:-3] + 0.125, atol=2e-2, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("damage", "words"),
     [
@@ -189,6 +191,7 @@ def test_own_mels_that_do_not_fit_are_refused_before_training(trained, tmp_path,
     assert not snapshot("runs")
 
 
+@pytest.mark.slow
 def test_predict_takes_audio_and_mels_and_keeps_their_paths(trained, tmp_path):
     _kit, folder = trained
     checkpoint = ["--ckpt_path", folder / "run/checkpoints/best.ckpt"]
@@ -209,6 +212,7 @@ def test_predict_takes_audio_and_mels_and_keeps_their_paths(trained, tmp_path):
     np.testing.assert_array_equal(soundfile.read("one.wav")[0], results["same.wav"][0])
 
 
+@pytest.mark.slow
 def test_no_result_replaces_a_recording_another_result_or_another_mel(trained, tmp_path):
     _kit, folder = trained
     checkpoint = ["--ckpt_path", folder / "run/checkpoints/best.ckpt"]
@@ -224,6 +228,7 @@ def test_no_result_replaces_a_recording_another_result_or_another_mel(trained, t
     run("predict", *checkpoint, "--input", "data", "--output", "out").refused("clip 0001.pt")
 
 
+@pytest.mark.slow
 def test_features_travel_in_the_checkpoint_and_win_over_a_recipes(trained, tmp_path):
     kit, folder = trained
     best = folder / "run/checkpoints/best.ckpt"

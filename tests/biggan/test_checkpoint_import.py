@@ -41,6 +41,7 @@ def check_samples(model, fixture):
     close(model.sample(case["y"], z=case["z"]), case["g_eval"])
 
 
+@pytest.mark.slow
 def test_the_ascend_ports_generator_has_no_last_batch_norm(reference, tmp_path):
     fixture = reference / "parity/biggan"
     folder, case = write_run(fixture, tmp_path / "weights"), load_file(fixture / "case.safetensors")
@@ -56,6 +57,7 @@ def test_the_ascend_ports_generator_has_no_last_batch_norm(reference, tmp_path):
     assert torch.equal(model.sample(case["y"], z=case["z"]), expected.sample(case["y"], z=case["z"]))
 
 
+@pytest.mark.slow
 def test_an_old_run_continues(fixture, tmp_path):
     folder = write_run(fixture, tmp_path / "weights", "_copy1")
     run("import", "biggan", folder, "old.ckpt").succeeded()
@@ -83,6 +85,7 @@ def test_an_old_run_continues(fixture, tmp_path):
     assert steps == [{42}, {44}]
 
 
+@pytest.mark.slow
 def test_a_generator_alone_samples_and_fine_tunes(fixture, tmp_path, messages):
     torch.save(load_file(fixture / "G.safetensors"), "mine.pth")
     (tmp_path / "names.txt").write_text("\n".join("abcdefg"))

@@ -65,6 +65,7 @@ def test_bad_arguments_are_named(model, arguments, words):
         model.project(*arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", "simulated"])
 def test_predict_projects_a_folder(model, tmp_path, device):
     model.save_checkpoint("a.ckpt")
@@ -94,6 +95,7 @@ def test_predict_projects_a_folder(model, tmp_path, device):
     run(*flags, "--output", "in").refused("--output")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["zip", "gztar"])
 def test_predict_projects_an_archive_as_it_does_the_folder(model, tmp_path, kind):
     model.save_checkpoint("a.ckpt")

@@ -80,6 +80,7 @@ def predict(*flags):
     return run("predict", "--ckpt_path", "model.ckpt", *flags)
 
 
+@pytest.mark.slow
 def test_predict_writes_numbered_files_whatever_the_classes_are_called(tmp_path):
     names = ["../../up", "/absolute", "a\nb", "猫"]
     (model := tiny(classes=names)).save_checkpoint("model.ckpt")
@@ -103,6 +104,7 @@ def test_predict_writes_numbered_files_whatever_the_classes_are_called(tmp_path)
     assert np.array_equal([np.asarray(Image.open(f"deep/out/{name}")) for name in files], expected)
 
 
+@pytest.mark.slow
 def test_predict_writes_an_archive_with_standing_statistics_on_request(model):
     model.save_checkpoint("model.ckpt")
     predict("--output", "all.npz", "--data.samples_per_class", 21, "--model.standing_batches", 2).succeeded()
@@ -112,6 +114,7 @@ def test_predict_writes_an_archive_with_standing_statistics_on_request(model):
     assert np.abs(archive["x"].astype(int) - as_bytes(model.sample(archive["y"], seed=0)).numpy()).max() <= 1
 
 
+@pytest.mark.slow
 def test_predict_refuses_an_unknown_class_and_spares_other_files(model, tmp_path):
     model.save_checkpoint("model.ckpt")
     (tmp_path / "list.txt").write_bytes(b"\xef\xbb\xbfcat \r\n\r\ndgo")

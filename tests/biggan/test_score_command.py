@@ -63,6 +63,7 @@ def test_an_npz_is_training_data_too(tmp_path):
     assert np.array_equal(planes, PLANES) and classes == [LABELS, list("abc")]
 
 
+@pytest.mark.slow
 def test_the_command_prints_what_the_model_gives_and_shows_a_mirrored_copy(tmp_path):
     model, real = tiny(), write_folders(tmp_path / "real", "abc")
     model.save_checkpoint("a.ckpt")

@@ -41,6 +41,7 @@ def test_inception_is_tensorflows(reference, tmp_path):
     close(logits, case["logits_unbiased"])
 
 
+@pytest.mark.slow
 def test_resnet18_puts_two_halves_of_the_real_images_at_their_recorded_distance(reference, tmp_path):
     network = ResNet18().eval().requires_grad_(False)
     try:
@@ -83,6 +84,7 @@ def test_another_extractor_names_its_scores_and_real_moments_are_cached(tmp_path
     assert any("collapsed" in message for message in messages)
 
 
+@pytest.mark.slow
 def test_an_extractor_stays_out_of_checkpoints_and_a_missing_one_is_reported_first(tmp_path, monkeypatch):
     kit = kit_for("biggan")
     kit.write_data(tmp_path / "data")

@@ -122,6 +122,7 @@ def _train_on_two_ranks(synchronised):
     assert torch.equal(states[0][2], states[1][2]) == synchronised
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("synchronised", [False, True])
 def test_ranks_draw_their_own_noise_and_exchange_one_network_once_an_update(synchronised):
     call(_train_on_two_ranks, synchronised, ranks=2).succeeded()
@@ -144,10 +145,12 @@ def _normalise_on_two_ranks():
     torch.testing.assert_close(*results)
 
 
+@pytest.mark.slow
 def test_a_synchronised_batch_norm_is_one_batch_norm_over_all_ranks():
     call(_normalise_on_two_ranks, ranks=2).succeeded()
 
 
+@pytest.mark.slow
 def test_a_run_logs_its_losses_singular_values_and_sheets(tmp_path):
     KIT.write_data(tmp_path / "data")
     flags = ["--model.d_steps=3", "--model.diff_augment=[color,translation,cutout]", "--model.lecam=0.3"]
@@ -177,6 +180,7 @@ def test_fine_tuning_keeps_the_rows_of_classes_with_the_same_name(tmp_path):
         assert len(new.get_parameter(name)) == 2
 
 
+@pytest.mark.slow
 def test_patch_logits_are_the_parts_of_the_images_logit_and_are_what_the_losses_get(monkeypatch):
     model, ((images, labels),) = tiny(patch_logits=True).eval(), batches(1, 4)
     network = model.discriminator
@@ -214,6 +218,7 @@ def test_augmentation_rises_while_the_discriminator_is_sure_and_falls_when_it_is
         tiny(ada_target=0.6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"ranks": 2}, {"device": "simulated"}], ids=str)
 def test_a_run_with_adaptive_augmentation_resumes_exactly(tmp_path, options):
     KIT.write_data(tmp_path / "data")

@@ -46,6 +46,7 @@ class CheckPinning(Callback):
         print("pinned")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", catalog.model_names())
 def test_every_tensor_of_a_training_batch_gets_pinned(name, tmp_path):
     (kit := kit_for(name)).write_data(tmp_path / "data")
@@ -68,6 +69,7 @@ def _precisions():
     return [holder.fp32_precision for holder in (torch.backends.cuda.matmul, CUDNN.conv, CUDNN.rnn)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("enabled", [False, True])
 def test_tensor_float32_holds_inside_its_block_alone_beside_the_programs_own_choice(enabled):
     call(_round_beside_the_programs_choice, enabled).succeeded()

@@ -175,6 +175,7 @@ def test_a_modules_monitor_picks_the_best_checkpoint_and_otherwise_the_latest_is
     assert load("plain", "best")["global_step"] == json.loads(Path("plain/summary.json").read_text())["best_step"] == 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "workers"), [(1, 0), (1, 2), (2, 1)])
 def test_the_command_line_does_the_same_given_class_paths(ranks, workers):
     flags = ["--model", "tests.callbacks.plain.Regression", "--model.width=5", "--data", "tests.callbacks.plain.Points"]

@@ -28,6 +28,7 @@ def printed_config(capsys, *args):
 
 
 # A finetune recipe needs a checkpoint to start from; the contract suite runs those.
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in catalog.recipe_names() if not name.endswith("/finetune")])
 def test_every_recipe_parses_builds_and_takes_a_step(name, tmp_path):
     kit = kit_for(name.split("/")[0])
@@ -68,6 +69,7 @@ def test_help_shows_a_recipes_options(capsys):
     assert all(f"--{name}" in text for name in ("model.optimizer.lr", "data.max_tokens", "stopping.target"))
 
 
+@pytest.mark.slow
 def test_flags_beat_configs_which_beat_the_checkpoint(fit, capsys, tmp_path):
     fit("--model.beam", 2, "--model.lenpen", 0.5, "--model.unkpen", 3).succeeded()
     (tmp_path / "mine.yaml").write_text("model: {beam: 7, lenpen: 7e-1}")
@@ -76,6 +78,7 @@ def test_flags_beat_configs_which_beat_the_checkpoint(fit, capsys, tmp_path):
     assert (settings["beam"], settings["lenpen"], settings["unkpen"]) == (9, 0.7, 3)
 
 
+@pytest.mark.slow
 def test_a_runs_config_repeats_it_and_serves_the_other_commands(fit, tmp_path):
     fit("--seed_everything", 5, "--averaging.mode", "ema").succeeded()
     run("fit", "--config", "run/config.yaml", "--trainer.default_root_dir", "again").succeeded()
@@ -87,6 +90,7 @@ def test_a_runs_config_repeats_it_and_serves_the_other_commands(fit, tmp_path):
     assert "training_state_dict" in load("run")
 
 
+@pytest.mark.slow
 def test_changed_settings_are_applied_and_listed_or_refused_by_name(fit, tmp_path):
     fit("--model.schedule.name", "fixed", "--model.schedule.warmup_steps", 0).succeeded()
     before = snapshot("run")
@@ -140,12 +144,14 @@ def test_mistakes_get_one_plain_message(args, words, capsys, tmp_path):
     assert not (tmp_path / "runs").exists()
 
 
+@pytest.mark.slow
 def test_a_host_projects_subclass_trains_and_its_checkpoint_opens_either_way(fit):
     fit("--model", f"{__name__}.HostModel", "--model.greeting", "hi").succeeded()
     assert HostModel.load_from_checkpoint("run/checkpoints/last.ckpt").hparams.greeting == "hi"
     assert Transformer.load_from_checkpoint("run/checkpoints/last.ckpt").architecture.dim == 16
 
 
+@pytest.mark.slow
 def test_other_data_inherits_nothing_of_where_the_old_data_was(fit, capsys, tmp_path):
     fit("--data.test_path", "data/train", "--data.val_subsets", "[train]").succeeded()
     data = printed_config(capsys, "test", "--ckpt_path", "run/checkpoints/best.ckpt", "--data.data_dir", "other")[
@@ -154,5 +160,6 @@ def test_other_data_inherits_nothing_of_where_the_old_data_was(fit, capsys, tmp_
     assert (data["init_args"]["test_path"], data["init_args"]["val_subsets"]) == (None, [])
 
 
+@pytest.mark.slow
 def test_trainer_options_that_do_not_fit_together_get_a_plain_message(fit):
     fit("--trainer.check_val_every_n_epoch", 1).refused("val_check_interval")

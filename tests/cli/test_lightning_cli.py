@@ -33,6 +33,7 @@ def _rates():
         return [float(row["train/lr"]) for row in csv.DictReader(stream) if row["train/lr"]]
 
 
+@pytest.mark.slow
 def test_without_running_it_builds_a_trainer_that_keeps_a_run_folder(tiny):
     cli = CLI(args=tiny, run=False)
     assert isinstance(cli, LightningCLI) and cli.config.model.dim == 16 and not Path("run").exists()
@@ -155,6 +156,7 @@ def test_a_programs_own_class_takes_its_parents_recipe():
         CLI(Mine, args=["--config=postnet/demo"], run=False)
 
 
+@pytest.mark.slow
 def test_a_class_in_a_script_is_named_so_that_the_printed_command_works(tiny):
     Path("train.py").write_text(
         "import torch\nfrom lightning_models import Transformer\nfrom lightning_models.cli import CLI\n"

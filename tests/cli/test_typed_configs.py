@@ -15,6 +15,7 @@ def _printed(text):
     return run("fit", "--config=transformer/demo", "--config=own.yaml", "--print_config")
 
 
+@pytest.mark.slow
 def test_times_dates_and_zeros_are_taken_as_typed():
     text = "trainer: {max_time: 1:00:00:00, max_steps: 010}\ndata: {data_dir: 2024-01-05, tag: 007}"
     config = yaml.safe_load(_printed(text).succeeded().out)
@@ -22,6 +23,7 @@ def test_times_dates_and_zeros_are_taken_as_typed():
     assert (config["data"]["init_args"]["data_dir"], config["data"]["init_args"]["tag"]) == ("2024-01-05", "007")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "value"), [("data_dir", "2024"), ("data_dir", "1.10"), ("target_lang", "no")])
 def test_text_that_looks_like_another_value_needs_quotes(name, value):
     _printed(f"data:\n  {name}: {value}").refused(f"data.{name}", "quotes")

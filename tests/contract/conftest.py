@@ -1,4 +1,6 @@
-"""Every test in this folder runs for every model that the catalog lists."""
+"""A test that takes `kit` runs for every model that the catalog lists, unless it is marked to run `on` some."""
+
+import functools
 
 import pytest
 
@@ -7,37 +9,50 @@ from tests.commands import run
 from tests.kits import kit_for
 
 
-@pytest.fixture(scope="session", params=catalog.model_names())
+@pytest.fixture(params=catalog.model_names())
 def kit(request):
     return kit_for(request.param)
 
 
-@pytest.fixture(scope="session")
-def data(kit, tmp_path_factory):
-    folder = tmp_path_factory.mktemp(kit.name) / "data"
-    kit.write_data(folder)
+@functools.cache
+def _data(kit, folders):
+    kit.write_data(folder := folders.mktemp(kit.name) / "data")
     return folder
 
 
-@pytest.fixture(scope="session")
+def _fit(kit, run_dir, *flags, data_dir, steps=6, **options):
+    limits = ["--trainer.max_steps", steps, "--trainer.limit_val_batches", 1, "--trainer.log_every_n_steps", 1]
+    return run("fit", *kit.flags(data_dir), *limits, "--trainer.default_root_dir", run_dir, *flags, **options)
+
+
+@functools.cache
+def _finished(kit, folders, *flags, **options):
+    _fit(kit, folder := folders.mktemp("finished"), *flags, data_dir=_data(kit, folders), **options).succeeded()
+    return folder
+
+
+@pytest.fixture
+def data(kit, tmp_path_factory):
+    return _data(kit, tmp_path_factory)
+
+
+@pytest.fixture
 def fit(kit, data):
     """Run the tiny model's `fit` into a folder."""
-
-    def fit(run_dir, *flags, steps=6, data_dir=data, **options):
-        limits = ["--trainer.max_steps", steps, "--trainer.limit_val_batches", 1, "--trainer.log_every_n_steps", 1]
-        return run("fit", *kit.flags(data_dir), *limits, "--trainer.default_root_dir", run_dir, *flags, **options)
-
-    return fit
+    return functools.partial(_fit, kit, data_dir=data)
 
 
-@pytest.fixture(scope="session")
-def trained(fit, tmp_path_factory):
-    """A finished run's folder, which tests must not change."""
-    folder = tmp_path_factory.mktemp("trained")
-    fit(folder, steps=120).succeeded()
-    return folder
+@pytest.fixture
+def finished(kit, tmp_path_factory):
+    """Like `fit`, but it gives the folder. Each run is made once, and tests must not change it."""
+    return functools.partial(_finished, kit, tmp_path_factory)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture
+def trained(finished):
+    return finished(steps=120)
+
+
+@pytest.fixture
 def best(trained):
     return trained / "checkpoints" / "best.ckpt"

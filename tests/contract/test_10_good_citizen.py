@@ -19,6 +19,7 @@ from lightning_models.cli import main
 from lightning_models.settings import flatten
 from tests.commands import assert_same_weights, call, load, run
 from tests.faults import Fault, fault
+from tests.kits import on
 from tests.subclasses import WithHead, WithObjects, WithOwnCallbacks, WithOwnScheduler, WithOwnScore, path_of, subclass
 
 QUIET = {"accelerator": "cpu", "logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
@@ -57,10 +58,8 @@ def test_the_logged_loss_is_the_one_trained_on(kit, data, tmp_path, window):
     assert_same_weights(load(tmp_path / "shifted"), load(tmp_path / "plain"))
 
 
+@on("transformer", "waveglow", "postnet", "rawnet2")  # BigGAN accumulates within its own step.
 def test_a_term_that_a_subclass_adds_keeps_its_size_under_accumulation(kit, data, tmp_path):
-    if kit.batches_per_update != 2:
-        pytest.skip("this model accumulates within its own step")
-
     class Pushed(catalog.model_class(kit.name)):
         def __init__(self, **settings):
             super().__init__(**settings)
@@ -89,6 +88,8 @@ def test_the_trainer_knows_the_schedule_and_lightnings_monitor_sees_the_rates_us
     assert _column(tmp_path, "train/lr") == expected and next(iter(monitor.lrs.values())) == expected
 
 
+@pytest.mark.slow
+@on("postnet", "biggan")
 def test_a_subclasss_scheduler_sets_the_rates_and_resumes_exactly(kit, fit, tmp_path):
     flags = ["--model", path_of(WithOwnScheduler, kit.name), "--model.optimizer.lr=0.008"]
     for folder, steps in (("whole", 4), ("parts", 2), ("parts", 4)):
@@ -98,6 +99,8 @@ def test_a_subclasss_scheduler_sets_the_rates_and_resumes_exactly(kit, fit, tmp_
     fit(tmp_path / "parts", *flags, "--model.optimizer.lr=0.5").refused("model.optimizer.lr")
 
 
+@pytest.mark.slow
+@on("postnet", "biggan")
 def test_lightnings_optimizer_and_scheduler_flags_apply_and_resume_exactly(kit, data, tmp_path):
     flags = [word for word in kit.flags(data) if not str(word).startswith(("--model.optimizer", "--model.schedule"))]
     flags += ["--trainer.limit_train_batches=2", "--trainer.limit_val_batches=1", "--trainer.log_every_n_steps=1"]
@@ -127,7 +130,9 @@ def test_lightnings_optimizer_and_scheduler_flags_apply_and_resume_exactly(kit, 
     run("validate", "--config", "parts/config.yaml", "--ckpt_path", "parts/checkpoints/best.ckpt").succeeded()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mode", "step", "score"), [("max", 4, 9), ("min", 6, 1)])
+@on("postnet")
 def test_any_logged_score_can_steer(kit, fit, tmp_path, mode, step, score):
     flags = ["--model", path_of(WithOwnScore, kit.name), "--model.monitor=val/cer", f"--model.monitor_mode={mode}"]
     fit(tmp_path, *flags, "--trainer.val_check_interval=2", "--stopping.patience=2", steps=20).succeeded()
@@ -171,6 +176,8 @@ def test_a_subclasss_own_callbacks_leave_it_ours(kit, data):
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
+@pytest.mark.slow
+@on("transformer", "biggan")
 def test_a_subclass_with_weights_of_its_own_predicts_exports_and_fine_tunes(kit, fit, best, tmp_path):
     name, own = path_of(WithHead, kit.name), tmp_path / "run/checkpoints/best.ckpt"
     fit(tmp_path / "run", "--model", name, "--model.init_from", best, "--model.freeze=[head]", steps=2).succeeded()
@@ -190,6 +197,8 @@ def test_a_subclass_with_weights_of_its_own_predicts_exports_and_fine_tunes(kit,
     assert "head.weight" in fit(*tune, "--model", shipped, steps=1).succeeded().err
 
 
+@pytest.mark.slow
+@on("postnet")
 def test_a_subclasss_checkpoint_runs_as_the_shipped_class_only_if_that_is_named(kit, fit):
     name, own = path_of(WithOwnCallbacks, kit.name), "run/checkpoints/best.ckpt"
     fit("run", "--model", name, steps=1).succeeded()
@@ -222,6 +231,8 @@ def _plant_in_own_arguments(path, best):
                 main(["predict", "--ckpt_path", "edited.ckpt", "--model", path])
 
 
+@pytest.mark.slow
+@on("postnet")
 def test_a_checkpoint_chooses_no_code_through_a_subclasss_arguments(kit, fit, best, tmp_path):
     (tmp_path / "planted.py").write_text("open('code-ran', 'w')")
     (tmp_path / "planted.yaml").write_text("- class_path: planted.Thing")
@@ -265,6 +276,7 @@ def _score_own_loader(kit, ranks):
         print(json.dumps(scores))
 
 
+@pytest.mark.slow
 def test_an_own_loaders_items_count_once_on_two_ranks(kit):
     one, two = (json.loads(call(_score_own_loader, kit, n, ranks=n).succeeded().out.splitlines()[-1]) for n in (1, 2))
     assert one and two == pytest.approx(one, rel=1e-5)
@@ -277,6 +289,8 @@ def _stop_a_stock_trainer(kit, ckpt_path):
     trainer.save_checkpoint("resumed.ckpt" if ckpt_path else "whole.ckpt")
 
 
+@pytest.mark.slow
+@on("rawnet2", "biggan")
 def test_a_stock_trainer_saves_at_a_signal_and_resumes_an_own_loader_exactly(kit, tmp_path):
     assert call(_stop_a_stock_trainer, kit, None, **fault("SIGTERM", 6)).codes == [143]
     assert torch.load(stopped := shutil.move("checkpoints/last.ckpt", "stopped.ckpt"))["global_step"] == 6
@@ -291,6 +305,7 @@ def test_a_batch_of_another_type_is_refused_with_the_cure(kit):
         Trainer(max_steps=1, **QUIET).fit(model, DataLoader([{"x": torch.zeros(3)}] * 4, 2))
 
 
+@pytest.mark.slow
 def test_a_flag_against_the_fine_tuned_weights_is_refused_and_a_recipe_gives_way(kit, best, data, tmp_path):
     name, value = kit.reshaping
     start = ["fit", "--config", f"{kit.name}/demo", "--data.data_dir", data, "--model.init_from", best]

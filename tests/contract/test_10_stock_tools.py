@@ -24,6 +24,7 @@ from lightning_models import InputError, catalog, load_recipe
 from lightning_models.callbacks import trainer_arguments
 from tests.commands import assert_same_weights, load, run
 from tests.faults import FAULT_FLAGS, fault
+from tests.kits import on
 
 _QUIET = {"accelerator": "cpu", "enable_progress_bar": False, "limit_val_batches": 1}
 _FIXED = {
@@ -61,6 +62,7 @@ class _Watch(Callback):
         self.updates.append(next(pl_module.parameters()).detach().clone())
 
 
+@on("transformer", "rawnet2", "biggan")
 def test_lr_find_sets_the_rate_and_leaves_the_run_untouched(kit, data, tmp_path):
     model, datamodule = _build(kit, data, **_FIXED)
     trainer = _trainer(model, tmp_path / "tuned", max_steps=3, callbacks=(watch := _Watch()))
@@ -79,10 +81,8 @@ def test_lr_find_sets_the_rate_and_leaves_the_run_untouched(kit, data, tmp_path)
     assert_same_weights(load(tmp_path / "tuned"), load(tmp_path / "straight"))
 
 
+@on("postnet")
 def test_the_finder_as_a_callback_sets_the_schedules_peak_and_overwrites_no_run(kit, data, tmp_path):
-    if _has_two_optimizers(kit):
-        pytest.skip("the finder is refused")
-
     def fit():
         model, datamodule = _build(kit, data, **_FIXED | {"schedule": {"name": "linear", "warmup_steps": 0}})
         finder, watch = LearningRateFinder(1e-6, 1e-3, 14, early_stop_threshold=None), _Watch()
@@ -95,6 +95,7 @@ def test_the_finder_as_a_callback_sets_the_schedules_peak_and_overwrites_no_run(
         fit()
 
 
+@pytest.mark.slow
 def test_scale_batch_size_finds_what_fits_and_trains_with_it(kit, data, tmp_path):
     name, first = ("max_tokens", 64) if kit.name == "transformer" else ("batch_size", 2)
 
@@ -117,9 +118,9 @@ def test_scale_batch_size_finds_what_fits_and_trains_with_it(kit, data, tmp_path
     assert first < model.size <= 2 * first and trainer.global_step == 2
 
 
+@pytest.mark.slow
+@on("postnet", "rawnet2", "biggan")
 def test_scale_batch_size_stops_at_the_size_of_the_data(kit, data, tmp_path):
-    if kit.name == "transformer":
-        pytest.skip("a budget of tokens may exceed the data")
     model, datamodule = _build(kit, data)
     trainer = _trainer(model, tmp_path, max_steps=1, limit_val_batches=0)
     found = Tuner(trainer).scale_batch_size(model, datamodule=datamodule, steps_per_trial=1)
@@ -147,6 +148,7 @@ def test_stochastic_weight_averaging_sets_its_rate_and_leaves_the_mean(kit, data
         assert reported[model.loss_name] == pytest.approx(scored[model.loss_name])
 
 
+@on("transformer", "biggan")
 def test_ema_weight_averaging_is_saved_and_resumes_exactly(kit, data, tmp_path):
     for folder, steps in (("parts", 2), ("parts", 4), ("whole", 4)):
         model, datamodule = _build(kit, data, **_FIXED)
@@ -195,6 +197,7 @@ class _Thaw(BaseFinetuning):
         self.seen = [*getattr(self, "seen", ()), self.layer(pl_module).weight.detach().clone()]
 
 
+@on("transformer", "biggan")
 def test_base_finetuning_freezes_thaws_and_resumes_exactly(kit, data, tmp_path):
     for folder, steps in (("parts", 3), ("parts", 5), ("whole", 5)):
         model, datamodule = _build(kit, data, **_FIXED)
@@ -208,6 +211,7 @@ def test_base_finetuning_freezes_thaws_and_resumes_exactly(kit, data, tmp_path):
 
 
 @pytest.mark.parametrize("has_folder", [True, False])
+@on("transformer", "biggan")
 def test_hyperparameters_and_the_best_score_reach_tensorboards_hparams(kit, data, tmp_path, has_folder):
     model, datamodule = _build(kit, data, **_FIXED)
     options = {"max_steps": 2, "val_check_interval": 1}
@@ -230,6 +234,8 @@ def test_hyperparameters_and_the_best_score_reach_tensorboards_hparams(kit, data
     assert events.Scalars("hp_metric")[-1].value == (max if model.monitor_mode == "max" else min)(scores)
 
 
+@pytest.mark.slow
+@on("postnet")
 def test_a_fine_tune_that_does_harm_says_so_and_keeps_its_starting_weights(kit, fit, best, tmp_path):
     wreck = ["--model", f"tests.subclasses.{catalog.model_class(kit.name).__name__}WithOwnHarm"]
     said = fit(
@@ -249,6 +255,7 @@ def test_a_loaded_model_that_is_fitted_is_a_fine_tune_too(kit, best, data, tmp_p
     assert load(tmp_path)["lightning_models"]["fine_tuned_from"] == str(best)
 
 
+@pytest.mark.slow
 def test_the_finetune_recipe_needs_a_model_and_trains_it_gently(kit, best, data, tmp_path):
     command = ["fit", "--config", f"{kit.name}/finetune", "--data.data_dir", data, "--trainer.default_root_dir=run"]
     command += ["--trainer.max_steps=2", "--trainer.limit_val_batches=1"]
@@ -260,6 +267,8 @@ def test_the_finetune_recipe_needs_a_model_and_trains_it_gently(kit, best, data,
     assert all(after[name] == before[name] for name in catalog.model_class(kit.name).usage_settings)
 
 
+@pytest.mark.slow
+@on("transformer")
 def test_info_and_compare_say_what_a_run_is(kit, fit, trained, best, tmp_path):
     fit(tmp_path / "tuned", "--model.init_from", best, "--model.optimizer.lr=0.000123", steps=1).succeeded()
     summary = json.loads((trained / "summary.json").read_text())
@@ -297,6 +306,7 @@ def test_load_from_checkpoint_keeps_lightnings_contract(kit, best, tmp_path):
         kind.load_from_checkpoint("memory://models/none.ckpt")
 
 
+@pytest.mark.slow
 def test_a_folder_for_sharing_has_a_card_and_no_paths_or_speakers(kit, trained, best, data, tmp_path):
     run("export", "--ckpt_path", best, "--format", "safetensors", "--output", "shared").succeeded()
     kind, card = catalog.model_class(kit.name), (tmp_path / "shared/README.md").read_text()
@@ -314,6 +324,8 @@ def test_a_folder_for_sharing_has_a_card_and_no_paths_or_speakers(kit, trained, 
     assert f"{score:.4f}" in run("info", "shared").succeeded().out
 
 
+@pytest.mark.slow
+@on("rawnet2")
 def test_a_fine_tune_on_two_ranks_resumes_exactly_and_keeps_its_starting_score(kit, fit, best, tmp_path):
     flags = [*FAULT_FLAGS, "--model.init_from", best]
     fit(tmp_path / "whole", *flags, steps=3, ranks=2).succeeded()

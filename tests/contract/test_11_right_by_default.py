@@ -1,5 +1,6 @@
 """Where we know that a result would be wrong, we get it right or refuse."""
 
+import re
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,7 @@ from lightning_models.callbacks import trainer_arguments
 from lightning_models.settings import plain
 from tests.commands import load, run, snapshot
 from tests.faults import FAULT_FLAGS, fault
-from tests.kits import merged
+from tests.kits import merged, on, on_each_datamodule
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -70,6 +71,8 @@ def test_settings_from_hydra_make_the_same_model_and_a_checkpoint_that_opens(kit
     assert kit.infer(loaded[0], [1]) == kit.infer(loaded[1], [1])
 
 
+@pytest.mark.slow
+@on_each_datamodule
 def test_moved_data_goes_on_and_other_data_is_refused(kit, fit, data):
     fit("run", steps=2).succeeded()
     fit("run", steps=3, data_dir=shutil.copytree(data, "moved", copy_function=shutil.copy)).succeeded()
@@ -81,6 +84,8 @@ def test_moved_data_goes_on_and_other_data_is_refused(kit, fit, data):
     assert snapshot("run/checkpoints") == before
 
 
+@pytest.mark.slow
+@on_each_datamodule
 def test_another_validation_set_is_scored_afresh(kit, fit, data):
     fit("run", steps=2, data_dir=(own := shutil.copytree(data, Path("own")))).succeeded()
     kit.write_data(other := Path("other"), flavour=1)
@@ -92,6 +97,8 @@ def test_another_validation_set_is_scored_afresh(kit, fit, data):
     assert old["step"] == new["step"] and old["scores"] != new["scores"]
 
 
+@pytest.mark.slow
+@on_each_datamodule
 def test_predict_replaces_an_output_only_on_request(kit, best):
     kit.write_inputs(Path("one"), [1, 2])
     kit.write_inputs(Path("two"), [3, 4])
@@ -105,21 +112,28 @@ def test_predict_replaces_an_output_only_on_request(kit, best):
     assert kit.read_outputs(Path("out")) == kit.infer(catalog.model_class(kit.name).load_from_checkpoint(best), [3, 4])
 
 
-@pytest.mark.parametrize(("stop", "ranks"), [("SIGTERM", 1), ("SIGKILL", 2)])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kit", "stop", "ranks"),
+    [("transformer", "SIGKILL", 2), ("postnet", "SIGKILL", 1), ("rawnet2", "SIGTERM", 1), ("biggan", "SIGTERM", 2)],
+    indirect=["kit"],
+)
 def test_a_stopped_predict_goes_on_where_it_was(kit, best, stop, ranks):
-    kit.write_inputs(Path("in"), [number % 10 for number in range(kit.many_inputs)])
+    kit.write_inputs(Path("in"), [number % 10 for number in range(2 * kit.inputs_a_batch + 1)])
     predict = "predict", "--ckpt_path", best, *FAULT_FLAGS, "--input=in", "--output"
     run(*predict, "whole").succeeded()
     assert all(run(*predict, "parts", **fault(stop, 2)).codes)
-    # The fault would strike again if all batches were made again.
-    batches = {"transformer": 3, "biggan": 3}.get(kit.name, 4)
-    run(*predict, "parts", ranks=ranks, **fault(stop, batches)).succeeded()
+    assert not Path("parts").is_file()
+    said = run(*predict, "parts", ranks=ranks).succeeded().err
+    assert 0 < int(re.search(r"([\d,]+) results", said)[1].replace(",", "")) <= kit.inputs_a_batch  # Those taken up.
     assert kit.read_outputs(Path("parts")) == kit.read_outputs(Path("whole"))
     assert not [*Path().rglob("*.partial*"), *Path().rglob("*.lock")]
 
 
+@pytest.mark.slow
+@on("transformer", "postnet")
 def test_the_results_of_a_stopped_predict_serve_no_other_command(kit, best):
-    kit.write_inputs(Path("in"), [number % 10 for number in range(kit.many_inputs)])
+    kit.write_inputs(Path("in"), [number % 10 for number in range(2 * kit.inputs_a_batch + 1)])
     kit.write_inputs(Path("other"), [5, 3])
     predict = "predict", "--ckpt_path", best, *FAULT_FLAGS, "--output=out", "--input"
     assert all(run(*predict, "in", **fault("SIGTERM", 2)).codes)
@@ -128,6 +142,8 @@ def test_the_results_of_a_stopped_predict_serve_no_other_command(kit, best):
     assert kit.read_outputs(Path("out")) == kit.infer(catalog.model_class(kit.name).load_from_checkpoint(best), [5, 3])
 
 
+@pytest.mark.slow
+@on_each_datamodule
 def test_a_tilde_is_the_home_folder_which_need_not_take_a_cache(kit, best, tmp_path):
     (home := tmp_path / "home").mkdir()
     kit.write_inputs(home / "in", [1])

@@ -1,10 +1,14 @@
 import json
 import shutil
 
+import pytest
 import torch
 
 from lightning_models import catalog, load_recipe
 from tests.commands import load, run
+from tests.kits import on
+
+pytestmark = pytest.mark.slow
 
 
 def _improvement(model, before, after):
@@ -42,6 +46,7 @@ def test_fine_tuning_beats_a_fresh_start_and_outlives_its_source(kit, fit, best,
     catalog.model_class(kit.name).load_from_checkpoint(tmp_path / "tuned/checkpoints/best.ckpt")
 
 
+@on("postnet", "biggan")
 def test_frozen_parts_do_not_move(kit, fit, best, trained, tmp_path):
     names = [name for name, _ in catalog.model_class(kit.name).load_from_checkpoint(best).named_parameters()]
     fit(tmp_path, "--model.init_from", best, f"--model.freeze=[{names[0]}]").succeeded()

@@ -1,5 +1,4 @@
 import csv
-import functools
 import math
 import shutil
 
@@ -11,6 +10,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.commands import assert_same_weights, load
 from tests.faults import FAULT_FLAGS, fault
+from tests.kits import on
+
+pytestmark = pytest.mark.slow
 
 STEPS = 16
 FLAGS = [
@@ -20,16 +22,14 @@ FLAGS = [
 ]
 
 
-@pytest.fixture(scope="session")
-def undisturbed(kit, fit, tmp_path_factory):
-    @functools.cache
-    def on(ranks):
-        folder = tmp_path_factory.mktemp("undisturbed")
-        fit(folder, *FLAGS, *kit.accumulating(2), steps=STEPS, ranks=ranks).succeeded()
+@pytest.fixture
+def undisturbed(kit, finished):
+    def with_ranks(ranks):
+        folder = finished(*FLAGS, *kit.accumulating(2), steps=STEPS, ranks=ranks)
         assert load(folder)["epoch"] >= 2
         return folder
 
-    return on
+    return with_ranks
 
 
 def _table(folder):
@@ -53,15 +53,23 @@ def _assert_same_run(folder, expected):
     assert _curve(folder) == _curve(expected)
 
 
+_SIGNALS = [("SIGTERM", 3), ("SIGINT", 9), ("SIGTERM-validating", 15), ("SIGTERM", 18)]
+_KILLS = [("SIGKILL", 2), ("SIGKILL", 9), ("kill-saving", 14), ("SIGKILL", 23)]
+_ON_EITHER_RANK = [("SIGTERM", 3, 1), ("SIGINT", 8, 0), ("SIGKILL", 17, 1)]
+
+
 @pytest.mark.parametrize(
-    ("ranks", "workers", "faults"),
+    ("kit", "ranks", "workers", "faults"),
     [
-        (1, 0, [("SIGTERM", 3), ("SIGINT", 9), ("SIGTERM-validating", 15), ("SIGTERM", 18)]),
-        (1, 0, [("SIGKILL", 2), ("SIGKILL", 9), ("kill-saving", 14), ("SIGKILL", 23)]),
-        (1, 2, [("SIGTERM", 5), ("SIGINT", 12)]),
-        (2, 0, [("SIGTERM", 3, 1), ("SIGINT", 8, 0), ("SIGKILL", 17, 1)]),
+        ("transformer", 1, 0, _SIGNALS),
+        ("transformer", 2, 0, _ON_EITHER_RANK),
+        ("waveglow", 1, 2, _SIGNALS),
+        ("postnet", 1, 0, _KILLS),
+        ("rawnet2", 1, 2, _SIGNALS),
+        ("biggan", 1, 0, _SIGNALS),
+        ("biggan", 2, 0, _ON_EITHER_RANK),
     ],
-    ids=["signals", "kills", "workers", "two ranks"],
+    indirect=["kit"],
 )
 def test_a_disturbed_run_ends_like_an_undisturbed_one(kit, fit, undisturbed, tmp_path, ranks, workers, faults):
     folder, flags = tmp_path / "run", [*FLAGS, *kit.accumulating(2), "--data.num_workers", workers]
@@ -79,6 +87,7 @@ def test_a_disturbed_run_ends_like_an_undisturbed_one(kit, fit, undisturbed, tmp
     assert not list(folder.rglob("checkpoints/*.partial"))
 
 
+@on("postnet")
 def test_a_larger_max_steps_extends_a_finished_run(kit, fit, undisturbed, tmp_path):
     for steps in (4, 4, 5, STEPS):
         fit(tmp_path, *FLAGS, *kit.accumulating(2), steps=steps).succeeded()
@@ -86,6 +95,7 @@ def test_a_larger_max_steps_extends_a_finished_run(kit, fit, undisturbed, tmp_pa
 
 
 @pytest.mark.parametrize("limit", [{"max_steps": 9}, {"max_epochs": 3}], ids=str)
+@on("transformer", "biggan")
 def test_a_stock_trainer_resumes_from_every_checkpoint_of_its_own(kit, data, tmp_path, limit):
     def train(callbacks=(), ckpt_path=None):
         model, datamodule = kit.build(data)

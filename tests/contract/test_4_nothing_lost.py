@@ -13,34 +13,43 @@ from lightning_models import TrainingDivergedError
 from lightning_models.callbacks import trainer_arguments
 from lightning_models.cli import main
 from tests.commands import assert_same_weights, call, load, run, snapshot
-from tests.faults import FAULT_FLAGS, Fault, fault
+from tests.faults import FAULT_FLAGS, Fault, fault, never_again
 from tests.kills import kill_repeatedly
+from tests.kits import on, on_each_datamodule, slow
 
 EVERY_STEP = [*FAULT_FLAGS, "--checkpoint.every_minutes", 0]
 
 
+_BAD_LOSS, _BAD_GRADIENTS = ("nan-loss", ["loss", "step 4", "step 3"]), ("nan-gradients", ["finite", "step 4"])
+
+
 @pytest.mark.parametrize(
-    ("kind", "words", "kept"),
+    ("kit", "kind", "words"),
     [
-        ("disk", ["last.ckpt", os.strerror(errno.EFBIG)], 3),
-        ("memory", ["memory"], 3),
-        ("nan-loss", ["loss", "step 4", "step 3"], 3),
-        ("nan-gradients", None, 3),
+        ("toy", "disk", ["last.ckpt", os.strerror(errno.EFBIG)]),
+        ("toy", "memory", ["memory"]),
+        ("toy", *_BAD_LOSS),
+        slow("transformer", *_BAD_LOSS),
+        slow("transformer", *_BAD_GRADIENTS),
+        slow("biggan", *_BAD_LOSS),
+        slow("biggan", *_BAD_GRADIENTS),
+        ("toy", *_BAD_GRADIENTS),
     ],
+    indirect=["kit"],
 )
-def test_a_failure_is_explained_and_leaves_the_previous_checkpoint(kit, fit, tmp_path, kind, words, kept):
-    words = words or ["finite", "step 4"]
+def test_a_failure_is_explained_and_leaves_the_previous_checkpoint(fit, finished, tmp_path, kind, words):
     fit(tmp_path / "run", *EVERY_STEP, **fault(kind, 4)).refused(*words)
-    fit(tmp_path / "expected", steps=kept).succeeded()
-    assert_same_weights(load(tmp_path / "run"), load(tmp_path / "expected"))
+    assert_same_weights(load(tmp_path / "run"), load(finished(steps=3)))
     fit(tmp_path / "run", *EVERY_STEP).succeeded()
 
 
+@on("toy", slow("biggan"))
 def test_a_non_finite_loss_on_one_rank_stops_both(fit, tmp_path):
-    fit(tmp_path, *EVERY_STEP, ranks=2, **fault("nan-loss", 3, rank=1)).refused("not finite")
+    fit(tmp_path, *EVERY_STEP, ranks=2, **fault("nan-loss", 3, rank=1)).refused("step 3")
     assert load(tmp_path)["global_step"] == 2
 
 
+@on("postnet", "biggan")
 def test_a_long_series_of_skipped_fp16_updates_stops_the_run(kit, data, tmp_path, monkeypatch):
     monkeypatch.setenv("FAULT", fault("nan-gradients", 12)["env"]["FAULT"])
     model, datamodule = kit.build(data)
@@ -53,6 +62,8 @@ def test_a_long_series_of_skipped_fp16_updates_stops_the_run(kit, data, tmp_path
     assert load(tmp_path)["global_step"] == 11
 
 
+@pytest.mark.slow
+@on("rawnet2", "biggan")
 def test_a_run_stopped_before_its_first_validation_is_usable(kit, fit, tmp_path):
     assert fit(tmp_path, *FAULT_FLAGS, **fault("SIGTERM", 2)).codes == [143]
     kit.write_inputs(tmp_path / "in", range(3))
@@ -62,6 +73,7 @@ def test_a_run_stopped_before_its_first_validation_is_usable(kit, fit, tmp_path)
         assert len(kit.read_outputs(tmp_path / name)) == 3
 
 
+@pytest.mark.slow
 def test_a_run_folder_is_complete_and_repeating_the_command_changes_nothing(fit, tmp_path):
     shown = "--model.previews", 1
     fit(tmp_path, "--checkpoint.every_n_steps", 1, "--checkpoint.keep_last", 2, *shown).succeeded()
@@ -76,38 +88,46 @@ def test_a_run_folder_is_complete_and_repeating_the_command_changes_nothing(fit,
     assert snapshot(tmp_path) == before
 
 
+@on("toy")
 def test_a_damaged_last_checkpoint_is_refused_and_the_way_on_works(fit, tmp_path):
-    fit(tmp_path, "--checkpoint.every_n_steps", 2).succeeded()
+    fit(tmp_path, "--checkpoint.every_n_steps", 2, *FAULT_FLAGS).succeeded()
     saves = tmp_path / "checkpoints"
     for path in (saves / "best.ckpt", saves / "step-00000006.ckpt", saves / "last.ckpt"):
         path.write_bytes(path.read_bytes()[:5000])
     (saves / "step-00000002.ckpt").touch()  # As copying the folder may do.
     before = snapshot(tmp_path)
-    said = fit(tmp_path, steps=8).refused(saves / "last.ckpt", "damaged", saves / "step-00000004.ckpt").err
+    said = (
+        fit(tmp_path, *FAULT_FLAGS, steps=8).refused(saves / "last.ckpt", "damaged", saves / "step-00000004.ckpt").err
+    )
     assert snapshot(tmp_path) == before
     move, again = map(shlex.split, said.splitlines()[-1].split(" && "))
     shutil.move(*move[1:])
-    assert "Resuming at step 4" in run(*again[1:]).succeeded().err
+    run(*again[1:], **never_again(4)).succeeded()
+    assert load(tmp_path)["global_step"] == 8
 
 
+@pytest.mark.slow
+@on("transformer")
 def test_kills_during_saves_and_cache_building_change_nothing(kit, tmp_path):
     found = kill_repeatedly(kit, tmp_path, kills=6, steps=40, timed=False)
     assert found["step reached"] > 0 and found["in a cache"] >= 3
 
 
-def test_a_dying_worker_is_explained_and_the_run_goes_on_exactly(fit, tmp_path):
+@on("toy", slow("postnet"))
+def test_a_dying_worker_is_explained_and_the_run_goes_on_exactly(fit, finished, tmp_path):
     fit(tmp_path / "run", *EVERY_STEP, "--data.num_workers", 1, **fault("worker", 2)).refused("worker")
     fit(tmp_path / "run", *EVERY_STEP, "--data.num_workers", 1).succeeded()
-    fit(tmp_path / "expected").succeeded()
-    assert_same_weights(load(tmp_path / "run"), load(tmp_path / "expected"))
+    assert_same_weights(load(tmp_path / "run"), load(finished()))
 
 
-def test_a_second_run_in_the_folder_is_refused_and_the_first_goes_on(fit, tmp_path):
+@on("toy")
+def test_a_second_run_in_the_folder_is_refused_and_the_first_goes_on(fit, finished, tmp_path):
     assert "Error: " in fit(tmp_path / "run", *EVERY_STEP, **fault("rival", 3)).succeeded().err
-    fit(tmp_path / "expected").succeeded()
-    assert_same_weights(load(tmp_path / "run"), load(tmp_path / "expected"))
+    assert_same_weights(load(tmp_path / "run"), load(finished()))
 
 
+@pytest.mark.slow
+@on("transformer", "rawnet2")
 def test_data_that_changed_since_the_stop_is_refused(kit, fit, tmp_path):
     kit.write_data(tmp_path / "data")
     fit(tmp_path / "run", data_dir=tmp_path / "data", steps=2).succeeded()
@@ -131,6 +151,8 @@ def _without_roots_powers(data, args):
     main(args)
 
 
+@pytest.mark.slow
+@on_each_datamodule
 def test_a_read_only_data_folder_serves(kit, tmp_path):
     kit.write_data(data := tmp_path / "data")
     for path in (data, *data.rglob("*")):
@@ -141,6 +163,8 @@ def test_a_read_only_data_folder_serves(kit, tmp_path):
     assert load(tmp_path / "run")["global_step"] == 2
 
 
+@pytest.mark.slow
+@on("transformer", "postnet")
 def test_sigterm_ends_a_prediction_and_leaves_no_half_result(kit, best, tmp_path):
     kit.write_inputs(tmp_path / "in", range(3))
     result = run(

@@ -12,6 +12,7 @@ from lightning_models.cli import main
 from lightning_models.storage.migrations import FORMAT_VERSION
 from tests.commands import call, load, run
 from tests.faults import FAULT_FLAGS, never_again
+from tests.kits import on, on_each_datamodule
 
 
 class _RunsCode:
@@ -19,6 +20,7 @@ class _RunsCode:
         return os.mkdir, ("code-ran",)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_has_a_format_version_and_needs_no_other_file(kit, fit, data, tmp_path):
     own_data = shutil.copytree(data, tmp_path / "data")
     fit(tmp_path / "run", "--data.cache_dir", "cache", data_dir=own_data).succeeded()
@@ -34,6 +36,8 @@ def test_a_checkpoint_has_a_format_version_and_needs_no_other_file(kit, fit, dat
     assert "test/" in run("test", "--ckpt_path", "alone.ckpt", "--data.data_dir", data).succeeded().out
 
 
+@pytest.mark.slow
+@on("transformer", "rawnet2")
 def test_a_checkpoint_does_not_quote_what_validation_showed(fit, tmp_path):
     fit(tmp_path / "run", "--model.previews=2").succeeded()
     shown = [line for path in tmp_path.glob("run/samples/*.txt") for line in path.read_text().splitlines() if line]
@@ -42,6 +46,8 @@ def test_a_checkpoint_does_not_quote_what_validation_showed(fit, tmp_path):
         assert not [line for line in shown if len(line) > 20 and line.encode() in stored]
 
 
+@pytest.mark.slow
+@on("transformer", "biggan")
 def test_python_and_the_command_line_read_each_others_checkpoints(kit, data, best, tmp_path):
     _, datamodule = kit.build(data)
     model = catalog.model_class(kit.name).load_from_checkpoint(best)
@@ -65,6 +71,7 @@ def test_inference_leaves_the_mode_and_the_random_state_alone(kit, best):
     assert torch.equal(torch.get_rng_state(), state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("damage", "words"),
     [
@@ -77,6 +84,7 @@ def test_inference_leaves_the_mode_and_the_random_state_alone(kit, best):
         (lambda good, path: None, "path"),
     ],
 )
+@on("postnet")
 def test_a_bad_checkpoint_is_refused_by_name(kit, best, tmp_path, damage, words):
     damage(best, tmp_path / "bad.ckpt")
     with pytest.raises(InputError, match=f"bad.ckpt.*{words}|{words}.*bad.ckpt"):
@@ -85,6 +93,7 @@ def test_a_bad_checkpoint_is_refused_by_name(kit, best, tmp_path, damage, words)
     assert not (tmp_path / "code-ran").exists()
 
 
+@on("postnet")
 def test_a_flipped_byte_in_the_weights_is_noticed(kit, best, tmp_path):
     contents = bytearray(best.read_bytes())
     weights = max(torch.load(best)["state_dict"].values(), key=torch.numel).numpy().tobytes()
@@ -94,6 +103,8 @@ def test_a_flipped_byte_in_the_weights_is_noticed(kit, best, tmp_path):
         catalog.model_class(kit.name).load_from_checkpoint(tmp_path / "bad.ckpt")
 
 
+@pytest.mark.slow
+@on("postnet")
 def test_class_paths_in_a_checkpoint_are_never_followed(best, tmp_path):
     checkpoint = torch.load(best)
     checkpoint["lightning_models"]["settings"]["trainer"]["callbacks"] = [{"class_path": "no.such.Callback"}]
@@ -101,7 +112,16 @@ def test_class_paths_in_a_checkpoint_are_never_followed(best, tmp_path):
     assert "no.such" not in run("fit", "--ckpt_path", "edited.ckpt", "--print_config").succeeded().out
 
 
-@pytest.mark.parametrize("planted", [{"class_path": "planted.Thing", "init_args": {}}, "planted.Thing", "planted.yaml"])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kit", "planted"),
+    [
+        *((name, {"class_path": "planted.Thing", "init_args": {}}) for name in catalog.model_names()),
+        ("transformer", "planted.Thing"),
+        ("transformer", "planted.yaml"),
+    ],
+    indirect=["kit"],
+)
 def test_no_stored_setting_makes_us_import_a_module(kit, best, tmp_path, planted):
     (tmp_path / "planted.py").write_text("open('code-ran', 'w')")
     (tmp_path / "planted.yaml").write_text("class_path: planted.Thing")
@@ -127,6 +147,8 @@ def _plant_everywhere(name, best, planted):
             section.update(before)
 
 
+@pytest.mark.slow
+@on_each_datamodule
 def test_an_output_never_replaces_an_input(kit, best, tmp_path):
     checkpoint = shutil.copy(best, tmp_path / "model.ckpt")
     kit.write_inputs(tmp_path / "in", [1])
@@ -136,6 +158,8 @@ def test_an_output_never_replaces_an_input(kit, best, tmp_path):
         run("predict", "--ckpt_path", checkpoint, *flags).refused("--output")
 
 
+@pytest.mark.slow
+@on("transformer")
 def test_a_safetensors_export_serves_for_all_but_resuming(kit, fit, best, tmp_path):
     run("export", "--ckpt_path", best, "--format", "safetensors", "--output", "model.safetensors").succeeded()
     kind, exported = catalog.model_class(kit.name), tmp_path / "model.safetensors"

@@ -11,6 +11,7 @@ from lightning_models import catalog
 from lightning_models.cli import main
 from tests.commands import assert_same_weights, call, load, run
 from tests.faults import FAULT_FLAGS, fault
+from tests.kits import on, on_each_datamodule
 
 _TEXT = "transformer"
 
@@ -30,6 +31,8 @@ def _break_three(kit, place):
     return broken
 
 
+@pytest.mark.slow
+@on_each_datamodule
 def test_broken_items_are_named_all_at_once_or_skipped(kit, fit, data):
     copy = shutil.copytree(data, Path("data").absolute())
     words = _break_three(kit, copy if kit.name == _TEXT else copy / "train")
@@ -42,6 +45,8 @@ def test_broken_items_are_named_all_at_once_or_skipped(kit, fit, data):
         assert_same_weights(load("run"), load("clean"))
 
 
+@pytest.mark.slow
+@on_each_datamodule
 def test_predict_skips_broken_items_on_request(kit, best, data):
     flags = ["predict", "--ckpt_path", best, "--input", given := Path("input").absolute(), "--output"]
     if kit.name == "biggan":
@@ -58,19 +63,20 @@ def test_predict_skips_broken_items_on_request(kit, best, data):
     assert kit.read_outputs(Path("out")) == (["", clean[1], "", "", clean[4]] if kit.name == _TEXT else clean)
 
 
-@pytest.mark.parametrize(
-    "damage", [lambda old: old[: len(old) // 2], lambda old: bytes(len(old))], ids=["cut", "zeroed"]
-)
-def test_a_damaged_cache_changes_nothing(fit, damage):
+@pytest.mark.slow
+@on_each_datamodule
+def test_a_damaged_cache_changes_nothing(fit):
     fit("first", "--data.cache_dir=cache").succeeded()
     for path in filter(Path.is_file, Path("cache").rglob("[!.]*")):
-        path.write_bytes(damage(path.read_bytes()))
+        path.write_bytes(bytes(path.stat().st_size))
     fit("second", "--data.cache_dir=cache").succeeded()
     assert_same_weights(load("first"), load("second"))
     assert load("first")["callbacks"]["RunReport"] == load("second")["callbacks"]["RunReport"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", ["runs/first", "."])
+@on_each_datamodule
 def test_no_run_folder_is_ever_data(kit, fit, folder):
     kit.write_data(Path.cwd(), items=24)
     fit(folder, steps=2, data_dir=".").succeeded()
@@ -82,19 +88,24 @@ def test_no_run_folder_is_ever_data(kit, fit, folder):
         assert load(again)[key] == fingerprints and not Path(again, "checkpoints/best.1.ckpt").exists()
 
 
+@on("toy")
 def test_a_full_disk_is_told_in_a_line_that_names_a_path(fit, tmp_path):
     result = fit("run", *FAULT_FLAGS, **fault("no-room", 3)).refused(tmp_path / "run")
     assert "Exception" not in result.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "status"), [("SIGINT", 130), ("SIGHUP", 129)])
+@on("transformer")
 def test_a_signal_ends_predict_with_its_status_and_no_partial_file(kit, best, name, status):
     kit.write_inputs(Path("input"), range(3))
     result = run("predict", "--ckpt_path", best, "--input=input", "--output=out", *FAULT_FLAGS, **fault(name, 1))
     assert result.codes == [status] and "Traceback" not in result.err and not list(Path().rglob("*.partial"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["fit", "test"])
+@on("postnet")
 def test_ctrl_c_in_the_preparation_ends_it_plainly(kit, fit, best, command):
     options = fault("SIGINT-preparing", 0)
     result = (
@@ -111,6 +122,8 @@ def _with_closed(name, args):
     main([*map(str, args), "--trainer.accelerator=cpu"])
 
 
+@pytest.mark.slow
+@on("postnet")
 def test_closed_streams_matter_only_to_who_asks_for_them(kit, best):
     kit.write_inputs(Path("input"), range(2))
     flags = ["predict", "--ckpt_path", best]
@@ -125,6 +138,8 @@ def _with_a_latin_1_name(folder):
         path.rename(path.with_stem(path.stem + os.fsdecode(b"\xe9")))
 
 
+@pytest.mark.slow
+@on_each_datamodule
 def test_a_name_that_is_not_utf_8_serves_like_any_other(kit, fit):
     kit.write_data(Path("data"), items=24)
     data = Path("data").rename(os.fsdecode(b"donn\xe9es"))

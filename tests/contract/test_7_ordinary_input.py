@@ -1,6 +1,12 @@
+import pytest
+
 from tests.commands import assert_same_weights, load, run, snapshot
+from tests.kits import on_each_datamodule
+
+pytestmark = pytest.mark.slow
 
 
+@on_each_datamodule
 def test_data_as_people_save_it_gives_the_clean_result(kit, fit, tmp_path):
     messy = tmp_path / "mes données (2)"
     kit.write_data(messy, messy=True)
@@ -18,6 +24,7 @@ def test_the_demo_shrinks_to_a_few_dozen_items(kit, tmp_path):
     assert load(tmp_path / "run", "best")["callbacks"]["RunReport"]["best"]["step"] == 2
 
 
+@on_each_datamodule
 def test_broken_data_is_refused_before_anything_is_written(kit, fit, tmp_path):
     kit.write_data(tmp_path / "data")
     words = kit.break_data(tmp_path / "data")
@@ -25,6 +32,7 @@ def test_broken_data_is_refused_before_anything_is_written(kit, fit, tmp_path):
     assert not snapshot(tmp_path / "run")
 
 
+@on_each_datamodule
 def test_missing_training_data_is_refused(kit, fit, tmp_path):
     fit(tmp_path / "run", data_dir=tmp_path / "absent").refused(tmp_path / "absent")
     kit.write_data(tmp_path / "data")

@@ -1,7 +1,12 @@
 import gc
 import tracemalloc
 
+import pytest
+
 from tests.commands import assert_same_weights, load, snapshot
+from tests.kits import on_each_datamodule
+
+pytestmark = pytest.mark.slow
 
 _INDEX_BYTES_PER_ITEM = 100
 
@@ -11,6 +16,7 @@ def _is_intern_table(trace):
     return trace.size > 1 << 20 and "pathlib" in trace.traceback[0].filename
 
 
+@on_each_datamodule
 def test_memory_grows_only_by_the_index(kit, tmp_path):
     held = []
     sizes = (kit.many_items // 10, kit.many_items // 10, kit.many_items)  # The first pass fills import-time caches.
@@ -27,6 +33,7 @@ def test_memory_grows_only_by_the_index(kit, tmp_path):
     assert held[2] - held[1] < _INDEX_BYTES_PER_ITEM * (sizes[2] - sizes[1])
 
 
+@on_each_datamodule
 def test_caches_are_shared_by_ranks_reused_and_keyed_by_the_data(kit, fit, data, tmp_path):
     before, cache = snapshot(data), tmp_path / "cache"
 

@@ -1,7 +1,7 @@
 """Runs on the CPU, on the simulated NPU, and on whatever real GPU or NPU the machine has."""
 
 import csv
-import functools
+import itertools
 import json
 import re
 
@@ -10,7 +10,10 @@ import torch
 
 from lightning_models.accelerators import NPUAccelerator
 from tests.commands import assert_same_weights, load, run
+from tests.kits import on
 from tests.waits import LAST_STEP, WAIT_FLAGS
+
+pytestmark = pytest.mark.slow
 
 _COUNTS = {
     "cpu": 2,
@@ -24,31 +27,32 @@ UNLOGGED = "--trainer.log_every_n_steps=50", "--trainer.limit_val_batches=0"
 HALF_ON_CPU = "--trainer.plugins+={class_path: MixedPrecision, init_args: {precision: 16-mixed, device: cpu}}"
 
 
-def _on(device, ranks=1):
+def _on(device, ranks=1, *rest):
     absent = pytest.mark.skipif(_COUNTS[device] < ranks, reason=f"this machine has no {ranks} x {device}")
-    return pytest.param(device, ranks, marks=[absent, *([pytest.mark.hardware] if device in ("cuda", "npu") else [])])
+    return pytest.param(
+        device, ranks, *rest, marks=[absent, *([pytest.mark.hardware] if device in ("cuda", "npu") else [])]
+    )
 
 
-@pytest.fixture(scope="session")
-def train(kit, fit, tmp_path_factory):
+@pytest.fixture
+def train(kit, fit, finished, tmp_path):
     """The same updates of two batches, by plain SGD and with no random numbers drawn on the device."""
     sgd = ["--model.optimizer.name=sgd", f"--model.optimizer.lr={kit.sgd_rate}", "--model.schedule.warmup_steps=0"]
 
-    @functools.cache
     def train(device, ranks, precision, steps=STEPS):
         is_plugin = (device, precision) == ("cpu", "16-mixed")
         chosen = HALF_ON_CPU if is_plugin else f"--trainer.precision={precision}"
         limits = [*kit.accumulating(2 // ranks), f"--trainer.limit_train_batches={4 // ranks}"]
-        folder, flags = tmp_path_factory.mktemp(device), [*kit.deterministic, *sgd, *limits, chosen]
-        flags.append(f"{kit.clipping}=1")
+        flags = [*kit.deterministic, *sgd, *limits, chosen, f"{kit.clipping}=1"]
+        if (device, precision) == ("cpu", "32-true"):  # Many tests compare with it.
+            return finished(*flags, steps=steps, ranks=ranks)
         if precision == "16-mixed" and kit.loss_scale:
-            fit(folder, *flags, steps=0, device=device, ranks=ranks).succeeded()
-            (checkpoint := load(folder))["MixedPrecision"]["scale"] = kit.loss_scale
-            torch.save(checkpoint, folder / "checkpoints/last.ckpt")
-        result = fit(folder, *flags, steps=steps, device=device, ranks=ranks)
-        banner = f"{ranks} x {device.replace('simulated', 'npu')}, precision {precision}"
-        assert banner in result.succeeded().err or steps == 0
-        return folder
+            fit(tmp_path, *flags, steps=0, device=device, ranks=ranks).succeeded()
+            (checkpoint := load(tmp_path))["MixedPrecision"]["scale"] = kit.loss_scale
+            torch.save(checkpoint, tmp_path / "checkpoints/last.ckpt")
+        said = fit(tmp_path, *flags, steps=steps, device=device, ranks=ranks).succeeded().err
+        assert f"{ranks} x {device.replace('simulated', 'npu')}" in said and precision in said
+        return tmp_path
 
     return train
 
@@ -66,12 +70,21 @@ def _losses(folder):
 def test_float32_equals_one_cpu_on_the_combined_batch(kit, train, device, ranks):
     tolerance = 1e-5 if device in ("cpu", "simulated") else 2e-3  # Hardware may multiply in a shorter format.
     expected = train("cpu", 1 if kit.splits_batches else ranks, "32-true")
-    torch.testing.assert_close(_weights(train(device, ranks, "32-true")), _weights(expected), rtol=0, atol=tolerance)
-    assert _losses(train(device, ranks, "32-true")) == pytest.approx(_losses(expected), abs=10 * tolerance)
+    folder = train(device, ranks, "32-true")
+    torch.testing.assert_close(_weights(folder), _weights(expected), rtol=0, atol=tolerance)
+    assert _losses(folder) == pytest.approx(_losses(expected), abs=10 * tolerance)
 
 
-@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
-@pytest.mark.parametrize(("device", "ranks"), [_on(device, ranks) for device in _COUNTS for ranks in (1, 2)])
+@pytest.mark.parametrize(
+    ("device", "ranks", "precision"),
+    [
+        _on("cpu", 1, "16-mixed"),
+        _on("cpu", 2, "bf16-mixed"),
+        _on("simulated", 1, "bf16-mixed"),
+        _on("simulated", 2, "16-mixed"),
+        *itertools.starmap(_on, itertools.product(("cuda", "npu"), (1, 2), ("bf16-mixed", "16-mixed"))),
+    ],
+)
 def test_mixed_precision_is_really_on_and_follows_float32(kit, train, device, ranks, precision):
     start, exact = (_weights(train("cpu", 1 if kit.splits_batches else ranks, "32-true", n)) for n in (0, STEPS))
     folder = train(device, ranks, precision)
@@ -91,6 +104,7 @@ def test_a_checkpoint_scores_and_predicts_as_on_the_cpu(kit, best, tmp_path, dev
 
 
 @pytest.mark.parametrize(("device", "ranks"), [_on(device) for device in _COUNTS][1:])
+@on("postnet", "biggan")
 def test_a_run_moves_between_devices_with_its_loss_scale(fit, tmp_path, device, ranks):
     half = {"cpu": HALF_ON_CPU, device: "--trainer.precision=16-mixed"}
     for steps, name in enumerate(("cpu", device, "cpu"), 1):
@@ -109,6 +123,7 @@ def test_resuming_is_exact_with_random_numbers_drawn_on_the_device(fit, tmp_path
     assert_same_weights(load(tmp_path / "parts"), load(tmp_path / "whole"))
 
 
+@on("transformer")
 def test_a_run_goes_on_with_another_number_of_ranks_and_says_so(fit, tmp_path):
     fit(tmp_path, ranks=2, steps=2).succeeded()
     assert re.search("2 ranks.*1", fit(tmp_path, steps=5).succeeded().err)

@@ -46,6 +46,7 @@ def scontrol(tmp_path):
     return {"PATH": f"{program.parent}{os.pathsep}{os.environ['PATH']}"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["SIGUSR1", "SIGHUP"])
 def test_outside_slurm_these_signals_save_as_sigterm_does(fit, name, scontrol):
     result = run(*fit, "--data.num_workers=1", env=fault(name, 2)["env"] | scontrol)
@@ -58,6 +59,7 @@ def _as_task(args):
     main([*map(str, args), "--trainer.accelerator=cpu", "--trainer.devices=2"])
 
 
+@pytest.mark.slow
 def test_slurms_warning_to_one_rank_saves_between_updates_and_requeues_once(fit, scontrol):
     job = (
         JOB
@@ -73,6 +75,7 @@ def test_slurms_warning_to_one_rank_saves_between_updates_and_requeues_once(fit,
     assert_same_weights(load("run"), load("whole"))
 
 
+@pytest.mark.slow
 def test_a_requeue_that_fails_says_so_and_the_run_is_saved(fit):
     result = run(*fit, env=JOB | fault("SIGUSR1", 2)["env"] | {"PATH": "/usr/bin:/bin"})
     assert "scontrol" in result.err and load("run")["global_step"] == 2
@@ -87,6 +90,7 @@ def _stock_script(data, folder):
     trainer.save_checkpoint(f"{folder}/checkpoints/end.ckpt")
 
 
+@pytest.mark.slow
 def test_a_stock_trainers_script_goes_on_by_itself_after_a_requeue(data, scontrol):
     job = JOB | scontrol | fault("SIGUSR1", 2)["env"]
     assert call(_stock_script, data, "run", env=job).codes == [138]
@@ -100,11 +104,13 @@ def _under_nohup(args):
     main([*map(str, args), "--trainer.accelerator=cpu"])
 
 
+@pytest.mark.slow
 def test_under_nohup_a_closed_terminal_does_not_stop_the_run(fit):
     call(_under_nohup, fit, **fault("SIGHUP", 2)).succeeded()
     assert load("run")["global_step"] == 4
 
 
+@pytest.mark.slow
 def test_nodes_with_disks_of_their_own_agree_on_a_best_score_that_is_not_beaten(fit):
     apart = [*fit, "--trainer.default_root_dir=node{rank}", "--trainer.limit_val_batches=1"]
     run(*apart, "--trainer.max_steps=2", ranks=2).succeeded()
@@ -141,6 +147,7 @@ def _meet_a_frozen_rank(is_preparing):
         os.kill(other, signal.SIGKILL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_preparing", [False, True])
 def test_a_node_that_stops_answering_ends_the_wait_at_the_strategys_timeout(is_preparing):
     result = call(_meet_a_frozen_rank, is_preparing, ranks=2)
@@ -158,10 +165,12 @@ def _fail_on_one_rank():
         host_group()
 
 
+@pytest.mark.slow
 def test_a_crash_while_preparing_and_a_wrong_interface_are_explained():
     call(_fail_on_one_rank, ranks=2).succeeded()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("late", [["--trainer.log_every_n_steps=5"], ["--checkpoint.every_n_steps=5"], []])
 def test_on_a_device_a_bad_loss_is_found_late_and_never_saved(fit, late):
     run(*fit, "--trainer.max_steps=1", device="simulated").succeeded()

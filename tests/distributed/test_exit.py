@@ -7,7 +7,7 @@ import pytest
 from tests.commands import finish, free_port, start
 from tests.kits import kit_for
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Threads are listed through /proc.")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="Threads are listed through /proc.")]
 
 # The handler that is registered first runs last.
 _COUNT_THREADS = """

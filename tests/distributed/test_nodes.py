@@ -17,6 +17,8 @@ from tests.commands import assert_same_weights, call, finish, free_port, load, r
 from tests.faults import FAULT_FLAGS, never_again
 from tests.kits import kit_for
 
+pytestmark = pytest.mark.slow
+
 KIT = kit_for("transformer")
 PROGRAM = ["-m", "lightning_models"]
 TWO_NODES = ["--trainer.accelerator=cpu", "--trainer.num_nodes=2", "--trainer.devices=1"]

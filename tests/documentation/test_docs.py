@@ -116,6 +116,7 @@ def _run_command(args, name, import_flags):
     run(*args).succeeded()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
     [page for page in PAGES if page.stem not in ("adding-a-model", "devices", "npu", "published-translators")],
@@ -149,6 +150,7 @@ def test_a_page_runs(page, request):
     call(_run_snippets, [text for language, text in blocks if language == "python"], name).succeeded()
 
 
+@pytest.mark.slow
 def test_the_commands_for_clusters_parse_and_the_npu_snippet_runs():
     commands = [args for _, text in _blocks(ROOT / "docs/devices.md") for args in _commands(text)]
     assert len(commands) == 3
@@ -179,6 +181,7 @@ def test_the_links_options_and_recipes_that_a_page_names_exist(page):
         assert flatten(load_recipe(recipe))
 
 
+@pytest.mark.slow
 def test_the_guides_toy_gets_everything_in_its_own_project():
     *files, (_, commands) = _blocks(ROOT / "docs" / "adding-a-model.md")
     for _, text in files:

@@ -8,6 +8,8 @@ from nbclient import NotebookClient
 from lightning_models import catalog
 from tests.commands import ROOT, assert_same_weights, load
 
+pytestmark = pytest.mark.slow
+
 _SHOWN = {"transformer": "text/plain", "biggan": "image/png"}  # The others show audio players.
 
 

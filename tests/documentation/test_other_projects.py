@@ -10,6 +10,8 @@ from lightning_models import biggan, postnet, rawnet2, transformer, waveglow
 from tests.commands import ROOT, assert_same_weights, call, load, run
 from tests.npu import rig
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_host_project_trains_resumes_and_predicts(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(ROOT / "examples" / "host_project", tmp_path / "host"))

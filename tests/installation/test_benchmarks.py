@@ -2,6 +2,7 @@ import importlib
 import pkgutil
 from functools import partial
 
+import pytest
 import torch
 
 import benchmarks
@@ -18,6 +19,7 @@ def _race(factor):
     print_table([Workload("Scaling", 1.0, (50, "numbers/s"), runners, 2)], torch.device("cpu"))
 
 
+@pytest.mark.slow
 def test_peers_are_timed_only_if_their_outputs_agree():
     assert "| Peer |" in call(_race, 1.0).succeeded().out
     result = call(_race, 1.1)

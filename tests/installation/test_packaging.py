@@ -3,6 +3,7 @@ import sys
 import zipfile
 
 import grimp
+import pytest
 
 from lightning_models import catalog
 from tests.commands import ROOT
@@ -14,6 +15,7 @@ def _python(code, **options):
     return subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True, **options).stdout
 
 
+@pytest.mark.slow
 def test_the_wheel_built_from_the_sdist_is_complete_and_spares_a_hosts_own_folders(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "build", "--no-isolation", "-o", tmp_path, ROOT], check=True, capture_output=True
@@ -42,11 +44,13 @@ def test_the_import_linter_sees_the_linked_folders():
     } <= modules
 
 
+@pytest.mark.slow
 def test_importing_and_listing_recipes_need_no_torch():
     code = "import sys, lightning_models.cli, lightning_models.datamodules; lightning_models.cli.main(['configs'])"
     assert _python(f"{code}; print('torch' in sys.modules)").endswith("False\n")
 
 
+@pytest.mark.slow
 def test_help_needs_no_torch():
     code = """
 import contextlib, sys, lightning_models.cli
@@ -58,6 +62,7 @@ print("torch" in sys.modules)
     assert (printed := _python(code)).count("usage:") == 13 and printed.endswith("False\n")
 
 
+@pytest.mark.slow
 def test_importing_everything_changes_no_global_state():
     code = """
 import logging, os, signal, torch, pytorch_lightning

@@ -75,6 +75,7 @@ def test_the_listed_cache_decodes_as_the_reordered_one_while_it_grows(monkeypatc
         rows = len(parents)
 
 
+@pytest.mark.slow
 def test_the_kernels_need_neither_a_c_compiler_nor_a_sound_cache(tmp_path):
     code = "import torch; from lightning_models import kernels; print(kernels.log_softmax_(torch.zeros(1, 1, 64)))"
     environment = os.environ | {"PATH": "", "NUMBA_CACHE_DIR": str(tmp_path)}

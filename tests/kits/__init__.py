@@ -3,9 +3,12 @@
 `tests/kits/<model>.py` holds a subclass of `Kit` named `ModelKit`.
 """
 
+import functools
 import importlib
 import json
 from abc import ABC, abstractmethod
+
+import pytest
 
 from lightning_models import catalog, load_recipe
 
@@ -35,8 +38,8 @@ class Kit(ABC):
     clipping = "--trainer.gradient_clip_val"
     many_items: int
     """Enough training items to show memory growing with them, if it does."""
-    many_inputs: int
-    """Enough prediction inputs for three batches."""
+    inputs_a_batch: int
+    """How many of the prediction inputs make a batch, at the most."""
     reshaping: tuple
     """A setting of the architecture, and a value other than the tiny model's."""
     learning_steps: int
@@ -108,5 +111,18 @@ class Kit(ABC):
         return model, catalog.datamodule_class(self.name)(**recipe["data"] | {"data_dir": data_dir})
 
 
+@functools.cache
 def kit_for(name):
     return importlib.import_module(f"tests.kits.{name}").ModelKit()
+
+
+def on(*names):
+    """For a contract test of shared code: the models that take different paths through it. `toy` is a plain module."""
+    return pytest.mark.parametrize("kit", names, indirect=True)
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+on_each_datamodule = on("transformer", "postnet", "rawnet2", "biggan")  # The two vocoders share theirs.

@@ -71,7 +71,7 @@ class ModelKit(Kit):
     splits_batches, batches_per_update = False, 1
     clipping = "--model.gradient_clip_val"
     reshaping = "resolution", 64
-    many_items, many_inputs = 3000, 120
+    many_items, inputs_a_batch = 3000, 50
     learning_steps, learning_margin = 120, 10.0
 
     def accumulating(self, batches):

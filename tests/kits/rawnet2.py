@@ -25,7 +25,7 @@ class ModelKit(Kit):
     reduced = ("--model.window=6000", "--model.overlap=1000", "--data.batch_size=2")
     sgd_rate, loss_scale = 0.01, 256.0
     reshaping = "sample_rate", 8000
-    many_items, many_inputs = 2000, 70
+    many_items, inputs_a_batch = 2000, 32
     learning_steps, learning_margin = 60, 8.0
 
     def write_data(self, folder, *, flavour=0, items=None, messy=False):

@@ -49,7 +49,7 @@ def _as_saved(audio):
 
 class VocoderKit(Kit):
     reshaping = "features.sample_rate", 24_000
-    many_items, many_inputs = 2000, 4
+    many_items, inputs_a_batch = 2000, 1
 
     def write_data(self, folder, *, flavour=0, items=None, messy=False):
         sizes = {"": items} if items else {"train": 24, "val": 3, "test": 3}

@@ -21,7 +21,7 @@ class ModelKit(Kit):
     deterministic = ("--model.dropout=0",)
     reduced = ("--model.encoder_layers=1", "--model.decoder_layers=1", "--model.max_len_b=2", "--model.max_len_a=0")
     reshaping = "heads", 4
-    many_items, many_inputs = 10_000, 2100
+    many_items, inputs_a_batch = 10_000, 1000
     learning_steps, learning_margin = 150, 40.0
 
     def write_data(self, folder, *, flavour=0, items=None, messy=False):

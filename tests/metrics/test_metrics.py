@@ -82,6 +82,7 @@ def _on_three_ranks():
         assert fed(name, *parts, ids=name in WITH_IDS).compute() == score, name
 
 
+@pytest.mark.slow
 def test_ranks_agree_with_one_process_also_where_one_has_no_item():
     call(_on_three_ranks, ranks=3).succeeded()
 

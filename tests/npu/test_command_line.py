@@ -11,6 +11,8 @@ from tests.commands import load, run
 from tests.kits import kit_for
 from tests.npu import rig
 
+pytestmark = pytest.mark.slow
+
 KIT = kit_for("transformer")
 
 

@@ -15,6 +15,8 @@ from lightning_models import InputError
 from lightning_models.accelerators import NPUDDPStrategy, host_group
 from tests.npu.plain import Plain, on_simulated_npu, trained, trained_on_cpu, trainer
 
+pytestmark = pytest.mark.slow
+
 TWO = {"strategy": "npu_ddp", "devices": 2}
 NORM = functools.partial(torch.nn.BatchNorm1d, 5)
 

@@ -11,6 +11,8 @@ from lightning_models import PostNet
 from tests.kits import kit_for
 from tests.npu.plain import on_simulated_npu, trainer
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(("name", "frames"), [("waveglow", None), ("postnet", None), ("postnet", 20)])
 @on_simulated_npu()

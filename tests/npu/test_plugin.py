@@ -17,6 +17,8 @@ from lightning_models import InputError
 from lightning_models.accelerators import NPUAccelerator, NPUPrecision, with_npu
 from tests.npu.plain import Plain, on_simulated_npu, trained, trained_on_cpu, trainer
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(("devices", "index"), [(1, 0), ([1], 1), ("1,", 1)])
 @on_simulated_npu()

@@ -13,9 +13,13 @@ from tests.npu import rig
 from tests.npu.plain import on_simulated_npu
 from tests.npu.test_plugin import check_checkpoints_move, check_fused_optimizers, check_loss_scaling
 
-pytestmark = pytest.mark.skipif(
-    sys.platform != "linux" or torch.version.cuda is not None, reason="torch-npu needs Linux and the CPU build of torch"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        sys.platform != "linux" or torch.version.cuda is not None,
+        reason="torch-npu needs Linux and the CPU build of torch",
+    ),
+]
 
 # Each name that we use, with arguments that it must accept.
 CALLS = {

@@ -3,6 +3,7 @@
 import os
 from unittest import mock
 
+import pytest
 import torch
 
 from lightning_models import Transformer
@@ -11,6 +12,8 @@ from lightning_models.transformer.decoding import Decoding
 from lightning_models.transformer.vocabulary import EOS, SPECIAL_SYMBOLS
 from tests.npu.plain import on_simulated_npu
 from tests.waits import Waits
+
+pytestmark = pytest.mark.slow
 
 
 def _model():

@@ -11,6 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lightning_models import WaveGlow, kernels
 from tests.npu.plain import on_simulated_npu
 
+pytestmark = pytest.mark.slow
+
 
 @on_simulated_npu()
 def test_it_refuses_what_an_ascend_refuses():

@@ -91,6 +91,7 @@ def test_the_defaults_are_the_originals():
         assert rate == pytest.approx(1e-3 * min(n / 4000, (4000 / n) ** 0.5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", [None, 2, 4])
 def test_parakeets_weights_give_its_output(reference, tmp_path, protocol):
     folder = reference / "parity/postnet"
@@ -105,6 +106,7 @@ def test_parakeets_weights_give_its_output(reference, tmp_path, protocol):
     torch.testing.assert_close({"output": output, "loss": (output - case["mag"]).abs().mean()}, expected)
 
 
+@pytest.mark.slow
 def test_parakeets_first_release_has_plainer_names_for_the_same_weights(reference, tmp_path):
     path = reference / "parity/postnet/parakeet/weights.safetensors"
     arrays = {re.sub(r"\.(conv|linear)\b", "", name): x.numpy() for name, x in load_file(path).items()}

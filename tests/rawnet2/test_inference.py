@@ -26,6 +26,8 @@ from tests.kits import kit_for
 from tests.kits.sound import save
 from tests.rawnet2.parity import UNRECORDED
 
+pytestmark = pytest.mark.slow
+
 KIT = kit_for("rawnet2")
 MODERN = "energy_hop=40 pooling=statistics loss=aam whitening=0.5 as_norm=5 previews=3"
 

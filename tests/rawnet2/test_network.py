@@ -39,6 +39,7 @@ def test_a_default_that_contradicts_the_weights_is_logged_and_refused_when_used(
         model.embed(np.ones(100))
 
 
+@pytest.mark.slow
 def test_the_ports_file_continues_with_its_optimiser_and_speakers_in_order(folder, tmp_path):
     weights = load_file(folder / "weights.safetensors")
     parameters = only_parameters(weights)

@@ -64,6 +64,7 @@ def test_no_speech_is_nobody(kind):
     assert np.isfinite(_model(min_speech=0).verify(SPEECH, "nothing.wav").score)
 
 
+@pytest.mark.slow
 def test_predict_marks_what_has_no_speech():
     _model(trim_silence=True).save_checkpoint("model.ckpt")
     for name, samples in (("a", SPEECH), ("b", SPEECH[::-1] * 0), ("c", SPEECH / 2)):
@@ -122,6 +123,7 @@ def test_a_telephone_keeps_its_band_alone():
     assert shares == pytest.approx([0, 1, 0], abs=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_run_under_conditions_resumes_and_reports_a_table(ranks):
     for speaker in range(5):
@@ -210,6 +212,7 @@ def test_the_differentiable_embedding_is_embeds(settings):
     assert model.training
 
 
+@pytest.mark.slow
 def test_kaldi_s_segments_are_the_utterances():
     whole = np.concatenate([utterance(speaker, 0) for speaker in range(4)])
     _write("kaldi/talk.flac", whole)

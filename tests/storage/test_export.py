@@ -42,6 +42,7 @@ def _assert_close(found, expected):
     torch.testing.assert_close(found, expected.detach(), rtol=0, atol=2e-4 * float(expected.detach().abs().max()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoder_channels", [None, 8])
 def test_waveglow_in_onnx_runtime(encoder_channels):
     model = _shaken(WaveGlow(flows=2, early_every=1, layers=2, channels=8, encoder_channels=encoder_channels))
@@ -53,6 +54,7 @@ def test_waveglow_in_onnx_runtime(encoder_channels):
     assert facts["features"]["sample_rate"] == 22_050
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"gru_cell": "parakeet", "skip_channels": 8}], ids=str)
 def test_the_postnet_in_onnx_runtime(options, caplog):
     model = _shaken(PostNet(channels=8, bank_size=2, highway_layers=1, **options))
@@ -62,6 +64,7 @@ def test_the_postnet_in_onnx_runtime(options, caplog):
         _assert_close(magnitudes(mel=mel), model(mel))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"energy_hop": 40, "pooling": "statistics"}], ids=str)
 def test_rawnet2_in_onnx_runtime(options):
     settings = {"window": 800, "overlap": 0, "sinc_filters": 8, "sinc_taps": 65, "channels": [8, 12], "gru_size": 8}
@@ -76,6 +79,7 @@ def test_rawnet2_in_onnx_runtime(options):
     assert facts == {"sample_rate": 16_000, "window": 800, "overlap": 0, "threshold": None}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"g_attention": [16]}, {"deep": True, "g_depth": 1}], ids=str)
 def test_biggans_generator_in_onnx_runtime(options):
     model = _shaken(BigGAN(classes=["cat", "dog", "ship"], resolution=32, g_channels=4, d_channels=4, **options))
@@ -115,6 +119,7 @@ def test_the_transformer_in_ctranslate2_with_its_tokenizer(options, tmp_path):
     assert json.loads((tmp_path / "exported/settings.json").read_text())["translate_batch"]["beam_size"] == 1
 
 
+@pytest.mark.slow
 def test_a_format_that_a_model_lacks_a_missing_extra_and_a_taken_name_are_explained(monkeypatch, tmp_path):
     model = PostNet(channels=8, bank_size=2)
     model.save_checkpoint("model.ckpt")
@@ -137,5 +142,6 @@ def _export_under_the_newer_tf32_flags():
     assert [holder.fp32_precision for holder in holders] == ["tf32", "ieee", "tf32"]
 
 
+@pytest.mark.slow
 def test_onnx_export_works_under_the_newer_tf32_flags_and_leaves_them():
     call(_export_under_the_newer_tf32_flags).succeeded()

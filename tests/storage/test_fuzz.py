@@ -181,6 +181,7 @@ def _fuzz_format(name):
         _fuzz(paths, lambda: _TEXTS[name][1](paths[0]), _damaged_bytes, 1000)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*_TEXTS, *_BINARIES])
 def test_data_files(name):
     call(_fuzz_format, name).succeeded()
@@ -192,6 +193,7 @@ def _fuzz_original(kind, reference):
     _fuzz(files, lambda: model.from_original(path, **settings), _damaged_checkpoint, 40)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_originals_checkpoints(kind, reference):
     call(_fuzz_original, kind, reference).succeeded()

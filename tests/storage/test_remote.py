@@ -87,6 +87,7 @@ def test_a_run_on_a_store_resumes_and_ends_like_a_local_one(url, data, tmp_path)
         _fit(data, url, 8, ckpt_path=None)
 
 
+@pytest.mark.slow
 def test_a_failed_upload_is_tried_again_and_never_costs_the_checkpoint_before(url, data, monkeypatch):
     _fit(data, url, 2)
     failures, write = [2], MemoryFile.write
@@ -178,6 +179,7 @@ def test_a_checkpoint_loads_from_a_web_server(host):
     assert "secret" not in repr(saved)
 
 
+@pytest.mark.slow
 def test_a_urls_secrets_are_neither_stored_nor_shown(host, data):
     KIT.build(data)[0].save_checkpoint("model.ckpt")
     url = f"http://user:SECRET-1@{host}/model.ckpt?signature=SECRET-2"
@@ -217,6 +219,7 @@ def test_a_checkpoint_makes_us_open_no_other_place(url):
     assert PostNet.load_from_checkpoint("edited.ckpt").hparams.init_from is None
 
 
+@pytest.mark.slow
 def test_urls_that_cannot_serve_are_refused_by_name(data):
     fit = ["fit", *KIT.flags(data)]
     run(*fit, "--trainer.default_root_dir=nowhere://bucket/run").refused("nowhere://bucket/run")

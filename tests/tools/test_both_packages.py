@@ -52,12 +52,14 @@ def test_each_name_is_the_one_that_type_checkers_see():
             assert getattr(framework, name) is getattr(importlib.import_module(line.module), name), name
 
 
+@pytest.mark.slow
 def test_a_program_that_imports_lightning_first_works_and_its_files_open_in_the_default():
     result = _python("-c", _PROGRAM)
     assert result.returncode == 0, result.stderr
     assert Transformer.load_from_checkpoint("runs/transformer/checkpoints/last.ckpt").translate(["one"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("program", "stated", "chosen", "cure"),
     [
@@ -77,6 +79,7 @@ def test_a_program_with_both_is_told_the_cure_unless_it_has_chosen(program, stat
     assert cure in result.stderr if cure else "LIGHTNING_MODELS_PACKAGE" not in result.stderr
 
 
+@pytest.mark.slow
 def test_the_command_line_names_the_cure_for_a_class_of_the_other_package(tmp_path):
     (tmp_path / "own.py").write_text("import lightning as L\nclass Own(L.LightningModule): ...")
     for flags in (["--model=own.Own"], ["-c=postnet/demo", "--trainer.callbacks+=lightning.pytorch.callbacks.Timer"]):

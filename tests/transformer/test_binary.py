@@ -146,6 +146,7 @@ def test_several_references_count_and_none_is_said(project, nvidia_folder, nvidi
     assert any("Warning" in message and "valid.raw.de" in message for message in messages)
 
 
+@pytest.mark.slow
 def test_any_split_is_the_test_set_and_a_forced_prefix_is_the_references(nvidia_folder, nvidia_model, tmp_path):
     nvidia_model.save_checkpoint("model.ckpt")
     flags = ["--ckpt_path", "model.ckpt", "--data.data_dir", nvidia_folder / "legacy", "--data.test_subset", "valid"]
@@ -167,6 +168,7 @@ def _put(path, place, number):
 _BIN, _IDX = "valid.en-de.de.bin", "valid.en-de.de.idx"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("damage", "words"),
     [

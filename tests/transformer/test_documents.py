@@ -79,6 +79,7 @@ def test_a_line_is_translated_sentence_by_sentence(original):
     assert model.translate([line], split_sentences=False) == [model.vocabulary.decode(best.tokens)] != [apart]
 
 
+@pytest.mark.slow
 def test_predict_splits_and_scoring_does_not(checkpoint, fairseq_model):
     line, flags = " ".join(SENTENCES), ["--ckpt_path", checkpoint]
     split, whole = (fairseq_model.translate([line], split_sentences=on)[0] + "\n" for on in (True, False))
@@ -195,6 +196,7 @@ def test_references_that_look_the_same_score_the_same(metric):
         assert metric()([line], [other]) == metric()([other], [line]) == pytest.approx(100)
 
 
+@pytest.mark.slow
 def test_other_languages_are_refused(checkpoint, fairseq_model):
     flags = ["--ckpt_path", checkpoint, "--data.source_lang", "de", "--data.target_lang", "en"]
     run("predict", *flags, *PIPE, stdin=b"Ein Hund.\n").refused("en to de", "de to en")
@@ -208,6 +210,7 @@ def test_other_languages_are_refused(checkpoint, fairseq_model):
     )
 
 
+@pytest.mark.slow
 def test_a_pipe_is_answered_line_by_line_and_a_signal_ends_the_wait(checkpoint, fairseq_model):
     command = [sys.executable, "-m", "lightning_models", "predict", "--ckpt_path", checkpoint, *PIPE]
     with subprocess.Popen(
@@ -254,6 +257,7 @@ def test_a_glossary_reads_as_people_save_it(text):
     assert read_glossary(Path("terms.csv"), ("en", "de")) == [("dog", "Köter"), ("red car", "Flitzer, rot")]
 
 
+@pytest.mark.slow
 def test_a_glossary_file_serves_predict_and_a_bad_one_is_named(checkpoint):
     command = ["predict", "--ckpt_path", checkpoint, *PIPE, "--model.glossary", "terms.tsv"]
     Path("terms.tsv").write_text("dog\tKöter\n")
@@ -263,6 +267,7 @@ def test_a_glossary_file_serves_predict_and_a_bad_one_is_named(checkpoint):
         run(*command).refused("terms.tsv", words)
 
 
+@pytest.mark.slow
 def test_nbest_lists_in_python_as_text_and_as_json(checkpoint, fairseq_model):
     lines = [SENTENCES[0], "", " ".join(SENTENCES[1:3])]
     lists = fairseq_model.translate_nbest(lines, nbest=3)
@@ -298,6 +303,7 @@ def test_a_table_of_translations_or_scores_holds_no_formula(name, dialect):
     assert table(f"plain-{name}", texts[1:3]) == [["=1+1"], ["- Wer?"]]
 
 
+@pytest.mark.slow
 def test_pairs_are_scored_by_their_mean_log_probability(checkpoint, fairseq_model):
     model, vocabulary = fairseq_model, fairseq_model.vocabulary
     best = [found[0] for found in model.generate(vocabulary.encode(SENTENCES, "source"))]

@@ -70,6 +70,7 @@ def test_a_dictionary_saved_on_windows_reads_the_same(copy, fairseq_model):
     assert Transformer.from_original(copy / "checkpoint.pt").vocabulary == fairseq_model.vocabulary
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("extra", "words"), [("more 1\n", ["705", "704"]), ("no count\n", ["line 701"]), (". 5\n", ["line 701", "already"])]
 )
@@ -104,6 +105,7 @@ def test_untied_pre_norm_weights_with_learned_positions_are_recognised(copy):
     assert torch.equal(model.network.decoder.embedding.positions, weights["decoder.embed_positions.weight"])
 
 
+@pytest.mark.slow
 def test_what_we_would_compute_wrongly_is_refused(copy):
     with pytest.raises(InputError, match=r"heads.*4.*8"):
         Transformer.from_original(copy / "checkpoint.pt", heads=8)
@@ -119,6 +121,7 @@ def test_what_we_would_compute_wrongly_is_refused(copy):
         Transformer.from_original(copy / "tanh.pt")
 
 
+@pytest.mark.slow
 def test_an_imported_run_predicts_and_goes_on_with_its_rate_and_moments(copy, text, fairseq_model, tmp_path):
     run("test", "--ckpt_path", copy / "checkpoint.pt").refused("lightning-models import")
     run("import", "transformer", copy / "checkpoint.pt", "new.ckpt").succeeded()
@@ -138,6 +141,7 @@ def test_an_imported_run_predicts_and_goes_on_with_its_rate_and_moments(copy, te
     assert (state["exp_avg_sq"] >= before * 0.98**2 * 0.9999).all()
 
 
+@pytest.mark.slow
 def test_fine_tuning_an_imported_model_takes_its_architecture_and_tokenizer(copy, text, fairseq_model, tmp_path):
     run("import", "transformer", copy / "checkpoint.pt", "new.ckpt").succeeded()
     for steps in (1, 2):
@@ -259,6 +263,7 @@ def test_the_flat_state_of_an_fp16_run_is_taken_apart(copy):
     torch.testing.assert_close(_states(_edited(copy, flatten)), states, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "moment", "factor"),
     [("nag", "momentum_buffer", -40), ("sgd", "momentum_buffer", 1), ("adagrad", "sum", 1)],

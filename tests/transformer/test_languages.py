@@ -62,6 +62,7 @@ def test_a_model_writes_the_scripts_and_regions_that_it_was_trained_in(plain):
     assert tuned.vocabulary.target_symbols[start] == ">>srp_Cyrl<<"
 
 
+@pytest.mark.slow
 def test_a_typed_token_is_understood_or_refused_and_never_text(plain):
     model = Transformer(**TINY, vocabulary=_with_tokens(plain, "por pob"), max_len_b=3, max_len_a=0)
     typed = [model.translate_nbest(f">>{code}<< A man") for code in ("pt_BR", "pob", "por")]

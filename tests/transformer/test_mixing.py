@@ -53,6 +53,7 @@ def test_a_temperature_evens_out_the_shares_and_every_pair_is_as_likely():
     np.testing.assert_allclose([seen[pair] / 600 for pair in range(100)], [75 / 90] * 90 + [2.5] * 10, atol=0.09)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_mixed_run_resumes_exactly_and_scores_each_corpus(ranks):
     _table("big.tsv", range(1, 120))
@@ -100,6 +101,7 @@ def test_a_tag_is_one_token_a_table_can_be_reversed_and_held_out_pairs_stay_out(
     assert {row[:0:-1] for row in rows if row[0] == "<2en>"} == kept
 
 
+@pytest.mark.slow
 def test_a_list_of_paths_is_several_corpora():
     _table("a.tsv", range(1, 30))
     _table("b.tsv", range(30, 50))
@@ -111,6 +113,7 @@ def test_a_list_of_paths_is_several_corpora():
     assert len(_decoded(TransformerDataModule(train_path=[Path("a.tsv"), "b.tsv"], val_path="a.tsv"))) == 49
 
 
+@pytest.mark.slow
 def test_a_fine_tune_adds_a_tag_and_keeps_every_trained_row(fairseq_model, fairseq_folder):
     fairseq_model.save_checkpoint("start.ckpt")
     _table("a.tsv", range(1, 30))

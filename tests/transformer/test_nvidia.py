@@ -32,6 +32,7 @@ def test_translate_takes_and_gives_raw_text(nvidia_folder, nvidia_model):
     assert nvidia_model.translate(_lines(nvidia_folder, "valid.raw.en")[:1]) == ["Ein Band spielt auf der Bühne."]
 
 
+@pytest.mark.slow
 def test_the_dictionaries_come_from_inside_and_split_text_needs_no_codes(nvidia_folder, nvidia_model, alone):
     model = Transformer.from_original(alone)
     assert model.vocabulary.target_symbols == nvidia_model.vocabulary.target_symbols
@@ -89,6 +90,7 @@ def test_a_missing_extra_gives_its_install_command(nvidia_model, monkeypatch):
         Vocabulary.from_plain(nvidia_model.vocabulary.to_plain()).encode(["A dog."], "source")
 
 
+@pytest.mark.slow
 def test_the_run_goes_on_from_its_binary_folder_with_its_rate_and_moments(nvidia_folder, tmp_path):
     run("import", "transformer", nvidia_folder / "checkpoint.pt", "new.ckpt").succeeded()
     data = ["--data.data_dir", nvidia_folder / "legacy", "--data.train_subset", "valid"]

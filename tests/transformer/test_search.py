@@ -242,6 +242,7 @@ def test_translations_begin_with_their_prefixes(original):
     assert found[0].startswith("Zwei kleine") and found[1:] == ["", *model.translate(["A dog runs."])]
 
 
+@pytest.mark.slow
 def test_an_ensemble_takes_models_or_files_and_stays_out_of_checkpoints(fairseq_folder, fairseq_model, nvidia_model):
     other = Transformer.from_original(fairseq_folder / "checkpoint.pt")
     other.network.decoder.layers[0].feed_forward.contract.weight.data.mul_(-1)
@@ -305,6 +306,7 @@ def test_bad_requests_are_refused(fairseq_model, sources, settings, words):
         fairseq_model.generate(sources, **settings)
 
 
+@pytest.mark.slow
 def test_sampling_from_an_ensemble_after_a_prefix_is_the_same_on_an_npu(fairseq_folder, fairseq_model, tmp_path):
     fairseq_model.save_checkpoint("one.ckpt")
     data = ["--data.data_dir", fairseq_folder / "mmap", "--data.test_subset=valid", "--save_predictions=true"]

@@ -97,6 +97,7 @@ def test_each_validation_set_is_reported_and_the_first_steers(tmp_path):
     assert event.tensor_proto.string_val[0].startswith(b"    source:      <b>*one*</b>\n")
 
 
+@pytest.mark.slow
 def test_test_scores_are_sacrebleus_on_the_predicted_file(fairseq_folder, tmp_path):
     run("import", "transformer", fairseq_folder / "checkpoint.pt", "a.ckpt").succeeded()
     raw = fairseq_folder / "text" / "valid.raw"
@@ -110,6 +111,7 @@ def test_test_scores_are_sacrebleus_on_the_predicted_file(fairseq_folder, tmp_pa
         assert scores["test/chrf"] == sacrebleu.CHRF(lowercase=lowercase).corpus_score(ours, [references]).score
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_predict_writes_one_line_for_each_line(fairseq_model, tmp_path, ranks):
     torch.save(fairseq_model.to_checkpoint(), "a.ckpt")
@@ -120,6 +122,7 @@ def test_predict_writes_one_line_for_each_line(fairseq_model, tmp_path, ranks):
     assert (tmp_path / "new/out").read_bytes().decode().split("\n") == [*fairseq_model.translate(lines), ""]
 
 
+@pytest.mark.slow
 def test_predict_on_empty_and_on_broken_input(fairseq_model, tmp_path):
     torch.save(fairseq_model.to_checkpoint(), "a.ckpt")
     command = ["predict", "--ckpt_path", "a.ckpt", "--input", "-", "--output", "out", "--overwrite"]

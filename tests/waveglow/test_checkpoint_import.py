@@ -37,6 +37,7 @@ def test_half_weights_without_weight_norm_under_apexs_prefix_load(folder, tmp_pa
     )
 
 
+@pytest.mark.slow
 def test_an_imported_run_takes_the_originals_next_step(folder):
     said = run("import", "waveglow", folder / "checkpoint.pt", "new.ckpt", "--training_sigma", 0.9).succeeded().err
     assert "features.sample_rate=22050" in said
@@ -49,6 +50,7 @@ def test_an_imported_run_takes_the_originals_next_step(folder):
     torch.testing.assert_close(model.network.flows[0].mix.data, expected, atol=2e-7, rtol=0)
 
 
+@pytest.mark.slow
 def test_the_command_line_continues_an_import_with_other_features(folder, tmp_path):
     kit_for("waveglow").write_data(tmp_path / "data")
     run("import", "waveglow", folder / "checkpoint.pt", "new.ckpt", "--features.sample_rate", 16_000).succeeded()

@@ -111,6 +111,7 @@ def flags(tmp_path):
     return [*kit.flags(tmp_path / "data"), *SHAPED, "--trainer.default_root_dir"]
 
 
+@pytest.mark.slow
 def test_the_energy_objective_learns_and_resumes_exactly(flags):
     run("fit", *flags, "whole", "--trainer.max_steps", 30).succeeded()
     losses = []
@@ -121,6 +122,7 @@ def test_the_energy_objective_learns_and_resumes_exactly(flags):
     assert losses[1] < 0.96 * losses[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("device", "more"),
     [
@@ -136,6 +138,7 @@ def test_it_trains_on_other_devices_and_precisions(flags, device, more):
     assert other == pytest.approx(plain, rel=0.1)
 
 
+@pytest.mark.slow
 def test_the_onnx_graph_has_the_filters(model):
     import onnxruntime
 
