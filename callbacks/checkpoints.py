@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import torch
 
-from lightning_models.callbacks.divergence import DivergenceWatch
+from lightning_models.callbacks.divergence import DivergenceWatch, check_finite
 from lightning_models.callbacks.resume import ExactResume
 from lightning_models.callbacks.signals import SafeStop
 from lightning_models.errors import InputError
@@ -161,6 +161,9 @@ class LastCheckpoint(SafeStop):
             if not has_last:
                 copy_file(locate(str(start)), last)
             self._make_copies(trainer, last, wants_copy=False)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        check_finite(dict(pl_module.named_parameters()), trainer.global_step)  # A buffer may be a mask of -inf.
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._close()

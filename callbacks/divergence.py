@@ -1,5 +1,6 @@
 """Noticing that training has left the finite numbers."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,6 +14,20 @@ from lightning_models.storage.remote import Location, is_stored
 
 _NEVER = 2**31 - 1
 _MAX_SKIPPED_UPDATES = 40  # A dynamic loss scale has halved to nothing by then.
+
+
+def all_finite(weights: Mapping[str, Tensor]) -> bool:
+    checks = [tensor.isfinite().all() for tensor in weights.values() if tensor.is_floating_point()]
+    return not checks or bool(torch.stack(checks).all())
+
+
+def check_finite(weights: Mapping[str, Tensor], step: int) -> None:
+    """Before a save. A gradient may spoil the weights while the loss is still finite."""
+    if not all_finite(weights):
+        raise TrainingDivergedError(
+            f"The weights are not finite at step {step}, so they were not saved. "
+            "Lower the learning rate or set --trainer.gradient_clip_val, and run the command again."
+        )
 
 
 class SkippedUpdates:

@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lightning_models.errors import InputError, TrainingDivergedError
+from lightning_models.errors import InputError
 from lightning_models.optim import OptimizerSettings
 from lightning_models.settings import plain
-from lightning_models.training.weights import all_finite
 
 FINE_TUNE_HINT = (
     "To start a new run from these weights: "
@@ -26,14 +25,6 @@ def check_batch(batch: Any, kind: Any) -> None:
         raise InputError(
             f"This model takes batches of {kind.__name__}, not a {type(batch).__name__}. "
             "Give the DataLoader collate_fn=model.collate_fn."
-        )
-
-
-def check_finite(checkpoint: Mapping[str, Any]) -> None:
-    if not all_finite(checkpoint["state_dict"]):
-        raise TrainingDivergedError(
-            f"The weights are not finite at step {checkpoint['global_step']}, so they were not saved. "
-            "Lower the learning rate or set --trainer.gradient_clip_val, and run the command again."
         )
 
 

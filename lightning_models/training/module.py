@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_models import kernels, loops
 from lightning_models.callbacks import ExactResume, SafeStop
-from lightning_models.callbacks.divergence import OverflowRecovery
+from lightning_models.callbacks.divergence import OverflowRecovery, check_finite
 from lightning_models.callbacks.schedules import ScheduleSync, schedules_of
 from lightning_models.callbacks.scores import ScoreHistory
 from lightning_models.callbacks.tracking import Tracking
@@ -28,7 +28,7 @@ from lightning_models.training.callbacks import (
     has_one_batch,
     is_tuning,
 )
-from lightning_models.training.checks import check_finite, check_resumable
+from lightning_models.training.checks import check_resumable
 from lightning_models.training.stock_tools import NEED_NETWORK, EarlyNetwork
 
 Mode = Literal["min", "max"]
@@ -191,7 +191,7 @@ class BaseModule(LightningModule):
             loops.skip_overflows_on_the_device(optimizer)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        check_finite(checkpoint)
+        check_finite(checkpoint["state_dict"], checkpoint.get("global_step", 0))
         given = {**self.hparams, **self._pinned}
         checkpoint["hyper_parameters"] = stored = storable(given)
         if data := checkpoint.get("datamodule_hyper_parameters"):

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self, TypeVar
 from torch import Tensor
 
 from lightning_models import framework
+from lightning_models.callbacks.divergence import all_finite
 from lightning_models.errors import InputError, LightningModelsError
 from lightning_models.randomness import seeded_cpu
 from lightning_models.reporting import first_few
@@ -32,7 +33,7 @@ from lightning_models.storage.safe_tensors import write_safetensors
 from lightning_models.training.network_module import Assets, NetworkModule
 from lightning_models.training.provenance import ORIGINS, Provenance, predict_command
 from lightning_models.training.sharing import find_shared, write_shared
-from lightning_models.training.weights import all_finite, check_fit, sized_for
+from lightning_models.training.weights import check_fit, sized_for
 
 _Architecture = TypeVar("_Architecture", bound=Any)
 _OTHER_FORMATS = (".bin", ".ckpt", ".onnx", ".pt", ".pth")

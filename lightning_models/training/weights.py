@@ -4,7 +4,6 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-import torch
 from torch import Tensor, nn
 
 from lightning_models.errors import InputError
@@ -42,8 +41,3 @@ def check_fit(module: nn.Module, weights: Mapping[str, Tensor], origin: object, 
                 f"{origin} does not fit this network: {name} is {list(weights[name].shape)} there "
                 f"and {list(tensor.shape)} here. {cure}"
             )
-
-
-def all_finite(weights: Mapping[str, Tensor]) -> bool:
-    checks = [tensor.isfinite().all() for tensor in weights.values() if tensor.is_floating_point()]
-    return not checks or bool(torch.stack(checks).all())

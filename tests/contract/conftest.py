@@ -1,6 +1,8 @@
 """A test that takes `kit` runs for every model that the catalog lists, unless it is marked to run `on` some."""
 
 import functools
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -15,8 +17,8 @@ def kit(request):
 
 
 @functools.cache
-def _data(kit, folders):
-    kit.write_data(folder := folders.mktemp(kit.name) / "data")
+def _data(kit, root):
+    kit.write_data(folder := Path(tempfile.mkdtemp(dir=root), "data"))
     return folder
 
 
@@ -26,14 +28,14 @@ def _fit(kit, run_dir, *flags, data_dir, steps=6, **options):
 
 
 @functools.cache
-def _finished(kit, folders, *flags, **options):
-    _fit(kit, folder := folders.mktemp("finished"), *flags, data_dir=_data(kit, folders), **options).succeeded()
+def _finished(kit, root, *flags, **options):
+    _fit(kit, folder := Path(tempfile.mkdtemp(dir=root)), *flags, data_dir=_data(kit, root), **options).succeeded()
     return folder
 
 
 @pytest.fixture
 def data(kit, tmp_path_factory):
-    return _data(kit, tmp_path_factory)
+    return _data(kit, tmp_path_factory.getbasetemp())
 
 
 @pytest.fixture
@@ -45,7 +47,7 @@ def fit(kit, data):
 @pytest.fixture
 def finished(kit, tmp_path_factory):
     """Like `fit`, but it gives the folder. Each run is made once, and tests must not change it."""
-    return functools.partial(_finished, kit, tmp_path_factory)
+    return functools.partial(_finished, kit, tmp_path_factory.getbasetemp())
 
 
 @pytest.fixture

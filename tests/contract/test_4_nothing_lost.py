@@ -29,11 +29,11 @@ _BAD_LOSS, _BAD_GRADIENTS = ("nan-loss", ["loss", "step 4", "step 3"]), ("nan-gr
         ("toy", "disk", ["last.ckpt", os.strerror(errno.EFBIG)]),
         ("toy", "memory", ["memory"]),
         ("toy", *_BAD_LOSS),
+        ("toy", *_BAD_GRADIENTS),
         slow("transformer", *_BAD_LOSS),
         slow("transformer", *_BAD_GRADIENTS),
         slow("biggan", *_BAD_LOSS),
         slow("biggan", *_BAD_GRADIENTS),
-        ("toy", *_BAD_GRADIENTS),
     ],
     indirect=["kit"],
 )
@@ -113,7 +113,7 @@ def test_kills_during_saves_and_cache_building_change_nothing(kit, tmp_path):
     assert found["step reached"] > 0 and found["in a cache"] >= 3
 
 
-@on("toy", slow("postnet"))
+@on("postnet")
 def test_a_dying_worker_is_explained_and_the_run_goes_on_exactly(fit, finished, tmp_path):
     fit(tmp_path / "run", *EVERY_STEP, "--data.num_workers", 1, **fault("worker", 2)).refused("worker")
     fit(tmp_path / "run", *EVERY_STEP, "--data.num_workers", 1).succeeded()
