@@ -9,7 +9,7 @@ demo: $(INSTALLED)
 	$(BIN)/lightning-models fit --config $(MODEL)/demo
 
 test: $(INSTALLED)
-	$(BIN)/pytest -n 2 -q -m "not (slow or heavy or hardware)" $(ARGS)
+	$(BIN)/pytest -n 2 -q --disable-warnings -m "not (slow or heavy or hardware)" $(ARGS)
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -n 2 --dist worksteal -q -m "slow and not (heavy or hardware)" $(ARGS)

@@ -68,7 +68,8 @@ def test_our_kernels_keep_within_the_limits_and_equal_the_cpus():
 
 
 @on_simulated_npu()
-def test_a_flows_determinant_is_taken_on_the_host_since_mps_has_no_kernel_for_its_gradient():
+def test_a_flows_determinant_is_taken_on_the_host_on_mps_which_has_no_kernel_for_its_gradient():
+    torch.Tensor.is_mps = property(lambda tensor: not tensor.is_cpu)  # The simulated device stands in.
     seen, gradients = set(), []
 
     class Note(TorchDispatchMode):

@@ -55,7 +55,7 @@ def test_the_command_line_continues_an_import_with_other_features(folder, tmp_pa
     kit_for("waveglow").write_data(tmp_path / "data")
     run("import", "waveglow", folder / "checkpoint.pt", "new.ckpt", "--features.sample_rate", 16_000).succeeded()
     flags = ["--data.data_dir", "data", "--data.segment_samples", 512, "--trainer.default_root_dir", "run"]
-    run("fit", "--ckpt_path", "new.ckpt", *flags, "--trainer.max_steps", 4, *FAULT_FLAGS, **never_again(1)).succeeded()
+    run("fit", "--ckpt_path", "new.ckpt", *flags, "--trainer.max_steps", 4, *FAULT_FLAGS, **never_again(2)).succeeded()
     assert load("run")["hyper_parameters"]["features"]["sample_rate"] == 16_000
 
 
