@@ -14,6 +14,7 @@ from typing import Any, Literal, TypeGuard, TypeVar, get_args, get_origin, get_t
 from lightning_models.errors import InputError
 
 _Settings = TypeVar("_Settings")
+# The scheme, any login and the place, before any query. A place ends where a chained URL begins.
 _URL = re.compile(r"""(\b\w+://)(?:([^\s/?"]*)@)?((?:(?!\b\w+://)[^\s?"'])*)(?:\?[^\s"']*)?""")
 
 

@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping
 from dataclasses import asdict
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
 
 from torch import Tensor
@@ -174,7 +173,7 @@ class PersistentModule(NetworkModule[_Architecture]):
     @classmethod
     def import_original(cls, path: str | os.PathLike[str], **settings: Any) -> tuple[Self, dict[str, Any]]:
         """Like `from_original`; also gives a checkpoint from which `fit` continues the original's run."""
-        path = local_path(path) if os.fspath(path).startswith("~") else path
+        path = local_path(path)
         try:
             model, checkpoint = cls._import_original(path, **settings)
         except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
@@ -184,7 +183,7 @@ class PersistentModule(NetworkModule[_Architecture]):
                 f"{path} cannot be read as the original's {cls.__name__} ({type(error).__name__}: {str(error)[:200]}). "
                 "Check the file and the settings."
             ) from error
-        model._origin = {"imported_from": Path(path).resolve().name}
+        model._origin = {"imported_from": path.resolve().name}
         model._provenance = Provenance.of(checkpoint["global_step"], {}, {}, model._origin)
         checkpoint[RECORD] |= model._origin | {"provenance": asdict(model._provenance)}
         return model, checkpoint

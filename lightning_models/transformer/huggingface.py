@@ -11,7 +11,6 @@ from torch import Tensor
 
 from lightning_models.errors import InputError
 from lightning_models.reporting import first_few, say, warn
-from lightning_models.settings import local_path
 from lightning_models.storage.hub import ModelFiles, is_repository_name
 from lightning_models.storage.pickles import read_inert
 from lightning_models.training.importing import named_tensors, settle
@@ -45,7 +44,7 @@ _NOT_APPLIED = {
 
 def locate(source: str | os.PathLike[str], given: Mapping[str, Any]) -> ModelFiles | None:
     """The files of a folder or a repository. None if `source` is some other program's file."""
-    path, name = local_path(source), Path(source).as_posix()
+    path, name = Path(source), Path(source).as_posix()
     if path.is_dir():
         return ModelFiles(path)
     if path.is_file():
