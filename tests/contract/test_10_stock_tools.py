@@ -293,9 +293,10 @@ def test_load_from_checkpoint_keeps_lightnings_contract(kit, best, tmp_path):
     with best.open("rb") as stream:
         streams = [stream, io.BytesIO(best.read_bytes()), io.BytesIO((tmp_path / "model.safetensors").read_bytes())]
         for source in (*streams, best.as_uri(), url):
-            assert torch.equal(
-                *(torch.as_tensor(kit.raw_outputs(x)) for x in (kind.load_from_checkpoint(source), expected))
-            )
+            found, wanted = kind.load_from_checkpoint(source).state_dict(), expected.state_dict()
+            if source in (streams[-1], url):  # An export leaves out the rows of RawNet2's speakers.
+                wanted |= {name: x for name, x in found.items() if name.startswith("network.classifier.")}
+            torch.testing.assert_close(found, wanted)
     for device, place in (("cpu", None), ("meta", "meta"), ("meta", {"cpu": "meta"}), ("cpu", {"cuda:0": "meta"})):
         assert kind.load_from_checkpoint(best, map_location=place).device.type == device
     assert kind.load_from_checkpoint(best, lambda storage, _: storage).device.type == "cpu"

@@ -101,6 +101,7 @@ def test_a_signal_ends_predict_with_its_status_and_no_partial_file(kit, best, na
     kit.write_inputs(Path("input"), range(3))
     result = run("predict", "--ckpt_path", best, "--input=input", "--output=out", *FAULT_FLAGS, **fault(name, 1))
     assert result.codes == [status] and "Traceback" not in result.err and not list(Path().rglob("*.partial"))
+    assert ("Interrupted" in result.err) == (name == "SIGINT")
 
 
 @pytest.mark.slow
@@ -113,7 +114,7 @@ def test_ctrl_c_in_the_preparation_ends_it_plainly(kit, fit, best, command):
         if command == "fit"
         else run("test", "--ckpt_path", best, *FAULT_FLAGS, **options)
     )
-    assert result.codes == [130] and "Traceback" not in result.err
+    assert result.codes == [130] and "Interrupted" in result.err and "Traceback" not in result.err
 
 
 def _with_closed(name, args):
