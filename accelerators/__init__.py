@@ -11,8 +11,8 @@ from lightning_models.accelerators.profiler import NPUProfiler, TraceProfiler
 from lightning_models.accelerators.runtime import NPUUnavailableError
 from lightning_models.accelerators.selection import with_npu
 from lightning_models.accelerators.single import SingleNPUStrategy
-from lightning_models.distributed import host_group
-from lightning_models.framework import AcceleratorRegistry, StrategyRegistry
+from lightning_models.core.distributed import host_group
+from lightning_models.core.framework import AcceleratorRegistry, StrategyRegistry
 
 __all__ = [
     "NPUAccelerator",

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from lightning_models.accelerators import runtime
+from lightning_models.core.framework import Accelerator, Trainer, rank_zero_info
 from lightning_models.errors import InputError
-from lightning_models.framework import Accelerator, Trainer, rank_zero_info
 
 _USE_OUR_STRATEGY = (
     "Lightning's own strategies would train on the CPU or in float32 without saying so. "

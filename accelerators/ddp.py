@@ -13,8 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_models.accelerators import runtime
 from lightning_models.accelerators.strategy import NPUStrategy
+from lightning_models.core.framework import DDPStrategy, _MultiProcessingLauncher, _register_ddp_comm_hook
 from lightning_models.errors import InputError
-from lightning_models.framework import DDPStrategy, _MultiProcessingLauncher, _register_ddp_comm_hook
 
 _HCCL_TIMEOUTS = {"HCCL_EXEC_TIMEOUT": 1836, "HCCL_CONNECT_TIMEOUT": 600}  # Seconds.
 

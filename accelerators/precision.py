@@ -8,8 +8,8 @@ from typing import Any, Literal, cast
 import torch
 
 from lightning_models.accelerators import runtime
+from lightning_models.core.framework import MixedPrecision
 from lightning_models.errors import InputError
-from lightning_models.framework import MixedPrecision
 
 _STATE_KEY = MixedPrecision.__qualname__  # Where Lightning keeps the loss scale on a GPU.
 

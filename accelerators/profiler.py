@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from lightning_models.accelerators import runtime
-from lightning_models.framework import Profiler
-from lightning_models.settings import local_path
+from lightning_models.core.framework import Profiler
+from lightning_models.core.settings import local_path
 
 
 class TraceProfiler(Profiler):

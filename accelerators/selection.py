@@ -6,10 +6,10 @@ from lightning_models.accelerators import runtime
 from lightning_models.accelerators.accelerator import NPUAccelerator, is_interactive
 from lightning_models.accelerators.precision import NPUPrecision
 from lightning_models.accelerators.profiler import NPUProfiler
+from lightning_models.core.framework import StrategyRegistry
+from lightning_models.core.reporting import warn, warn_if_mixed
+from lightning_models.core.settings import as_list
 from lightning_models.errors import InputError
-from lightning_models.framework import StrategyRegistry
-from lightning_models.reporting import warn, warn_if_mixed
-from lightning_models.settings import as_list
 
 _MIXED = {"16": "16-mixed", "16-mixed": "16-mixed", "bf16": "bf16-mixed", "bf16-mixed": "bf16-mixed"}
 

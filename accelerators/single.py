@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from lightning_models.accelerators.strategy import NPUStrategy
+from lightning_models.core.framework import SingleDeviceStrategy
 from lightning_models.errors import InputError
-from lightning_models.framework import SingleDeviceStrategy
 
 
 class SingleNPUStrategy(NPUStrategy, SingleDeviceStrategy):

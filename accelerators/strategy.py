@@ -11,8 +11,8 @@ from lightning_models.accelerators.accelerator import NPUAccelerator
 from lightning_models.accelerators.fused import FusedOptimizerGuard, is_fused
 from lightning_models.accelerators.precision import NPUPrecision
 from lightning_models.accelerators.profiler import NPUProfiler
-from lightning_models.errors import InputError
-from lightning_models.framework import (
+from lightning_models.checkpoints.format import tensors_on_cpu
+from lightning_models.core.framework import (
     Accelerator,
     HalfPrecision,
     MixedPrecision,
@@ -21,7 +21,7 @@ from lightning_models.framework import (
     Strategy,
     Trainer,
 )
-from lightning_models.storage.checkpoint import tensors_on_cpu
+from lightning_models.errors import InputError
 
 
 @contextmanager

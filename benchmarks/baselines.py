@@ -10,12 +10,12 @@ from scipy import sparse
 
 from lightning_models.audio.files import read_audio
 from lightning_models.biggan import score_images
-from lightning_models.biggan.images import packed
+from lightning_models.datamodules.readers.images import packed
+from lightning_models.datamodules.readers.speakers.layout import TrialFiles
+from lightning_models.files.cache import default_cache_dir
+from lightning_models.files.text import read_lines
 from lightning_models.metrics import BLEU, EER
-from lightning_models.rawnet2.cosine import cosine_scores
-from lightning_models.rawnet2.layout import TrialFiles
-from lightning_models.storage.cache import default_cache_dir
-from lightning_models.storage.text import read_lines
+from lightning_models.rawnet2.scoring.cosine import cosine_scores
 from lightning_models.waveglow import WaveGlowFeatures
 
 

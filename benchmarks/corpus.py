@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks.measure import in_new_process, peak_megabytes, seconds
 from lightning_models.cli import main
 from lightning_models.datamodules import TransformerDataModule
-from lightning_models.transformer.vocabulary import EOS, UNK
+from lightning_models.transformer.text.vocabulary import EOS, UNK
 
 PAIRS, BINARY_PAIRS, _IDS = 3_000_000, 4_500_000, 33_712
 _CHUNK, _WORDS = 50_000, 200_000

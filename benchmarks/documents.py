@@ -10,9 +10,9 @@ from collections import Counter
 from pathlib import Path
 
 from lightning_models import Transformer
+from lightning_models.files.text import read_lines
 from lightning_models.metrics import BLEU
-from lightning_models.storage.text import read_lines
-from lightning_models.transformer.spans import count_whole
+from lightning_models.transformer.documents.spans import count_whole
 
 _WORD = re.compile(r"\w{4,}")
 _SPANS = ["1,250", "https://example.com/a?b=1", "anna@example.org", "{count}", "%s", "😀", "A380", "10:30"]

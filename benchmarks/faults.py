@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from lightning_models import catalog
+from lightning_models.core import catalog
 
 _KILLS, _STEPS = 20, 300
 _OTHER_FAULTS = ("tests/contract/test_4_nothing_lost.py", "tests/storage/test_storage.py")

@@ -13,8 +13,8 @@ from benchmarks.measure import in_new_process, seconds
 from lightning_models import RawNet2, datamodules, load_recipe
 from lightning_models.audio.files import write_wav
 from lightning_models.cli.quiet import without_chatter
-from lightning_models.framework import Trainer
-from lightning_models.storage.pictures import save_png
+from lightning_models.core.framework import Trainer
+from lightning_models.files.pictures import save_png
 
 _DEVICE_GFLOPS = 125_000  # 40% of an A100's peak in bfloat16.
 _BATCHES = 6

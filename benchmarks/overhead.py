@@ -20,7 +20,7 @@ from lightning_models.callbacks import trainer_arguments
 from lightning_models.cli.quiet import without_chatter
 from lightning_models.datamodules import TransformerDataModule
 from lightning_models.transformer import Vocabulary
-from lightning_models.transformer.subwords import learn_subwords
+from lightning_models.transformer.text.subwords import learn_subwords
 
 _WARMUP = 3
 

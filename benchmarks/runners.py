@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from benchmarks.measure import CPU, Step, in_new_process
 from benchmarks.race import Runner
 from lightning_models import kernels
-from lightning_models.extras import require
+from lightning_models.core.extras import require
 from lightning_models.optim.optimizers import OptimizerSettings, build_optimizer
 
 Make = Callable[[bool, torch.device], Step]

@@ -9,9 +9,9 @@ from typing import Any
 from pytorch_lightning import Callback, Trainer
 
 from benchmarks.measure import in_new_process, peak_megabytes, seconds
-from lightning_models import catalog
 from lightning_models.callbacks import trainer_arguments
 from lightning_models.cli.quiet import without_chatter
+from lightning_models.core import catalog
 from tests.kits import kit_for
 
 _ITEMS = {"transformer": 30_000}

@@ -14,13 +14,13 @@ from benchmarks.race import Runner, Workload
 from benchmarks.transformer import BASE, IDS
 from lightning_models import Transformer
 from lightning_models.cli import main
+from lightning_models.core.extras import require
 from lightning_models.datamodules.transformer.builtin import number_words
-from lightning_models.extras import require
-from lightning_models.storage.cache import default_cache_dir
-from lightning_models.storage.text import read_lines
+from lightning_models.files.cache import default_cache_dir
+from lightning_models.files.text import read_lines
 from lightning_models.transformer import TransformerNetwork, Vocabulary
 from lightning_models.transformer.batch import pad
-from lightning_models.transformer.vocabulary import EOS, PAD, SPECIAL_SYMBOLS
+from lightning_models.transformer.text.vocabulary import EOS, PAD, SPECIAL_SYMBOLS
 
 _Job = Callable[[], tuple[Transformer, list[list[int]]]]
 _BEAM, _BATCH = 4, 128  # All three are fastest with about so many sentences at once.

@@ -11,9 +11,9 @@ import numpy as np
 from benchmarks.measure import in_new_process, seconds
 from lightning_models.cli.quiet import without_chatter
 from lightning_models.datamodules import RawNet2DataModule
+from lightning_models.datamodules.readers.speakers.trials import read_trials
 from lightning_models.rawnet2.evaluation import score_trials, trial_metrics
-from lightning_models.rawnet2.scoring import Scorer, Scoring
-from lightning_models.rawnet2.trials import read_trials
+from lightning_models.rawnet2.scoring.scorer import Scorer, Scoring
 
 FILES, TRIALS, EMBEDDINGS = 1_000_000, 600_000, 150_000
 _SPEAKERS, _TAKES_A_VIDEO = 6250, 8
@@ -33,7 +33,7 @@ def _start(folder: Path) -> float:
         data.setup("fit")
         data.train_dataloader()
 
-    with without_chatter(), patch("lightning_models.datamodules.recordings.index.examine", _made_up_facts):
+    with without_chatter(), patch("lightning_models.datamodules.readers.recordings.index.examine", _made_up_facts):
         return seconds(start)
 
 

@@ -23,8 +23,8 @@ from lightning_models.callbacks.stopping import Stopping, StoppingSettings
 from lightning_models.callbacks.throughput import Throughput
 from lightning_models.callbacks.tracking import Tracking
 from lightning_models.callbacks.validation import OwedValidation, StopWithinValidation
-from lightning_models.errors import InputError
-from lightning_models.framework import (
+from lightning_models.checkpoints.format import AtomicCheckpointIO
+from lightning_models.core.framework import (
     Callback,
     CheckpointIO,
     LightningModule,
@@ -32,9 +32,9 @@ from lightning_models.framework import (
     StochasticWeightAveraging,
     WeightAveraging,
 )
-from lightning_models.settings import as_list, with_changes
-from lightning_models.storage.checkpoint import AtomicCheckpointIO
-from lightning_models.storage.remote import AnyLocation, locate
+from lightning_models.core.settings import as_list, with_changes
+from lightning_models.errors import InputError
+from lightning_models.files.remote import AnyLocation, locate
 
 
 def trainer_arguments(

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.optim.swa_utils import AveragedModel
 
+from lightning_models.checkpoints.format import TRAINING_WEIGHTS
+from lightning_models.core.framework import LightningModule, Trainer, WeightAveraging
+from lightning_models.core.settings import check_choices, check_range
 from lightning_models.errors import InputError
-from lightning_models.framework import LightningModule, Trainer, WeightAveraging
-from lightning_models.settings import check_choices, check_range
-from lightning_models.storage.checkpoint import TRAINING_WEIGHTS
 
 
 @dataclass(frozen=True)

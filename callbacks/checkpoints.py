@@ -11,14 +11,14 @@ import torch
 from lightning_models.callbacks.divergence import DivergenceWatch, check_finite
 from lightning_models.callbacks.resume import ExactResume
 from lightning_models.callbacks.signals import SafeStop
+from lightning_models.core.framework import LightningModule, ModelCheckpoint, Trainer
+from lightning_models.core.loops import Position, callbacks_of, is_dry_run, is_logged_step, resumed_from
+from lightning_models.core.reporting import first_few, say
+from lightning_models.core.settings import check_range
 from lightning_models.errors import InputError
-from lightning_models.framework import LightningModule, ModelCheckpoint, Trainer
+from lightning_models.files.atomic import copy_file
+from lightning_models.files.remote import Location, is_stored, locate, names_in, numbered_name
 from lightning_models.kernels import runs_behind_host
-from lightning_models.loops import Position, callbacks_of, is_dry_run, is_logged_step, resumed_from
-from lightning_models.reporting import first_few, say
-from lightning_models.settings import check_range
-from lightning_models.storage.atomic import copy_file
-from lightning_models.storage.remote import Location, is_stored, locate, names_in, numbered_name
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from lightning_models import kernels
-from lightning_models.framework import Callback, LightningModule, Trainer
+from lightning_models.core.framework import Callback, LightningModule, Trainer
 
 _Forwards = list[tuple[nn.Module, Callable[..., Any]]]
 

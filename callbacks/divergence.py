@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_models.distributed import largest_over_ranks
+from lightning_models.core.distributed import largest_over_ranks
+from lightning_models.core.framework import Callback, LightningModule, Trainer
+from lightning_models.core.loops import ends_update, has_loss_scaler
 from lightning_models.errors import TrainingDivergedError
-from lightning_models.framework import Callback, LightningModule, Trainer
-from lightning_models.loops import ends_update, has_loss_scaler
-from lightning_models.storage.remote import Location, is_stored
+from lightning_models.files.remote import Location, is_stored
 
 _NEVER = 2**31 - 1
 _MAX_SKIPPED_UPDATES = 40  # A dynamic loss scale has halved to nothing by then.

@@ -7,12 +7,12 @@ from typing import Any
 from filelock import BaseFileLock, FileLock, Timeout
 
 from lightning_models.callbacks.loggers import RunCSVLogger, RunTensorBoardLogger
+from lightning_models.core.framework import Callback, LightningModule, Trainer
+from lightning_models.core.loops import is_dry_run, logged_step, resumed_from
 from lightning_models.errors import InputError, LightningModelsError
-from lightning_models.framework import Callback, LightningModule, Trainer
-from lightning_models.loops import is_dry_run, logged_step, resumed_from
-from lightning_models.storage.atomic import PARTIAL_PATTERN
-from lightning_models.storage.lease import Lease
-from lightning_models.storage.remote import Location, names_in
+from lightning_models.files.atomic import PARTIAL_PATTERN
+from lightning_models.files.lease import Lease
+from lightning_models.files.remote import Location, names_in
 
 _LOCK_WAIT_SECONDS = 10  # The loader workers of a killed run hold the lock for up to five more.
 

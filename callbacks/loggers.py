@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from lightning_models.callbacks.logs import MetricsTable
-from lightning_models.framework import (
+from lightning_models.core.framework import (
     CSVLogger,
     TensorBoardLogger,
     rank_zero_experiment,
     rank_zero_only,
 )
-from lightning_models.storage.atomic import copy_file
-from lightning_models.storage.remote import Location, is_stored, names_in
+from lightning_models.files.atomic import copy_file
+from lightning_models.files.remote import Location, is_stored, names_in
 
 _LARGEST_EVENTS_BYTES = 8 << 20  # A file is uploaded whole each time, so a new one is begun at this size.
 

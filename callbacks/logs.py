@@ -8,9 +8,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from lightning_models.framework import ExperimentWriter
-from lightning_models.reporting import warn
-from lightning_models.storage.atomic import copy_file, write_text
+from lightning_models.core.framework import ExperimentWriter
+from lightning_models.core.reporting import warn
+from lightning_models.files.atomic import copy_file, write_text
 
 _Row = dict[str, str]
 _NUMBER = re.compile(r"(-?(\d+\.?\d*(e[-+]?\d+)?|nan|inf))?", re.IGNORECASE | re.ASCII)

@@ -5,10 +5,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from lightning_models.distributed import all_ranks_together, from_all_ranks
-from lightning_models.framework import Callback, LightningModule, Trainer
-from lightning_models.storage.outputs import Output
-from lightning_models.storage.remote import AnyPath
+from lightning_models.core.distributed import all_ranks_together, from_all_ranks
+from lightning_models.core.framework import Callback, LightningModule, Trainer
+from lightning_models.files.outputs import Output
+from lightning_models.files.remote import AnyPath
 
 
 class PredictionWriter(Callback):

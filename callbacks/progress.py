@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
-from lightning_models.framework import LightningModule, TQDMProgressBar, Trainer
-from lightning_models.loops import total_steps
-from lightning_models.reporting import progress_bar
+from lightning_models.core.framework import LightningModule, TQDMProgressBar, Trainer
+from lightning_models.core.loops import total_steps
+from lightning_models.core.reporting import progress_bar
 
 
 class StepProgressBar(TQDMProgressBar):

@@ -7,12 +7,12 @@ from typing import Any
 
 from lightning_models.callbacks.scores import EvaluationResults, ScoreHistory
 from lightning_models.callbacks.stopping import Stopping
-from lightning_models.framework import LightningModule, Trainer
-from lightning_models.loops import accumulation, is_dry_run
-from lightning_models.reporting import say, warn
-from lightning_models.settings import storable
-from lightning_models.storage.atomic import write_text
-from lightning_models.storage.remote import Location, full_name, is_stored
+from lightning_models.core.framework import LightningModule, Trainer
+from lightning_models.core.loops import accumulation, is_dry_run
+from lightning_models.core.reporting import say, warn
+from lightning_models.core.settings import storable
+from lightning_models.files.atomic import write_text
+from lightning_models.files.remote import Location, full_name, is_stored
 
 
 def as_table(results: Mapping[str, object]) -> str:

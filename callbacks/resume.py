@@ -6,15 +6,15 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, Protocol, runtime_checkable
 
-from lightning_models import loops
 from lightning_models.callbacks.seeding import SeededLoader, Seeding, Seekable, Stateful
-from lightning_models.distributed import copy_from_first_rank_, from_all_ranks
+from lightning_models.checkpoints.format import RECORD, TRAINING_WEIGHTS, record_in
+from lightning_models.checkpoints.migrations import migrate
+from lightning_models.core import loops
+from lightning_models.core.distributed import copy_from_first_rank_, from_all_ranks
+from lightning_models.core.framework import LightningModule, Trainer, is_param_in_hook_signature
+from lightning_models.core.loops import Position
+from lightning_models.core.reporting import say, warn
 from lightning_models.errors import InputError
-from lightning_models.framework import LightningModule, Trainer, is_param_in_hook_signature
-from lightning_models.loops import Position
-from lightning_models.reporting import say, warn
-from lightning_models.storage.checkpoint import RECORD, TRAINING_WEIGHTS, record_in
-from lightning_models.storage.migrations import migrate
 
 _OWES_VALIDATION = "owes_validation"
 _FINGERPRINTS = ("fingerprint", "label_fingerprint")

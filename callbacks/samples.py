@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from lightning_models.audio.files import write_wav
-from lightning_models.evaluation import Samples, samples_of
-from lightning_models.framework import Callback, LightningModule, Trainer
-from lightning_models.loops import is_dry_run
-from lightning_models.storage.atomic import write_text
-from lightning_models.storage.listing import RUN_MARK
-from lightning_models.storage.pictures import save_png
-from lightning_models.storage.remote import Location
+from lightning_models.core.evaluation import Samples, samples_of
+from lightning_models.core.framework import Callback, LightningModule, Trainer
+from lightning_models.core.loops import is_dry_run
+from lightning_models.files.atomic import write_text
+from lightning_models.files.listing import RUN_MARK
+from lightning_models.files.pictures import save_png
+from lightning_models.files.remote import Location
 
 
 def _names(trainer: Trainer, prefix: str) -> tuple[str, str]:

@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from lightning_models.checkpoints.format import RECORD
+from lightning_models.core.framework import Callback, LightningModule, Trainer
+from lightning_models.core.loops import ends_epoch, rests_at_epoch_end, total_steps
 from lightning_models.errors import InputError
-from lightning_models.framework import Callback, LightningModule, Trainer
-from lightning_models.loops import ends_epoch, rests_at_epoch_end, total_steps
 from lightning_models.optim.schedules import Plateau, Schedule
-from lightning_models.storage.checkpoint import RECORD
 
 
 def schedules_of(trainer: Trainer) -> list[Schedule]:

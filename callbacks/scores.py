@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from lightning_models.core.evaluation import samples_of
+from lightning_models.core.framework import Callback, LightningModule, Trainer
+from lightning_models.core.loops import validate_now
 from lightning_models.errors import InputError
-from lightning_models.evaluation import samples_of
-from lightning_models.framework import Callback, LightningModule, Trainer
-from lightning_models.loops import validate_now
 
 _STATE_KEY = "RunReport"  # Its name in every stored checkpoint.
 

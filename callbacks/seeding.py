@@ -7,11 +7,11 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 import torch
 
-from lightning_models.distributed import from_all_ranks
-from lightning_models.framework import Callback, CombinedLoader, LightningModule, Trainer
-from lightning_models.loops import has_own_transfer
-from lightning_models.randomness import derive_seed, seed_generators
-from lightning_models.reporting import progress_bar
+from lightning_models.core.distributed import from_all_ranks
+from lightning_models.core.framework import Callback, CombinedLoader, LightningModule, Trainer
+from lightning_models.core.loops import has_own_transfer
+from lightning_models.core.randomness import derive_seed, seed_generators
+from lightning_models.core.reporting import progress_bar
 
 
 @runtime_checkable

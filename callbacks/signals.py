@@ -13,11 +13,17 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from lightning_models.callbacks import slurm
-from lightning_models.distributed import from_all_ranks, largest_over_ranks
+from lightning_models.core.distributed import from_all_ranks, largest_over_ranks
+from lightning_models.core.framework import Callback, LightningModule, Trainer
+from lightning_models.core.loops import (
+    handler_before_fit,
+    is_dry_run,
+    requeue_checkpoint,
+    starts_update,
+    training_loaders,
+)
+from lightning_models.core.reporting import say
 from lightning_models.errors import RunInterrupted
-from lightning_models.framework import Callback, LightningModule, Trainer
-from lightning_models.loops import handler_before_fit, is_dry_run, requeue_checkpoint, starts_update, training_loaders
-from lightning_models.reporting import say
 
 
 @dataclass(frozen=True)

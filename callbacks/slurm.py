@@ -4,8 +4,8 @@ import os
 import signal
 import subprocess
 
-from lightning_models.framework import SLURMEnvironment, Trainer
-from lightning_models.loops import cluster_environment
+from lightning_models.core.framework import SLURMEnvironment, Trainer
+from lightning_models.core.loops import cluster_environment
 
 
 def warning_signal(trainer: Trainer) -> int | None:

@@ -3,15 +3,15 @@
 import math
 from typing import Any
 
-from lightning_models import loops
 from lightning_models.callbacks.checkpoints import BestCheckpoint
 from lightning_models.callbacks.resume import ExactResume
 from lightning_models.callbacks.schedules import schedules_of
 from lightning_models.callbacks.scores import ScoreHistory, monitor_of
 from lightning_models.callbacks.stopping import Stopping
-from lightning_models.framework import Callback, LightningModule, Trainer
-from lightning_models.reporting import say
-from lightning_models.settings import flatten, storable
+from lightning_models.core import loops
+from lightning_models.core.framework import Callback, LightningModule, Trainer
+from lightning_models.core.reporting import say
+from lightning_models.core.settings import flatten, storable
 
 
 def _measure(trainer: Trainer, module: LightningModule) -> dict[str, Any]:

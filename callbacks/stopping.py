@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from lightning_models.callbacks.schedules import schedules_of
+from lightning_models.core.framework import EarlyStopping, LightningModule, Timer, Trainer
+from lightning_models.core.loops import callbacks_of, ends_epoch
+from lightning_models.core.reporting import say
+from lightning_models.core.settings import check_range
 from lightning_models.errors import InputError
-from lightning_models.framework import EarlyStopping, LightningModule, Timer, Trainer
-from lightning_models.loops import callbacks_of, ends_epoch
-from lightning_models.reporting import say
-from lightning_models.settings import check_range
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from lightning_models.framework import Callback, LightningModule, Trainer
+from lightning_models.core.framework import Callback, LightningModule, Trainer
+from lightning_models.core.loops import ends_update, is_logged_step
+from lightning_models.core.reporting import warn
 from lightning_models.kernels import peak_memory_bytes, runs_behind_host
-from lightning_models.loops import ends_update, is_logged_step
-from lightning_models.reporting import warn
 
 _JUDGED_SECONDS, _LARGE_WAIT = 60, 0.2
 

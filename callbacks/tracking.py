@@ -12,13 +12,13 @@ from lightning_models.audio.files import within_full_scale
 from lightning_models.callbacks.loggers import RunCSVLogger
 from lightning_models.callbacks.samples import write_samples
 from lightning_models.callbacks.scores import ScoreHistory
-from lightning_models.evaluation import Samples, samples_of
-from lightning_models.framework import Callback, LightningModule, MLFlowLogger, TensorBoardLogger, Trainer
-from lightning_models.loops import callbacks_of, is_dry_run, logged_step
-from lightning_models.reporting import warn
-from lightning_models.settings import storable
-from lightning_models.storage.checkpoint import record_in
-from lightning_models.text import encodable
+from lightning_models.checkpoints.format import record_in
+from lightning_models.core.evaluation import Samples, samples_of
+from lightning_models.core.framework import Callback, LightningModule, MLFlowLogger, TensorBoardLogger, Trainer
+from lightning_models.core.loops import callbacks_of, is_dry_run, logged_step
+from lightning_models.core.reporting import warn
+from lightning_models.core.settings import storable
+from lightning_models.files.characters import encodable
 
 _TRAINER_SETTINGS = ("max_steps", "max_epochs", "precision", "accumulate_grad_batches", "gradient_clip_val")
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_models import loops
 from lightning_models.callbacks.resume import ExactResume
 from lightning_models.callbacks.signals import SafeStop
 from lightning_models.callbacks.starting import StartingScore
-from lightning_models.distributed import from_all_ranks, largest_over_ranks
-from lightning_models.framework import (
+from lightning_models.core import loops
+from lightning_models.core.distributed import from_all_ranks, largest_over_ranks
+from lightning_models.core.framework import (
     Callback,
     LightningModule,
     StochasticWeightAveraging,

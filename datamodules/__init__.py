@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from lightning_models import catalog
+from lightning_models.core import catalog
 
 if TYPE_CHECKING:
     from lightning_models.datamodules.base import BaseDataModule

@@ -9,18 +9,18 @@ from typing import Any, ClassVar, Generic, TypeVar
 import numpy as np
 from upath import UPath
 
-from lightning_models.broken import BrokenItems
+from lightning_models.core.distributed import all_ranks_together, from_all_ranks
+from lightning_models.core.framework import LightningDataModule
+from lightning_models.core.reporting import warn_if_mixed
+from lightning_models.core.settings import check_range, local_path, plain
 from lightning_models.datamodules.loader import Batches, ResumableLoader
-from lightning_models.distributed import all_ranks_together, from_all_ranks
 from lightning_models.errors import InputError
-from lightning_models.framework import LightningDataModule
+from lightning_models.files.broken import BrokenItems
+from lightning_models.files.cache import default_cache_dir
+from lightning_models.files.journal import Journal
+from lightning_models.files.outputs import Output
+from lightning_models.files.remote import AnyPath, require_local
 from lightning_models.kernels import can_pin_memory
-from lightning_models.reporting import warn_if_mixed
-from lightning_models.settings import check_range, local_path, plain
-from lightning_models.storage.cache import default_cache_dir
-from lightning_models.storage.journal import Journal
-from lightning_models.storage.outputs import Output
-from lightning_models.storage.remote import AnyPath, require_local
 
 _Batch = TypeVar("_Batch")
 

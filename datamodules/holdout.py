@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from lightning_models.randomness import derive_seed
+from lightning_models.core.randomness import derive_seed
 
 
 def held_out(names: Iterable[str], fraction: float, at_least: int) -> np.ndarray:

@@ -11,8 +11,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_models.callbacks.signals import OutliveSignals
+from lightning_models.core.randomness import derive_seed
 from lightning_models.kernels import copy_ahead
-from lightning_models.randomness import derive_seed
 
 _Batch = TypeVar("_Batch", covariant=True)
 _Request = tuple[Any, int]  # An entry of the plan, and the seed for loading it.

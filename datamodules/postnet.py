@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from lightning_models.audio.files import rate_for_speed
+from lightning_models.core.settings import check_range
 from lightning_models.datamodules.shuffled import ShuffledBatches
 from lightning_models.datamodules.vocoding.clips import Clips
 from lightning_models.datamodules.vocoding.datamodule import VocoderDataModule
 from lightning_models.errors import InputError
 from lightning_models.postnet import PostNetFeatures
-from lightning_models.settings import check_range
 from lightning_models.vocoding.batch import Segments
 
 _POOL_BATCHES = 20

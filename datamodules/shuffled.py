@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lightning_models.reporting import say
+from lightning_models.core.reporting import say
 
 
 class ShuffledBatches:

@@ -3,16 +3,16 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from lightning_models import catalog
-from lightning_models.allocator import keep_freed_memory
-from lightning_models.catalog import load_recipe
+from lightning_models.core import catalog
+from lightning_models.core.allocator import keep_freed_memory
+from lightning_models.core.catalog import load_recipe
 from lightning_models.errors import InputError, LightningModelsError, TrainingDivergedError
 
 if TYPE_CHECKING:
     from lightning_models.biggan import BigGAN
+    from lightning_models.core.module import BaseModule
     from lightning_models.postnet import PostNet
     from lightning_models.rawnet2 import RawNet2
-    from lightning_models.training.module import BaseModule
     from lightning_models.transformer import Transformer
     from lightning_models.waveglow import WaveGlow
 
@@ -33,7 +33,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name == "BaseModule":
-        return importlib.import_module(f"{__name__}.training.module").BaseModule
+        return importlib.import_module(f"{__name__}.core.module").BaseModule
     if name != name.lower() and name.lower() in catalog.model_names():
         return catalog.model_class(name.lower())
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

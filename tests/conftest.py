@@ -7,7 +7,7 @@ import pytest
 # Two test processes share two cores, and results must not depend on how many threads a process was given.
 os.environ["OMP_NUM_THREADS"] = "1"
 
-from lightning_models.reporting import LOGGER
+from lightning_models.core.reporting import LOGGER
 
 
 @pytest.fixture(scope="session", autouse=True)

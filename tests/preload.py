@@ -5,7 +5,7 @@ import importlib
 
 from numba.core.registry import cpu_target
 
-from lightning_models import catalog
+from lightning_models.core import catalog
 
 for module in (
     "babel.localedata",

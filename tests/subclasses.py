@@ -6,7 +6,7 @@ import torch
 from pytorch_lightning import Callback
 from torch import nn
 
-from lightning_models import catalog
+from lightning_models.core import catalog
 
 
 class WithHead:

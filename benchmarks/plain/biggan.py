@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_models.biggan.layers import Attention
-from lightning_models.biggan.spectral import ClassTable
+from lightning_models.biggan.network.layers import Attention
+from lightning_models.biggan.network.spectral import ClassTable
 
 
 def _weight(layer: Any) -> Tensor:

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from lightning_models.extras import require
+from lightning_models.core.extras import require
 from lightning_models.transformer import TransformerNetwork
-from lightning_models.transformer.vocabulary import BOS, EOS, PAD
+from lightning_models.transformer.text.vocabulary import BOS, EOS, PAD
 
 _NAMES = {
     r"^(\w+coder)\.embedding\.tokens": r"\1.embed_tokens",

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from lightning_models.transformer import TransformerNetwork
 from lightning_models.transformer.batch import Pairs
-from lightning_models.transformer.vocabulary import PAD
+from lightning_models.transformer.text.vocabulary import PAD
 
 _NAMES = {
     r"self_attention\.query_key_value\.": "self_attn.in_proj_",

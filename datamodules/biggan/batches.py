@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from lightning_models.biggan.batch import Draws, Images
-from lightning_models.biggan.images.sets import ImageSet
 from lightning_models.biggan.sampling import count_variants
 from lightning_models.datamodules.loader import NumberedBatches
+from lightning_models.datamodules.readers.images.sets import ImageSet
 from lightning_models.datamodules.shuffled import ShuffledBatches
 
 _DRAWS = 50

@@ -10,22 +10,22 @@ import numpy as np
 
 from lightning_models.biggan import BigGAN
 from lightning_models.biggan.batch import Draws
-from lightning_models.biggan.images import archives, folders, packed
-from lightning_models.biggan.images.decoding import Resize, Square
-from lightning_models.biggan.images.reading import FORMS, read_images
-from lightning_models.biggan.images.sets import ImageSet
+from lightning_models.core.reporting import say
+from lightning_models.core.settings import check_range, suggest
 from lightning_models.datamodules.base import BaseDataModule, absolute
 from lightning_models.datamodules.biggan import digits, prediction
 from lightning_models.datamodules.biggan.batches import DrawBatches, TrainingBatches, labels_like
 from lightning_models.datamodules.biggan.targets import TargetBatches
 from lightning_models.datamodules.loader import ResumableLoader
+from lightning_models.datamodules.readers.images import archives, folders, packed
+from lightning_models.datamodules.readers.images.decoding import Resize, Square
+from lightning_models.datamodules.readers.images.reading import FORMS, read_images
+from lightning_models.datamodules.readers.images.sets import ImageSet
 from lightning_models.errors import InputError
-from lightning_models.reporting import say
-from lightning_models.settings import check_range, suggest
-from lightning_models.storage.cache import digest
-from lightning_models.storage.download import download_and_unpack
-from lightning_models.storage.listing import SPLIT_KINDS
-from lightning_models.storage.remote import AnyPath
+from lightning_models.files.cache import digest
+from lightning_models.files.download import download_and_unpack
+from lightning_models.files.listing import SPLIT_KINDS
+from lightning_models.files.remote import AnyPath
 
 _SIDE_WITHOUT_MODEL = 32
 _NOTABLE_LOSS = 0.02

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from lightning_models.biggan.images.sets import ImageSet
-from lightning_models.survey import cached_rows
+from lightning_models.datamodules.readers.images.sets import ImageSet
+from lightning_models.datamodules.readers.survey import cached_rows
 
 _DIGITS = Path(__file__).with_name("digits.npz")
 

@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from lightning_models.biggan.images.classes import SHEET
 from lightning_models.biggan.sampling import Classes
 from lightning_models.biggan.sheets import COLUMNS, MAX_ROWS, sheet
+from lightning_models.datamodules.readers.images.classes import SHEET
 from lightning_models.errors import InputError
-from lightning_models.storage.atomic import atomic_write, write_text
-from lightning_models.storage.pictures import save_png
-from lightning_models.storage.text import decode_lines, read_lines
+from lightning_models.files.atomic import atomic_write, write_text
+from lightning_models.files.pictures import save_png
+from lightning_models.files.text import decode_lines, read_lines
 
 MAX_IMAGES = 10_000_000
 LATENTS = "latents.npz"

@@ -11,20 +11,20 @@ import numpy as np
 import torch
 
 from lightning_models.biggan.batch import Projected, Targets
-from lightning_models.biggan.images import archives
-from lightning_models.biggan.images.classes import SHEET
-from lightning_models.biggan.images.decoding import IMAGE_SUFFIXES, Square, read_image
 from lightning_models.biggan.projection import UNKNOWN
 from lightning_models.biggan.sheets import MAX_ROWS, sheet
-from lightning_models.broken import report_broken
 from lightning_models.datamodules.biggan import prediction
 from lightning_models.datamodules.loader import NumberedBatches
+from lightning_models.datamodules.readers.images import archives
+from lightning_models.datamodules.readers.images.classes import SHEET
+from lightning_models.datamodules.readers.images.decoding import IMAGE_SUFFIXES, Square, read_image
+from lightning_models.datamodules.readers.survey import attempt
 from lightning_models.errors import InputError
-from lightning_models.storage.atomic import atomic_write
-from lightning_models.storage.journal import Journal
-from lightning_models.storage.listing import composed, find_files, without_suffix
-from lightning_models.storage.pictures import save_png
-from lightning_models.survey import attempt
+from lightning_models.files.atomic import atomic_write
+from lightning_models.files.broken import report_broken
+from lightning_models.files.journal import Journal
+from lightning_models.files.listing import composed, find_files, without_suffix
+from lightning_models.files.pictures import save_png
 
 _BATCH = 16
 

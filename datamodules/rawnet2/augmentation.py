@@ -9,12 +9,12 @@ import numpy as np
 
 from lightning_models.audio import degradations as degrade
 from lightning_models.audio.files import AUDIO_SUFFIXES
+from lightning_models.core.settings import local_path
 from lightning_models.datamodules.rawnet2.acoustics import Noise, Pending
-from lightning_models.datamodules.recordings.index import Recordings
+from lightning_models.datamodules.readers.recordings.index import Recordings
 from lightning_models.errors import InputError
+from lightning_models.files.listing import find_files
 from lightning_models.rawnet2.windows import tiled
-from lightning_models.settings import local_path
-from lightning_models.storage.listing import find_files
 
 _ECHO_SECONDS = (0.1, 0.7)  # The time in which a generated room's echo falls by 60 dB.
 _LONGEST_RESPONSE_SECONDS = 2

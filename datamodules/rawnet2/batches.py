@@ -13,12 +13,12 @@ from torch import Tensor
 from lightning_models.audio.files import rate_for_speed
 from lightning_models.datamodules.rawnet2.acoustics import Pending, PendingBatch
 from lightning_models.datamodules.rawnet2.augmentation import Augmenter, random_crop
-from lightning_models.datamodules.recordings.index import Recordings
+from lightning_models.datamodules.readers.recordings.index import Recordings
 from lightning_models.datamodules.shuffled import ShuffledBatches
 from lightning_models.kernels import has_fft
 from lightning_models.rawnet2.batch import Crops, Utterances
-from lightning_models.rawnet2.conditions import CONDITIONS, under_conditions
 from lightning_models.rawnet2.recording import Recording
+from lightning_models.rawnet2.scoring.conditions import CONDITIONS, under_conditions
 from lightning_models.rawnet2.windows import cut_windows
 
 _WINDOWS_A_BATCH, _MOST_THREADS = 64, 4

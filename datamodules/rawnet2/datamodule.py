@@ -10,6 +10,10 @@ from typing import Literal
 import numpy as np
 
 from lightning_models.audio.excerpts import excerpt
+from lightning_models.core.checks import FINE_TUNE_HINT
+from lightning_models.core.randomness import seeded_cpu
+from lightning_models.core.reporting import first_few, say, warn
+from lightning_models.core.settings import check_range, plain, with_changes
 from lightning_models.datamodules.base import BaseDataModule, absolute
 from lightning_models.datamodules.holdout import held_out
 from lightning_models.datamodules.loader import ResumableLoader
@@ -18,20 +22,16 @@ from lightning_models.datamodules.rawnet2.batches import CropBatches, UtteranceB
 from lightning_models.datamodules.rawnet2.prediction import Inputs
 from lightning_models.datamodules.rawnet2.splits import Place, find_places
 from lightning_models.datamodules.rawnet2.synthetic import write_voices
-from lightning_models.datamodules.recordings.index import Recordings
+from lightning_models.datamodules.readers.recordings.index import Recordings
+from lightning_models.datamodules.readers.speakers.layout import TrialFiles, sample_speakers, speaker_set
+from lightning_models.datamodules.readers.speakers.trials import Trials
 from lightning_models.errors import InputError
-from lightning_models.randomness import seeded_cpu
+from lightning_models.files.cache import cached_folder, digest
+from lightning_models.files.listing import SPLIT_KINDS
+from lightning_models.files.remote import AnyPath
 from lightning_models.rawnet2 import RawNet2
 from lightning_models.rawnet2.batch import Utterances
 from lightning_models.rawnet2.evaluation import draw_trials
-from lightning_models.rawnet2.layout import TrialFiles, sample_speakers, speaker_set
-from lightning_models.rawnet2.trials import Trials
-from lightning_models.reporting import first_few, say, warn
-from lightning_models.settings import check_range, plain, with_changes
-from lightning_models.storage.cache import cached_folder, digest
-from lightning_models.storage.listing import SPLIT_KINDS
-from lightning_models.storage.remote import AnyPath
-from lightning_models.training.checks import FINE_TUNE_HINT
 
 _AUGMENT = AugmentationSettings()
 _MIN_SPEAKERS, _MOST_PIECES = 2, 5

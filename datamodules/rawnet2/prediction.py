@@ -7,19 +7,16 @@ from pathlib import Path
 import numpy as np
 
 from lightning_models.audio.files import AUDIO_SUFFIXES
-from lightning_models.datamodules.recordings.index import Recordings
-from lightning_models.datamodules.recordings.lists import read_list
+from lightning_models.core.reporting import first_few, say, warn
+from lightning_models.datamodules.readers.recordings.index import Recordings
+from lightning_models.datamodules.readers.recordings.lists import read_list
+from lightning_models.datamodules.readers.speakers import kaldi
+from lightning_models.datamodules.readers.speakers.layout import TrialFiles
+from lightning_models.datamodules.readers.speakers.trials import Trials, is_audio_name, quoted
 from lightning_models.errors import InputError
-from lightning_models.rawnet2 import RawNet2, clustering, kaldi
-from lightning_models.rawnet2.inference import warn_of_oddities
-from lightning_models.rawnet2.layout import TrialFiles
-from lightning_models.rawnet2.recording import Recording
-from lightning_models.rawnet2.scoring import Scorer
-from lightning_models.rawnet2.trials import Trials, is_audio_name, quoted
-from lightning_models.reporting import first_few, say, warn
-from lightning_models.storage.atomic import atomic_write, write_text
-from lightning_models.storage.listing import find_files
-from lightning_models.storage.lists import (
+from lightning_models.files.atomic import atomic_write, write_text
+from lightning_models.files.listing import find_files
+from lightning_models.files.lists import (
     LIST_SUFFIXES,
     MOST_HEADINGS,
     TABLE_SUFFIXES,
@@ -28,6 +25,11 @@ from lightning_models.storage.lists import (
     table_text,
     ways_to_split,
 )
+from lightning_models.rawnet2 import RawNet2
+from lightning_models.rawnet2.inference import warn_of_oddities
+from lightning_models.rawnet2.recording import Recording
+from lightning_models.rawnet2.scoring import clustering
+from lightning_models.rawnet2.scoring.scorer import Scorer
 
 _NO_SPEECH = "no-speech"
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from lightning_models.storage.listing import find_named
+from lightning_models.files.listing import find_named
 
 _FOLDERS = {"train": ["train"], "val": ["val", "valid", "validation"], "test": ["test", "eval_wav"]}
 _LISTS = {

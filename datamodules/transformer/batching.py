@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from lightning_models.datamodules.transformer.corpora import Pair
 from lightning_models.transformer.batch import Lines, Pairs
-from lightning_models.transformer.directions import Direction
-from lightning_models.transformer.vocabulary import UNK
+from lightning_models.transformer.text.directions import Direction
+from lightning_models.transformer.text.vocabulary import UNK
 
 _Numbers = NDArray[np.integer[Any]]
 _EVALUATION_CHARACTERS, _EVALUATION_LINES = 16_000, 128

@@ -12,7 +12,7 @@ from lightning_models.datamodules.transformer.corpora import Place
 from lightning_models.datamodules.transformer.indexed import IndexedFile, Numbers
 from lightning_models.datamodules.transformer.preparation import held_out_bound
 from lightning_models.errors import InputError
-from lightning_models.storage.cache import digest
+from lightning_models.files.cache import digest
 
 
 class BinaryCorpus:

@@ -4,7 +4,7 @@ import random
 from pathlib import Path
 
 from lightning_models.datamodules.transformer.corpora import Pair
-from lightning_models.storage.download import download
+from lightning_models.files.download import download
 
 _ENGLISH = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen "

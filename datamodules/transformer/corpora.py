@@ -9,13 +9,13 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
-from lightning_models.broken import report_broken
+from lightning_models.core.reporting import say
 from lightning_models.errors import InputError
-from lightning_models.reporting import say
-from lightning_models.storage.cache import digest, file_digest
-from lightning_models.storage.text import MAX_LINE_LENGTH, LineEnds, read_lines
-from lightning_models.transformer.terms import column_order
-from lightning_models.transformer.tokenizers import CONTINUES, WORD_START
+from lightning_models.files.broken import report_broken
+from lightning_models.files.cache import digest, file_digest
+from lightning_models.files.text import MAX_LINE_LENGTH, LineEnds, read_lines
+from lightning_models.transformer.documents.terms import column_order
+from lightning_models.transformer.text.tokenizers import CONTINUES, WORD_START
 
 Pair = tuple[str, str]
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')

@@ -6,7 +6,9 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Literal
 
-from lightning_models.broken import report_broken
+from lightning_models.core.loops import scaled_setting
+from lightning_models.core.reporting import say
+from lightning_models.core.settings import check_range, is_list, plain
 from lightning_models.datamodules.base import BaseDataModule, absolute
 from lightning_models.datamodules.loader import ResumableLoader
 from lightning_models.datamodules.transformer import builtin, layout, mixing
@@ -32,16 +34,14 @@ from lightning_models.datamodules.transformer.prediction import (
 from lightning_models.datamodules.transformer.splits import FILE_NAMES, Split, Splits, missing
 from lightning_models.datamodules.transformer.training import TrainingSet, training_sets
 from lightning_models.errors import InputError
+from lightning_models.files.broken import report_broken
+from lightning_models.files.cache import digest
+from lightning_models.files.remote import AnyPath
+from lightning_models.files.text import read_lines
 from lightning_models.kernels import runs_behind_host
-from lightning_models.loops import scaled_setting
-from lightning_models.reporting import say
-from lightning_models.settings import check_range, is_list, plain
-from lightning_models.storage.cache import digest
-from lightning_models.storage.remote import AnyPath
-from lightning_models.storage.text import read_lines
 from lightning_models.transformer import Transformer, Vocabulary
 from lightning_models.transformer.batch import Lines, Pairs
-from lightning_models.transformer.directions import NO_TAG, Direction, Directions, tag_symbol
+from lightning_models.transformer.text.directions import NO_TAG, Direction, Directions, tag_symbol
 
 _SCALE_ON_DEVICE = 3  # Of evaluation batches. Their loss then takes about as many tokens as a training batch.
 

@@ -3,16 +3,16 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from lightning_models.core.reporting import say, warn
 from lightning_models.datamodules.transformer import project
 from lightning_models.datamodules.transformer.batching import EvaluationBatches
 from lightning_models.datamodules.transformer.binary import BinaryCorpus
 from lightning_models.datamodules.transformer.corpora import Corpus
 from lightning_models.errors import InputError
-from lightning_models.reporting import say, warn
-from lightning_models.storage.cache import digest
-from lightning_models.storage.text import LineEnds, read_lines
-from lightning_models.transformer.directions import Direction
-from lightning_models.transformer.vocabulary import EOS, SIDES, UNK, Vocabulary
+from lightning_models.files.cache import digest
+from lightning_models.files.text import LineEnds, read_lines
+from lightning_models.transformer.text.directions import Direction
+from lightning_models.transformer.text.vocabulary import EOS, SIDES, UNK, Vocabulary
 
 _UNKNOWN_IN_REFERENCE = "UNKNOWNWORD"  # A translation's `<unk>` must not count as a match.
 _MANY_UNKNOWN, _MOST_UNKNOWN = 0.2, 0.5

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lightning_models.errors import InputError
-from lightning_models.transformer.vocabulary import EOS, PAD
+from lightning_models.transformer.text.vocabulary import EOS, PAD
 
 Numbers = NDArray[np.integer[Any]]
 _MMAP_MAGIC, _MMAP_HEADER = b"MMIDIDX\0\0", struct.Struct("<9sQBQ")

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
+from lightning_models.core.reporting import first_few
 from lightning_models.datamodules.transformer.binary import BinaryCorpus
 from lightning_models.datamodules.transformer.corpora import Corpus, Place, TabSeparated, TwoFiles
 from lightning_models.datamodules.transformer.indexed import IndexedFile
 from lightning_models.errors import InputError
-from lightning_models.reporting import first_few
-from lightning_models.storage.listing import subfolders
+from lightning_models.files.listing import subfolders
 
 Languages = tuple[str, str]
 AnyCorpus = Corpus | BinaryCorpus

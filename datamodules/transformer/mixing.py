@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lightning_models.core.settings import check_range, with_changes
 from lightning_models.datamodules.base import absolute
 from lightning_models.datamodules.transformer.batching import Joined, Sentences, TokenBatches
 from lightning_models.errors import InputError
-from lightning_models.settings import check_range, with_changes
-from lightning_models.transformer.directions import NO_TAG, Direction
-from lightning_models.transformer.vocabulary import Vocabulary
+from lightning_models.transformer.text.directions import NO_TAG, Direction
+from lightning_models.transformer.text.vocabulary import Vocabulary
 
 Encoded = tuple[Sentences, Sentences, NDArray[np.bool_] | None]
 """A corpus's sources, its targets, and which pairs among them are not to be trained on."""

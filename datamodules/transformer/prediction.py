@@ -13,17 +13,17 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from lightning_models.broken import BrokenItems
+from lightning_models.core.reporting import warn
+from lightning_models.core.settings import local_path
 from lightning_models.datamodules.loader import NumberedBatches
 from lightning_models.datamodules.transformer.corpora import looks_split
 from lightning_models.errors import InputError
-from lightning_models.reporting import warn
-from lightning_models.settings import local_path
-from lightning_models.storage.journal import Journal
-from lightning_models.storage.lists import TABLE_SUFFIXES, table_text
-from lightning_models.storage.outputs import Output
-from lightning_models.storage.remote import AnyPath
-from lightning_models.storage.text import decode_lines
+from lightning_models.files.broken import BrokenItems
+from lightning_models.files.journal import Journal
+from lightning_models.files.lists import TABLE_SUFFIXES, table_text
+from lightning_models.files.outputs import Output
+from lightning_models.files.remote import AnyPath
+from lightning_models.files.text import decode_lines
 from lightning_models.transformer.batch import Lines
 
 Item = str | list[int] | tuple[str, str]

@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from lightning_models.broken import gathering_broken
+from lightning_models.core.reporting import progress_bar, say
 from lightning_models.datamodules.transformer.corpora import Corpus, Pair
 from lightning_models.errors import InputError
-from lightning_models.reporting import progress_bar, say
-from lightning_models.storage.cache import cached_folder, digest
-from lightning_models.transformer.subwords import learn_subwords
-from lightning_models.transformer.vocabulary import SIDES, UNK, Vocabulary, normalize
+from lightning_models.files.broken import gathering_broken
+from lightning_models.files.cache import cached_folder, digest
+from lightning_models.transformer.text.subwords import learn_subwords
+from lightning_models.transformer.text.vocabulary import SIDES, UNK, Vocabulary, normalize
 
 _CACHE_VERSION = 2
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 1000

@@ -7,9 +7,9 @@ from lightning_models.datamodules.transformer.binary import BinaryCorpus
 from lightning_models.datamodules.transformer.corpora import Place
 from lightning_models.datamodules.transformer.layout import Languages, has_dictionaries, visible_files
 from lightning_models.errors import InputError
-from lightning_models.storage.listing import subfolders
-from lightning_models.transformer.fairseq_vocabulary import find_dictionary, read_dictionary, with_tokenizer
-from lightning_models.transformer.vocabulary import SIDES, SPECIAL_SYMBOLS, Vocabulary
+from lightning_models.files.listing import subfolders
+from lightning_models.transformer.convert.fairseq_vocabulary import find_dictionary, read_dictionary, with_tokenizer
+from lightning_models.transformer.text.vocabulary import SIDES, SPECIAL_SYMBOLS, Vocabulary
 
 
 def _root(folder: Path) -> Path:

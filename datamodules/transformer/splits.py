@@ -10,7 +10,7 @@ from lightning_models.datamodules.transformer import builtin, layout
 from lightning_models.datamodules.transformer.corpora import InMemory
 from lightning_models.datamodules.transformer.layout import AnyCorpus, Languages
 from lightning_models.errors import InputError
-from lightning_models.storage.listing import SPLIT_KINDS
+from lightning_models.files.listing import SPLIT_KINDS
 
 Split = Literal["train", "val", "test"]
 FILE_NAMES = {"train": ["train"], "val": ["valid", "val", "validation", "dev"], "test": ["test"]}

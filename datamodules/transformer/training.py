@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_models.broken import gathering_broken, report_broken
+from lightning_models.core.reporting import first_few, say, warn
 from lightning_models.datamodules.transformer import project
 from lightning_models.datamodules.transformer.batching import Sentences
 from lightning_models.datamodules.transformer.binary import BinaryCorpus
@@ -17,9 +17,9 @@ from lightning_models.datamodules.transformer.layout import AnyCorpus, Languages
 from lightning_models.datamodules.transformer.mixing import Encoded
 from lightning_models.datamodules.transformer.preparation import TrainingText
 from lightning_models.errors import InputError
-from lightning_models.reporting import first_few, say, warn
-from lightning_models.transformer.directions import Direction
-from lightning_models.transformer.vocabulary import SIDES, Vocabulary
+from lightning_models.files.broken import gathering_broken, report_broken
+from lightning_models.transformer.text.directions import Direction
+from lightning_models.transformer.text.vocabulary import SIDES, Vocabulary
 
 
 class TrainingSet(ABC):

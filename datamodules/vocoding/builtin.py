@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from lightning_models.storage.download import download_and_unpack
+from lightning_models.files.download import download_and_unpack
 
 LIBRIVOX = Path(__file__).parent / "librivox"
 _LJSPEECH_URL = "https://data.keithito.com/data/speech/LJSpeech-1.1.tar.bz2"

@@ -12,15 +12,15 @@ from torch import Tensor
 
 from lightning_models.audio.arrays import MEL_SUFFIXES
 from lightning_models.audio.files import AUDIO_SUFFIXES, check_level
-from lightning_models.broken import gathering_broken, report_broken
+from lightning_models.core.settings import plain
 from lightning_models.datamodules.loader import NumberedBatches
-from lightning_models.datamodules.recordings.index import Recordings
+from lightning_models.datamodules.readers.recordings.index import Recordings
+from lightning_models.datamodules.readers.survey import survey
 from lightning_models.errors import InputError
-from lightning_models.settings import plain
-from lightning_models.storage.cache import digest, file_digest
-from lightning_models.storage.listing import composed, find_files, without_suffix
-from lightning_models.survey import survey
-from lightning_models.text import encodable
+from lightning_models.files.broken import gathering_broken, report_broken
+from lightning_models.files.cache import digest, file_digest
+from lightning_models.files.characters import encodable
+from lightning_models.files.listing import composed, find_files, without_suffix
 from lightning_models.vocoding.batch import Clip
 from lightning_models.vocoding.inputs import MelInput
 

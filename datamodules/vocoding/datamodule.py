@@ -11,18 +11,18 @@ from torch import Tensor
 from lightning_models.audio.arrays import MEL_SUFFIXES
 from lightning_models.audio.files import AUDIO_SUFFIXES, write_wav
 from lightning_models.audio.spectra import Features
+from lightning_models.core.reporting import say
+from lightning_models.core.settings import check_range
 from lightning_models.datamodules.base import BaseDataModule, absolute
 from lightning_models.datamodules.holdout import held_out
 from lightning_models.datamodules.loader import ResumableLoader
-from lightning_models.datamodules.recordings.index import Recordings
+from lightning_models.datamodules.readers.recordings.index import Recordings
 from lightning_models.datamodules.vocoding import builtin, layout
 from lightning_models.datamodules.vocoding.clips import Clips, MelFolder, WholeClips
 from lightning_models.datamodules.vocoding.prediction import Inputs
 from lightning_models.errors import InputError
-from lightning_models.reporting import say
-from lightning_models.settings import check_range
-from lightning_models.storage.listing import SPLIT_KINDS, without_suffix
-from lightning_models.storage.remote import AnyPath
+from lightning_models.files.listing import SPLIT_KINDS, without_suffix
+from lightning_models.files.remote import AnyPath
 from lightning_models.vocoding.batch import Clip, Vocoded
 from lightning_models.vocoding.inputs import MelInput
 from lightning_models.vocoding.module import Vocoder

@@ -4,9 +4,9 @@ from collections.abc import Collection
 from pathlib import Path
 
 from lightning_models.audio.files import AUDIO_SUFFIXES
-from lightning_models.datamodules.recordings.lists import names_recordings, read_list
+from lightning_models.datamodules.readers.recordings.lists import names_recordings, read_list
 from lightning_models.errors import InputError
-from lightning_models.storage.listing import SPLIT_NAMES, find_files, find_named
+from lightning_models.files.listing import SPLIT_NAMES, find_files, find_named
 
 
 def find_split(data_dir: Path, split: str) -> Path | None:

@@ -6,14 +6,14 @@ import torch
 
 from lightning_models.audio.arrays import MEL_SUFFIXES, write_mel
 from lightning_models.audio.files import AUDIO_SUFFIXES, read_audio, read_blocks
+from lightning_models.core.reporting import progress_bar
 from lightning_models.datamodules.loader import NumberedBatches
-from lightning_models.datamodules.recordings.index import Recordings
-from lightning_models.datamodules.recordings.lists import read_list
+from lightning_models.datamodules.readers.recordings.index import Recordings
+from lightning_models.datamodules.readers.recordings.lists import read_list
 from lightning_models.datamodules.vocoding.clips import bare_name, check_mels, loud_enough
 from lightning_models.errors import InputError
-from lightning_models.reporting import progress_bar
-from lightning_models.storage.listing import find_files
-from lightning_models.storage.lists import LIST_SUFFIXES
+from lightning_models.files.listing import find_files
+from lightning_models.files.lists import LIST_SUFFIXES
 from lightning_models.vocoding.batch import Clip
 from lightning_models.vocoding.inputs import MelInput
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from lightning_models.audio.files import check_samples
+from lightning_models.checkpoints.pickles import read_inert
 from lightning_models.errors import InputError
-from lightning_models.storage.atomic import atomic_write
-from lightning_models.storage.pickles import read_inert
+from lightning_models.files.atomic import atomic_write
 
 MEL_SUFFIXES = (".pt", ".npy")
 _PCM_STEPS = {"int16": 2**15, "int32": 2**31}

@@ -15,8 +15,8 @@ import soxr
 from lightning_models.audio.decoders import BLOCK, FFMPEG_SUFFIXES, Blocks, check_duration, decode
 from lightning_models.audio.excerpts import split_excerpt
 from lightning_models.errors import InputError
-from lightning_models.storage.atomic import atomic_write
-from lightning_models.storage.remote import Location
+from lightning_models.files.atomic import atomic_write
+from lightning_models.files.remote import Location
 
 SEEKABLE_SUFFIXES = (".wav", ".wave", ".flac", ".aif", ".aiff")
 AUDIO_SUFFIXES = (*SEEKABLE_SUFFIXES, ".ogg", ".oga", ".opus", *FFMPEG_SUFFIXES)

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_models import kernels
+from lightning_models.core.settings import check_choices, check_range
 from lightning_models.errors import InputError
-from lightning_models.settings import check_choices, check_range
 
 MelScale = Literal["slaney", "htk"]
 _BLOCK_FRAMES = 2048  # Long recordings are analysed this many frames at a time.

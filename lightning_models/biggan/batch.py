@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_models.biggan.sampling import Classes, check_levels
+from lightning_models.biggan.sampling import Classes
+from lightning_models.datamodules.readers.images.levels import check_levels
 from lightning_models.errors import InputError
 
 

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from lightning_models.biggan import projection, sampling
-from lightning_models.biggan.architecture import Architecture
 from lightning_models.biggan.batch import collate
-from lightning_models.biggan.generator import Generator
 from lightning_models.biggan.iteration import IterationSettings
+from lightning_models.biggan.network.architecture import Architecture
+from lightning_models.biggan.network.generator import Generator
 from lightning_models.biggan.sampling import Classes, Label, Labels
+from lightning_models.core.persistent import PersistentModule
 from lightning_models.errors import InputError
-from lightning_models.training.persistent import PersistentModule
 
 _STANDING_BATCH = 64
 _Noise = Tensor | np.ndarray

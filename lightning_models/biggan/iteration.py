@@ -10,11 +10,11 @@ from torch import Tensor
 from lightning_models import kernels
 from lightning_models.biggan.augment import AUGMENTATIONS, Augmentation, augmented
 from lightning_models.biggan.batch import Images
-from lightning_models.biggan.discriminator import Discriminator
-from lightning_models.biggan.generator import Generator
-from lightning_models.biggan.losses import lecam_penalty
+from lightning_models.biggan.loss import lecam_penalty
+from lightning_models.biggan.network.discriminator import Discriminator
+from lightning_models.biggan.network.generator import Generator
+from lightning_models.core.settings import check_choices, check_range, suggest
 from lightning_models.errors import InputError
-from lightning_models.settings import check_choices, check_range, suggest
 
 LabelPrior = Literal["uniform", "data"]
 

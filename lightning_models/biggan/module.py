@@ -14,37 +14,38 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_models.biggan import checkpoint_import, sampling
-from lightning_models.biggan.architecture import Activation, Architecture, Conditioning, Initialisation
 from lightning_models.biggan.augment import Augmentation, adapted
 from lightning_models.biggan.batch import Draws, ImageData, Images, Projected, Targets, collate
-from lightning_models.biggan.discriminator import Discriminator
-from lightning_models.biggan.evaluation import score_name
-from lightning_models.biggan.generator import Generator
+from lightning_models.biggan.convert import original as checkpoint_import
 from lightning_models.biggan.iteration import Iteration, IterationSettings, LabelPrior
-from lightning_models.biggan.layers import INITIALISERS, initialise
-from lightning_models.biggan.losses import LECAM_DECAY, add_orthogonal_gradients, hinges
+from lightning_models.biggan.loss import LECAM_DECAY, add_orthogonal_gradients, hinges
+from lightning_models.biggan.network.architecture import Activation, Architecture, Conditioning, Initialisation
+from lightning_models.biggan.network.discriminator import Discriminator
+from lightning_models.biggan.network.generator import Generator
+from lightning_models.biggan.network.layers import INITIALISERS, initialise
+from lightning_models.biggan.network.spectral import ClassTable, Spectral, fixed_weights
 from lightning_models.biggan.sampling import class_assets
-from lightning_models.biggan.spectral import ClassTable, Spectral, fixed_weights
+from lightning_models.biggan.scores.features import score_name
 from lightning_models.biggan.validation import BigGANValidation
-from lightning_models.distributed import average_over_ranks_
+from lightning_models.checkpoints.fine_tuning import RowNames
+from lightning_models.checkpoints.importing import continuation
+from lightning_models.checkpoints.onnx_graphs import Graph, write_onnx
+from lightning_models.core import manual
+from lightning_models.core.checks import check_batch
+from lightning_models.core.distributed import average_over_ranks_
+from lightning_models.core.evaluation import Evaluation
+from lightning_models.core.framework import Callback, LightningOptimizer
+from lightning_models.core.loops import has_loss_scaler, is_logged_step, skip_overflows_on_the_device, syncs_batch_norm
+from lightning_models.core.module import Mode
+from lightning_models.core.network_module import Assets
+from lightning_models.core.randomness import seeded_cpu
+from lightning_models.core.settings import check_range, fields_among, suggest, with_changes
+from lightning_models.core.stock_tools import refuse_one_optimizer_tools
+from lightning_models.datamodules.readers.images.levels import as_bytes, check_levels
 from lightning_models.errors import InputError
-from lightning_models.evaluation import Evaluation
-from lightning_models.framework import Callback, LightningOptimizer
-from lightning_models.loops import has_loss_scaler, is_logged_step, skip_overflows_on_the_device, syncs_batch_norm
+from lightning_models.files.remote import Location
 from lightning_models.metrics import Diversity, FrechetDistance, InceptionScore
 from lightning_models.optim import OptimizerSettings, ScheduleSettings
-from lightning_models.randomness import seeded_cpu
-from lightning_models.settings import check_range, fields_among, suggest, with_changes
-from lightning_models.storage.onnx_graphs import Graph, write_onnx
-from lightning_models.storage.remote import Location
-from lightning_models.training import manual
-from lightning_models.training.checks import check_batch
-from lightning_models.training.fine_tuning import RowNames
-from lightning_models.training.importing import continuation
-from lightning_models.training.module import Mode
-from lightning_models.training.network_module import Assets
-from lightning_models.training.stock_tools import refuse_one_optimizer_tools
 
 _OPTIMIZER = OptimizerSettings(name="adam", lr=1e-4, betas=(0.0, 0.999), eps=1e-6)
 _SCHEDULE = ScheduleSettings()
@@ -323,7 +324,7 @@ class BigGAN(BigGANValidation):
         if not isinstance(batch, Sequence):  # Any pair of images and labels will do.
             check_batch(batch, Images)
         if batch_idx == 0:  # Looking makes the host wait for the device.
-            sampling.check_levels(batch[0], "The batch")
+            check_levels(batch[0], "The batch")
         for_g, for_d = cast(list[LightningOptimizer], self.optimizers())
         probability, step = None if self.ada_target is None else self._augment_probability, self.global_step
         iteration = Iteration(self.generator, self.discriminator, self.iteration_settings, batch, probability)
@@ -392,7 +393,7 @@ class BigGAN(BigGANValidation):
         """An image for each label, as [count, 3, side, side] bytes; or the projection of `Targets`."""
         if isinstance(batch, Targets):
             found = self._project(batch.pixels / 127.5 - 1, batch.labels, self.projection_steps, self.sampling_seed)
-            pixels = sampling.as_bytes(self._generate(found.z, found.labels))
+            pixels = as_bytes(self._generate(found.z, found.labels))
             return Projected(*(part.cpu().contiguous().numpy() for part in (pixels, *found)))
         labels, variants = (
             (batch.labels, batch.variants) if isinstance(batch, Draws) else (batch[1].cpu().numpy(), None)

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_models.biggan import sampling
-from lightning_models.biggan.generator import Generator
-from lightning_models.biggan.spectral import fixed_weights
-from lightning_models.reporting import progress_bar
+from lightning_models.biggan.network.generator import Generator
+from lightning_models.biggan.network.spectral import fixed_weights
+from lightning_models.core.reporting import progress_bar
 
 UNKNOWN = -1
 """The label of an image whose class is to be found."""

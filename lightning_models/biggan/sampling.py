@@ -6,7 +6,6 @@ import os
 import secrets
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,22 +13,17 @@ import torch
 from torch import Tensor
 
 from lightning_models import kernels
-from lightning_models.biggan.generator import Generator
-from lightning_models.biggan.spectral import fixed_weights
+from lightning_models.biggan.network.generator import Generator
+from lightning_models.biggan.network.spectral import fixed_weights
+from lightning_models.core.randomness import derive_seed
+from lightning_models.core.reporting import first_few, progress_bar
+from lightning_models.core.settings import local_path, suggest
+from lightning_models.datamodules.readers.images.classes import read_class_names
 from lightning_models.errors import InputError
-from lightning_models.randomness import derive_seed
-from lightning_models.reporting import first_few, progress_bar
-from lightning_models.settings import local_path, suggest
-from lightning_models.storage.listing import composed
-from lightning_models.storage.text import read_lines
+from lightning_models.files.listing import composed
 
-_LARGEST_LEVEL = 1.5  # Resizing overshoots a little.
 Label = str | int
 Labels = Label | Sequence[Label] | np.ndarray | Tensor
-
-
-def read_class_names(path: Path) -> list[str]:
-    return [composed(line.strip()) for line in read_lines(path) if line.strip()]
 
 
 def class_assets(classes: int | Sequence[str] | os.PathLike[str]) -> dict[str, Any]:
@@ -138,22 +132,3 @@ def between(z: Tensor, labels: np.ndarray, classes: int, steps: int) -> tuple[Te
     shares = torch.linspace(0, 1, steps)[:, None]
     weights = torch.nn.functional.one_hot(torch.from_numpy(labels), classes).float()
     return torch.lerp(z[:1], z[1:], shares), torch.lerp(weights[:1], weights[1:], shares)
-
-
-def check_levels(images: Tensor, origin: object) -> None:
-    """Refuse floats on another scale than [-1, 1]. Images with no negative value are taken to be from 0 to 1."""
-    if not images.is_floating_point():
-        return
-    low, high = map(float, images.detach().aminmax())
-    # Bytes that were brought to [-1, 1] are odd multiples of 1/255, and so bright ones can be told apart.
-    is_from_zero = low >= 0 and high > 0 and (images.detach().float() * 255 % 2 - 1).abs().max() > 0.01
-    if is_from_zero or not max(-low, high) < _LARGEST_LEVEL:
-        raise InputError(
-            f"{origin} has floats from {low:.3g} to {high:.3g}, and this model takes bytes or floats in [-1, 1]. "
-            "Give the bytes or, after ToTensor, `2 * image - 1`."
-        )
-
-
-def as_bytes(images: Tensor) -> Tensor:
-    """From [-1, 1] to the nearest of 256 levels."""
-    return (images.float() * 127.5 + 127.5).round().clamp(0, 255).to(torch.uint8)

@@ -9,8 +9,9 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from lightning_models.biggan.batch import Reference
-from lightning_models.biggan.sampling import as_bytes, between, count_variants, noise
-from lightning_models.text import encodable
+from lightning_models.biggan.sampling import between, count_variants, noise
+from lightning_models.datamodules.readers.images.levels import as_bytes
+from lightning_models.files.characters import encodable
 
 COLUMNS = 10
 MAX_ROWS = 50

@@ -10,17 +10,18 @@ from torch import Tensor
 
 from lightning_models.biggan import sampling
 from lightning_models.biggan.batch import Draws, ImageData, Images
-from lightning_models.biggan.evaluation import Features, score_name, shipped_extractor
-from lightning_models.biggan.extractors import Extractor
 from lightning_models.biggan.inference import BigGANInference
-from lightning_models.biggan.scoring import score_images
+from lightning_models.biggan.scores.extractors import Extractor
+from lightning_models.biggan.scores.features import Features, score_name, shipped_extractor
+from lightning_models.biggan.scores.images import score_images
 from lightning_models.biggan.sheets import nearest_to_fixed_samples, progress_sheets
-from lightning_models.distributed import all_ranks_together, rank_and_count
+from lightning_models.core.distributed import all_ranks_together, rank_and_count
+from lightning_models.core.evaluation import Evaluation, SetResults
+from lightning_models.core.reporting import warn
+from lightning_models.core.settings import local_path
+from lightning_models.datamodules.readers.images.levels import as_bytes, check_levels
 from lightning_models.errors import InputError
-from lightning_models.evaluation import Evaluation, SetResults
-from lightning_models.reporting import warn
-from lightning_models.settings import local_path
-from lightning_models.storage.cache import default_cache_dir
+from lightning_models.files.cache import default_cache_dir
 
 _COLLAPSED = 0.25
 
@@ -83,7 +84,7 @@ class BigGANValidation(BigGANInference):
             rank, ranks = rank_and_count()
             variants = sampling.count_variants(labels, self._drawn) * ranks + rank
         z = sampling.noise(labels, variants, self.architecture.latent_size, seed, self.truncation)
-        return sampling.as_bytes(self._generate(z, torch.from_numpy(labels)))
+        return as_bytes(self._generate(z, torch.from_numpy(labels)))
 
     def validation_step(self, batch: Draws | Images, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         """Generates an image for each label, updates the scores with them, and returns them as bytes."""
@@ -103,9 +104,9 @@ class BigGANValidation(BigGANInference):
         else:
             pixels, labels = batch
             if batch_idx == 0:
-                sampling.check_levels(pixels, "The batch")
+                check_levels(pixels, "The batch")
             (numbers, new), variants, splits = results.number_items(len(labels)), None, None
-            features, _ = extract(pixels if pixels.dtype == torch.uint8 else sampling.as_bytes(pixels))
+            features, _ = extract(pixels if pixels.dtype == torch.uint8 else as_bytes(pixels))
             for metric in (metrics.fid, metrics.diversity):
                 metric.update(features[:new], real=True, labels=labels[:new])
             results.outputs |= dict.fromkeys(numbers, 1)

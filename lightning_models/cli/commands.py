@@ -3,7 +3,7 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
-from lightning_models import catalog
+from lightning_models.core import catalog
 
 SUMMARIES = {
     "fit": "train a model, or continue the run in its folder",

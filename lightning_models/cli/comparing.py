@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lightning_models.callbacks.scores import stored_scores
+from lightning_models.checkpoints.format import RECORD, RUN_SETTINGS, read_checkpoint, stored_class
+from lightning_models.checkpoints.provenance import ORIGINS, Provenance
 from lightning_models.cli.info import checkpoint_in
-from lightning_models.settings import flatten, without_credentials
-from lightning_models.storage.checkpoint import RECORD, RUN_SETTINGS, read_checkpoint, stored_class
-from lightning_models.storage.remote import is_stored, locate
-from lightning_models.training.provenance import ORIGINS, Provenance
+from lightning_models.core.settings import flatten, without_credentials
+from lightning_models.files.remote import is_stored, locate
 
 _LONGEST_CELL = 48
 

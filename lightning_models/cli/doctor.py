@@ -8,11 +8,11 @@ from functools import partial
 
 import torch
 
-from lightning_models import catalog
 from lightning_models.accelerators import runtime
 from lightning_models.cli import self_check
-from lightning_models.framework import AcceleratorRegistry
-from lightning_models.reporting import LOGGER
+from lightning_models.core import catalog
+from lightning_models.core.framework import AcceleratorRegistry
+from lightning_models.core.reporting import LOGGER
 
 _PACKAGES = ("lightning-models", "torch", "torch-npu", "pytorch-lightning", "jsonargparse", "numpy", "sentencepiece")
 

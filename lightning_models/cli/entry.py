@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from importlib.metadata import version
 
-from lightning_models import catalog
-from lightning_models.allocator import keep_freed_memory
 from lightning_models.cli.commands import SUMMARIES, TRAINER_COMMANDS, command_parser
 from lightning_models.cli.process import exiting_at_signals, stand_in_for_closed_streams
+from lightning_models.core import catalog
+from lightning_models.core.allocator import keep_freed_memory
+from lightning_models.core.settings import without_credentials
 from lightning_models.errors import LightningModelsError, is_out_of_memory
-from lightning_models.settings import without_credentials
 
 _EXAMPLE = "Try: lightning-models fit --config transformer/demo. Add --help to a command for its options."
 _NOT_TEXT = r"""key "([\w.]+)":.*Expected a <class 'str'>.*(?:Given|Got) value: (True|False|[-+.\d][-+.\de]*)\s*$"""
@@ -102,7 +102,7 @@ def _show_recipes(name: str | None) -> None:
 def _plain_message(error: Exception, command: str) -> str | None:
     """What to tell the user, or None for an error in code, which deserves its traceback."""
     if isinstance(error, argparse.ArgumentError) and "subclass" in str(error):
-        from lightning_models.framework import mixing_advice
+        from lightning_models.core.framework import mixing_advice
 
         return f"{error}\n{mixing_advice() or ''}".strip()
     if isinstance(error, argparse.ArgumentError) and (wanted := re.search(_NOT_TEXT, str(error), re.DOTALL)):

@@ -2,11 +2,11 @@
 
 from argparse import Namespace
 
+from lightning_models.checkpoints.format import RECORD, read_checkpoint
 from lightning_models.cli.sources import check_class, find_class, model_for
+from lightning_models.core.persistent import PersistentModule
+from lightning_models.core.reporting import say
 from lightning_models.errors import InputError
-from lightning_models.reporting import say
-from lightning_models.storage.checkpoint import RECORD, read_checkpoint
-from lightning_models.training.persistent import PersistentModule
 
 
 def run(options: Namespace) -> None:

@@ -3,10 +3,10 @@
 from typing import Any
 
 from lightning_models.cli.sources import Sources, same_path
+from lightning_models.core.reporting import say
+from lightning_models.core.settings import flatten, local_path
 from lightning_models.errors import InputError
-from lightning_models.reporting import say
-from lightning_models.settings import flatten, local_path
-from lightning_models.storage.remote import is_url
+from lightning_models.files.remote import is_url
 
 
 def check_start(settings: dict[str, Any], sources: Sources) -> None:

@@ -5,11 +5,11 @@ import json
 import shlex
 from typing import Any
 
-from lightning_models import catalog
+from lightning_models.checkpoints.format import write_checkpoint
+from lightning_models.core import catalog
+from lightning_models.core.reporting import say
 from lightning_models.errors import InputError
-from lightning_models.reporting import say
-from lightning_models.storage.checkpoint import write_checkpoint
-from lightning_models.storage.remote import is_stored, locate
+from lightning_models.files.remote import is_stored, locate
 
 
 def run(known: argparse.Namespace, rest: list[str]) -> None:

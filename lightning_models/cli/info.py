@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from lightning_models import catalog
 from lightning_models.callbacks.report import as_table
 from lightning_models.callbacks.scores import stored_scores
-from lightning_models.settings import flatten, without_credentials
-from lightning_models.storage.checkpoint import RECORD, read_checkpoint, stored_class
-from lightning_models.storage.remote import is_stored, locate
-from lightning_models.training.provenance import ORIGINS, Provenance, predict_command
+from lightning_models.checkpoints.format import RECORD, read_checkpoint, stored_class
+from lightning_models.checkpoints.provenance import ORIGINS, Provenance, predict_command
+from lightning_models.core import catalog
+from lightning_models.core.settings import flatten, without_credentials
+from lightning_models.files.remote import is_stored, locate
 
 
 def checkpoint_in(place: str, name: str) -> str:

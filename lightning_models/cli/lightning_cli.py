@@ -13,20 +13,20 @@ from lightning_models.cli.fine_tuning import check_start
 from lightning_models.cli.parser import DEFAULT_SEED, Parser, add_run_arguments, as_plain, parse_layers
 from lightning_models.cli.resuming import ConfigWriter, SettingsRecord, check_changes
 from lightning_models.cli.sources import gather, is_shipped
-from lightning_models.datamodules.base import BaseDataModule
-from lightning_models.errors import InputError, LightningModelsError, is_out_of_memory
-from lightning_models.framework import (
+from lightning_models.core.framework import (
     ArgsType,
     LightningArgumentParser,
     LightningCLI,
     MisconfigurationException,
     Trainer,
 )
-from lightning_models.reporting import say
-from lightning_models.settings import storable
-from lightning_models.storage.remote import require_local
-from lightning_models.training.module import BaseModule
-from lightning_models.training.persistent import PersistentModule
+from lightning_models.core.module import BaseModule
+from lightning_models.core.persistent import PersistentModule
+from lightning_models.core.reporting import say
+from lightning_models.core.settings import storable
+from lightning_models.datamodules.base import BaseDataModule
+from lightning_models.errors import InputError, LightningModelsError, is_out_of_memory
+from lightning_models.files.remote import require_local
 
 
 class CLI(LightningCLI):

@@ -5,10 +5,10 @@ from typing import Any
 
 from lightning_models.audio.files import AUDIO_SUFFIXES
 from lightning_models.cli.lightning_cli import CLI
+from lightning_models.core.reporting import say
 from lightning_models.datamodules.base import absolute
 from lightning_models.datamodules.vocoding.prediction import Inputs
 from lightning_models.errors import InputError
-from lightning_models.reporting import say
 from lightning_models.vocoding.module import Vocoder
 
 

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from jsonargparse import Namespace
 
+from lightning_models.checkpoints.format import class_path
 from lightning_models.cli.sources import is_shipped
+from lightning_models.core.framework import LightningArgumentParser, LightningCLI, ReduceLROnPlateau, instantiate_class
+from lightning_models.core.reporting import warn
 from lightning_models.errors import InputError
-from lightning_models.framework import LightningArgumentParser, LightningCLI, ReduceLROnPlateau, instantiate_class
-from lightning_models.reporting import warn
-from lightning_models.storage.checkpoint import class_path
 
 if TYPE_CHECKING:
     from lightning_models.cli.lightning_cli import CLI

@@ -5,8 +5,8 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from lightning_models.framework import ROOTS, PossibleUserWarning
-from lightning_models.reporting import LOGGER, logging_at
+from lightning_models.core.framework import ROOTS, PossibleUserWarning
+from lightning_models.core.reporting import LOGGER, logging_at
 
 _HARMLESS = (
     ".*LeafSpec",

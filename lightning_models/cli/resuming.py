@@ -2,17 +2,17 @@
 
 from typing import Any
 
+from lightning_models.checkpoints.format import RECORD, RUN_SETTINGS
+from lightning_models.checkpoints.migrations import FIRST_FORMAT, FORMAT_VERSION
 from lightning_models.cli.sources import Sources, same_path
 from lightning_models.cli.stored import ONE_TIME_OPTIONS, OPTIMIZER_OPTIONS, run_settings
-from lightning_models.framework import Callback, LightningModule, SaveConfigCallback, Trainer
+from lightning_models.core.checks import unchangeable
+from lightning_models.core.framework import Callback, LightningModule, SaveConfigCallback, Trainer
+from lightning_models.core.reporting import say
+from lightning_models.core.settings import flatten, storable, without_credentials
+from lightning_models.files.atomic import write_text
+from lightning_models.files.remote import full_name, locate, numbered_name
 from lightning_models.optim.optimizers import is_built_from_settings
-from lightning_models.reporting import say
-from lightning_models.settings import flatten, storable, without_credentials
-from lightning_models.storage.atomic import write_text
-from lightning_models.storage.checkpoint import RECORD, RUN_SETTINGS
-from lightning_models.storage.migrations import FIRST_FORMAT, FORMAT_VERSION
-from lightning_models.storage.remote import full_name, locate, numbered_name
-from lightning_models.training.checks import unchangeable
 
 _UNREPORTED = ("model.init_from", "model.mel_format.stats", "data.cache_dir")
 

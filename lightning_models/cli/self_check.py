@@ -7,12 +7,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from lightning_models import catalog, kernels
+from lightning_models import kernels
 from lightning_models.accelerators import NPUDDPStrategy, with_npu
-from lightning_models.distributed import all_ranks_together, from_all_ranks
+from lightning_models.core import catalog
+from lightning_models.core.distributed import all_ranks_together, from_all_ranks
+from lightning_models.core.framework import Callback, DDPStrategy, LightningModule, Trainer
+from lightning_models.core.randomness import seeded_cpu
 from lightning_models.errors import LightningModelsError
-from lightning_models.framework import Callback, DDPStrategy, LightningModule, Trainer
-from lightning_models.randomness import seeded_cpu
 
 _TOLERANCE = 1e-2  # Accelerators may multiply float32 matrices in a shorter format.
 _QUIET: dict[str, Any] = dict.fromkeys(

@@ -14,14 +14,8 @@ from typing import Any
 
 from jsonargparse import Namespace
 
-from lightning_models import catalog
 from lightning_models.callbacks.folder import saved_checkpoints
-from lightning_models.cli.stored import Stored
-from lightning_models.errors import InputError
-from lightning_models.framework import ArgsType, LightningDataModule, LightningModule, mixing_advice
-from lightning_models.reporting import say
-from lightning_models.settings import flatten, local_path
-from lightning_models.storage.checkpoint import (
+from lightning_models.checkpoints.format import (
     RECORD,
     RUN_SETTINGS,
     check_record,
@@ -29,9 +23,15 @@ from lightning_models.storage.checkpoint import (
     read_tensors,
     stored_class,
 )
-from lightning_models.storage.migrations import began_earlier, migrate_settings
-from lightning_models.storage.remote import Location, full_name, is_url, local_copy, locate
-from lightning_models.training.persistent import PersistentModule
+from lightning_models.checkpoints.migrations import began_earlier, migrate_settings
+from lightning_models.cli.stored import Stored
+from lightning_models.core import catalog
+from lightning_models.core.framework import ArgsType, LightningDataModule, LightningModule, mixing_advice
+from lightning_models.core.persistent import PersistentModule
+from lightning_models.core.reporting import say
+from lightning_models.core.settings import flatten, local_path
+from lightning_models.errors import InputError
+from lightning_models.files.remote import Location, full_name, is_url, local_copy, locate
 
 _CLASSES = {"model": LightningModule, "data": LightningDataModule}
 _PEEKED = ("ckpt_path", "trainer.default_root_dir", "data.data_dir", "model.init_from")

@@ -12,9 +12,9 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 import yaml
 
 from lightning_models.callbacks import AveragingSettings, CheckpointSettings, StoppingSettings
+from lightning_models.checkpoints.format import RECORD, RUN_SETTINGS, object_settings
+from lightning_models.core.settings import accepted_by, flatten, parameter_types
 from lightning_models.errors import InputError
-from lightning_models.settings import accepted_by, flatten, parameter_types
-from lightning_models.storage.checkpoint import RECORD, RUN_SETTINGS, object_settings
 
 RUN_SECTIONS = {"checkpoint": CheckpointSettings, "averaging": AveragingSettings, "stopping": StoppingSettings}
 RUN_OPTIONS = (*RUN_SECTIONS, "save_predictions", "loss_scale", "original_batch", "compile", "tf32")

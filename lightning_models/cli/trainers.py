@@ -15,14 +15,14 @@ from lightning_models.callbacks.arguments import progress_bar_unless, with_atomi
 from lightning_models.callbacks.compilation import CompileAndTF32
 from lightning_models.callbacks.report import ScoreReport
 from lightning_models.callbacks.samples import SampleWriter
+from lightning_models.checkpoints.format import SHARED_WEIGHTS, class_path
 from lightning_models.cli.process import exit_at_signals
 from lightning_models.cli.sources import Sources
 from lightning_models.cli.stored import RUN_OPTIONS
+from lightning_models.core.framework import Callback, Checkpoint, LightningModule, Trainer
+from lightning_models.core.settings import as_list, flatten, local_path, storable
 from lightning_models.errors import InputError
-from lightning_models.framework import Callback, Checkpoint, LightningModule, Trainer
-from lightning_models.settings import as_list, flatten, local_path, storable
-from lightning_models.storage.checkpoint import SHARED_WEIGHTS, class_path
-from lightning_models.storage.remote import require_local
+from lightning_models.files.remote import require_local
 
 _PROFILE_WARMUP = 3
 

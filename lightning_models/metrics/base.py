@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_models.distributed import from_all_ranks, host_group
+from lightning_models.core.distributed import from_all_ranks, host_group
 from lightning_models.errors import InputError
 
 Values = Tensor | np.ndarray | Sequence[float]

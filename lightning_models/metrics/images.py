@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_models.core.randomness import derive_seed
+from lightning_models.core.settings import check_range
 from lightning_models.metrics.base import SumMetric, add_sums, as_score
-from lightning_models.randomness import derive_seed
-from lightning_models.settings import check_range
 
 
 class Moments(NamedTuple):

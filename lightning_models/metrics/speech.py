@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from lightning_models.audio.files import resample
+from lightning_models.core.extras import require
 from lightning_models.errors import InputError
-from lightning_models.extras import require
 from lightning_models.metrics.base import Ids, ItemMetric, Values, as_array
 
 _RATE = 16_000

@@ -10,11 +10,11 @@ import numpy as np
 import sacrebleu.metrics.bleu
 import sacrebleu.metrics.chrf
 
+from lightning_models.core.reporting import warn
+from lightning_models.core.settings import suggest
 from lightning_models.errors import InputError
+from lightning_models.files.characters import without_invisibles
 from lightning_models.metrics.base import Ids, ItemMetric
-from lightning_models.reporting import warn
-from lightning_models.settings import suggest
-from lightning_models.text import without_invisibles
 
 # Languages that are written without spaces, or that sacreBLEU treats specially, by ISO 639-1 and 639-3 code.
 _TOKENIZERS = {

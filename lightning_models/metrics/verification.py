@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from lightning_models.core.settings import check_range
 from lightning_models.metrics.base import Ids, ItemMetric, Values, as_array
-from lightning_models.settings import check_range
 
 
 @dataclass(frozen=True)

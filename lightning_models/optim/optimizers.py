@@ -11,11 +11,11 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from lightning_models.core.reporting import warn
+from lightning_models.core.settings import check_choices, check_range, plain
 from lightning_models.errors import InputError
 from lightning_models.optim.muon import Muon
 from lightning_models.optim.parameters import select_parameters
-from lightning_models.reporting import warn
-from lightning_models.settings import check_choices, check_range, plain
 
 _OPTIMIZERS: dict[str, type[torch.optim.Optimizer]] = {
     "adam": torch.optim.Adam,

@@ -5,8 +5,8 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
+from lightning_models.core.settings import suggest
 from lightning_models.errors import InputError
-from lightning_models.settings import suggest
 
 
 def select_parameters(module: nn.Module, patterns: Iterable[str], option: str | None) -> set[nn.Parameter]:

@@ -8,8 +8,8 @@ from typing import Any, Literal
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from lightning_models.core.settings import check_choices, check_range, with_changes
 from lightning_models.errors import InputError
-from lightning_models.settings import check_choices, check_range, with_changes
 
 
 @dataclass(frozen=True)

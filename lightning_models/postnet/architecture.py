@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from lightning_models.core.settings import check_choices, check_range
 from lightning_models.postnet.features import PostNetFeatures
-from lightning_models.settings import check_choices, check_range
 
 Cell = Literal["torch", "parakeet"]
 _GRU_MEMORY = 16

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_models.audio.spectra import Features
+from lightning_models.core.settings import check_range
 from lightning_models.errors import InputError
-from lightning_models.settings import check_range
 from lightning_models.vocoding.griffin_lim import GriffinLim
 
 _RANGE_SLACK = 0.25  # Predicted mels overshoot a little.

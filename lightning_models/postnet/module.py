@@ -11,21 +11,21 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from lightning_models.checkpoints.importing import continuation
+from lightning_models.checkpoints.onnx_graphs import Graph, write_onnx
+from lightning_models.core.checks import check_batch
+from lightning_models.core.module import Mode
+from lightning_models.core.network_module import Assets
+from lightning_models.core.settings import check_range, fields_among, plain, with_changes
+from lightning_models.files.remote import Location
 from lightning_models.optim import OptimizerSettings, ScheduleSettings
-from lightning_models.postnet import checkpoint_import
 from lightning_models.postnet.architecture import Architecture, Cell
 from lightning_models.postnet.batch import collate_given
+from lightning_models.postnet.convert import original as checkpoint_import
 from lightning_models.postnet.features import PostNetFeatures
 from lightning_models.postnet.loss import summed_error
 from lightning_models.postnet.network import PostNetNetwork
 from lightning_models.postnet.pieces import Pieces
-from lightning_models.settings import check_range, fields_among, plain, with_changes
-from lightning_models.storage.onnx_graphs import Graph, write_onnx
-from lightning_models.storage.remote import Location
-from lightning_models.training.checks import check_batch
-from lightning_models.training.importing import continuation
-from lightning_models.training.module import Mode
-from lightning_models.training.network_module import Assets
 from lightning_models.vocoding.batch import Clip, Segments
 from lightning_models.vocoding.formats import OWN_FORMAT, MelFormat
 from lightning_models.vocoding.griffin_lim import GriffinLim

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from lightning_models.audio.files import read_audio
-from lightning_models.randomness import derive_seed
-from lightning_models.rawnet2.trials import Trials
+from lightning_models.core.randomness import derive_seed
+from lightning_models.core.settings import local_path
+from lightning_models.datamodules.readers.speakers.trials import Trials
 from lightning_models.rawnet2.windows import mono
-from lightning_models.settings import local_path
 
 
 class Crops(NamedTuple):

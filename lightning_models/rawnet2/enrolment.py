@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import safetensors.numpy
 
+from lightning_models.core.settings import local_path
 from lightning_models.errors import InputError
-from lightning_models.rawnet2.cosine import unit_rows
-from lightning_models.settings import local_path
-from lightning_models.storage.atomic import atomic_write
+from lightning_models.files.atomic import atomic_write
+from lightning_models.rawnet2.scoring.cosine import unit_rows
 
 if TYPE_CHECKING:
     from lightning_models.rawnet2.module import RawNet2

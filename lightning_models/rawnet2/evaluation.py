@@ -9,13 +9,13 @@ import numpy as np
 from torchmetrics import Metric
 
 from lightning_models.audio.excerpts import split_excerpt
+from lightning_models.core.evaluation import Samples
+from lightning_models.datamodules.readers.speakers.layout import sample_speakers
+from lightning_models.datamodules.readers.speakers.trials import Trials
 from lightning_models.errors import InputError
-from lightning_models.evaluation import Samples
 from lightning_models.metrics import EER, GaussianEER, MinDCF
-from lightning_models.rawnet2.layout import sample_speakers
 from lightning_models.rawnet2.plots import draw_errors
-from lightning_models.rawnet2.scoring import Scorer
-from lightning_models.rawnet2.trials import Trials
+from lightning_models.rawnet2.scoring.scorer import Scorer
 
 _DRAWN_RECORDINGS, _DRAWN_TRIALS = 4000, 50_000
 

@@ -14,23 +14,23 @@ from torch import Tensor
 
 from lightning_models import kernels
 from lightning_models.audio.files import AUDIO_SUFFIXES
+from lightning_models.core.evaluation import Samples
+from lightning_models.core.persistent import PersistentModule
+from lightning_models.core.reporting import first_few, progress_bar, say, warn
+from lightning_models.core.settings import local_path, plain
+from lightning_models.datamodules.readers.speakers.layout import TrialFiles, sample_speakers, speaker_set
+from lightning_models.datamodules.readers.speakers.trials import Trials
 from lightning_models.errors import InputError
-from lightning_models.evaluation import Samples
-from lightning_models.rawnet2 import clustering, thresholds
-from lightning_models.rawnet2.architecture import Architecture
-from lightning_models.rawnet2.conditions import CONDITIONS, error_table, scores_by_condition, under_conditions
+from lightning_models.files.listing import find_files
+from lightning_models.files.remote import AnyPath
 from lightning_models.rawnet2.evaluation import score_trials, trial_metrics
-from lightning_models.rawnet2.layout import TrialFiles, sample_speakers, speaker_set
-from lightning_models.rawnet2.network import RawNet2Network
+from lightning_models.rawnet2.network.architecture import Architecture
+from lightning_models.rawnet2.network.embedder import RawNet2Network
 from lightning_models.rawnet2.recording import Recording
-from lightning_models.rawnet2.scoring import Calibration, Scorer, Scoring, describe_speakers
-from lightning_models.rawnet2.trials import Trials
+from lightning_models.rawnet2.scoring import clustering, thresholds
+from lightning_models.rawnet2.scoring.conditions import CONDITIONS, error_table, scores_by_condition, under_conditions
+from lightning_models.rawnet2.scoring.scorer import Calibration, Scorer, Scoring, describe_speakers
 from lightning_models.rawnet2.windows import cut_windows
-from lightning_models.reporting import first_few, progress_bar, say, warn
-from lightning_models.settings import local_path, plain
-from lightning_models.storage.listing import find_files
-from lightning_models.storage.remote import AnyPath
-from lightning_models.training.persistent import PersistentModule
 
 _WINDOWS_AT_ONCE = 32
 _OF_TRIALS = ("threshold", "logistic", "scoring")

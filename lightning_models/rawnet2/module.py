@@ -12,29 +12,29 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lightning_models.checkpoints.fine_tuning import RowNames
+from lightning_models.checkpoints.format import RECORD
+from lightning_models.checkpoints.importing import continuation
+from lightning_models.checkpoints.onnx_graphs import Graph, write_onnx
+from lightning_models.core.checks import check_batch
+from lightning_models.core.evaluation import Evaluation
+from lightning_models.core.module import Mode
+from lightning_models.core.network_module import Assets
+from lightning_models.core.randomness import seeded_cpu
+from lightning_models.core.reporting import first_few, say, warn
+from lightning_models.core.settings import check_range, fields_among, plain, with_changes
 from lightning_models.errors import InputError
-from lightning_models.evaluation import Evaluation
+from lightning_models.files.remote import AnyPath, Location
 from lightning_models.optim import OptimizerSettings, ScheduleSettings
-from lightning_models.randomness import seeded_cpu
-from lightning_models.rawnet2 import checkpoint_import
-from lightning_models.rawnet2.architecture import Architecture, Loss, Pooling
 from lightning_models.rawnet2.batch import Crops, SpeakerData, Utterances, collate
+from lightning_models.rawnet2.convert import original as checkpoint_import
 from lightning_models.rawnet2.evaluation import draw_trials, trial_metrics
 from lightning_models.rawnet2.inference import VerifyingModule, check_rate
-from lightning_models.rawnet2.network import RawNet2Network
+from lightning_models.rawnet2.network.architecture import Architecture, Loss, Pooling
+from lightning_models.rawnet2.network.embedder import RawNet2Network
 from lightning_models.rawnet2.recording import Recording
-from lightning_models.rawnet2.scoring import Calibration, Scoring, describe_speakers, with_synthetic_cohort
+from lightning_models.rawnet2.scoring.scorer import Calibration, Scoring, describe_speakers, with_synthetic_cohort
 from lightning_models.rawnet2.windows import cut_windows, random_window
-from lightning_models.reporting import first_few, say, warn
-from lightning_models.settings import check_range, fields_among, plain, with_changes
-from lightning_models.storage.checkpoint import RECORD
-from lightning_models.storage.onnx_graphs import Graph, write_onnx
-from lightning_models.storage.remote import AnyPath, Location
-from lightning_models.training.checks import check_batch
-from lightning_models.training.fine_tuning import RowNames
-from lightning_models.training.importing import continuation
-from lightning_models.training.module import Mode
-from lightning_models.training.network_module import Assets
 
 _OPTIMIZER = OptimizerSettings(name="adam", lr=1e-3, weight_decay=1e-4, no_decay=["*norm"], amsgrad=True)
 _SCHEDULE = ScheduleSettings(name="inverse_time")

@@ -8,9 +8,9 @@ import numpy as np
 
 from lightning_models.audio import speech
 from lightning_models.audio.files import examine, read_blocks, resample
+from lightning_models.core.settings import local_path
 from lightning_models.errors import InputError
 from lightning_models.rawnet2.windows import mono
-from lightning_models.settings import local_path
 
 _LEAST_TO_TRIM = 0.25  # Seconds. What has less speech is embedded whole.
 _LEAST_TO_JUDGE = 1.0

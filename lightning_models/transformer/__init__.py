@@ -1,14 +1,14 @@
 """Transformer translation."""
 
-from lightning_models.transformer.architecture import Architecture, Variant
 from lightning_models.transformer.batch import Lines, Pairs, collate
-from lightning_models.transformer.decoding import BeamRules, Hypothesis
+from lightning_models.transformer.documents.protection import Documents
 from lightning_models.transformer.module import Transformer
-from lightning_models.transformer.network import TransformerNetwork
-from lightning_models.transformer.protection import Documents
-from lightning_models.transformer.subwords import learn_vocabulary
-from lightning_models.transformer.translator import Translation
-from lightning_models.transformer.vocabulary import Vocabulary
+from lightning_models.transformer.network.architecture import Architecture, Variant
+from lightning_models.transformer.network.encoder_decoder import TransformerNetwork
+from lightning_models.transformer.search.decoding import BeamRules, Hypothesis
+from lightning_models.transformer.search.searcher import Translation
+from lightning_models.transformer.text.subwords import learn_vocabulary
+from lightning_models.transformer.text.vocabulary import Vocabulary
 
 __all__ = [
     "Architecture",

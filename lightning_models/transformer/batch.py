@@ -12,10 +12,10 @@ from torch import Tensor
 
 from lightning_models import kernels
 from lightning_models.errors import InputError
-from lightning_models.text import as_it_looks
-from lightning_models.transformer.directions import Direction
-from lightning_models.transformer.tokenizers import Side
-from lightning_models.transformer.vocabulary import EOS, PAD, Vocabulary
+from lightning_models.files.characters import as_it_looks
+from lightning_models.transformer.text.directions import Direction
+from lightning_models.transformer.text.tokenizers import Side
+from lightning_models.transformer.text.vocabulary import EOS, PAD, Vocabulary
 
 Ids = Sequence[int] | NDArray[np.integer[Any]]
 

@@ -8,23 +8,24 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, Self
 
-from lightning_models import catalog, kernels
+from lightning_models import kernels
+from lightning_models.checkpoints.format import RECORD, class_path, read_checkpoint, stored_class
+from lightning_models.core import catalog
+from lightning_models.core.persistent import PersistentModule
+from lightning_models.core.reporting import first_few, warn_on_this_rank
+from lightning_models.core.settings import fields_among, with_changes
 from lightning_models.errors import InputError
-from lightning_models.reporting import first_few, warn_on_this_rank
-from lightning_models.settings import fields_among, with_changes
-from lightning_models.storage.checkpoint import RECORD, class_path, read_checkpoint, stored_class
-from lightning_models.storage.remote import AnyLocation
-from lightning_models.text import as_it_looks
-from lightning_models.training.persistent import PersistentModule
-from lightning_models.transformer.architecture import Architecture
-from lightning_models.transformer.decoding import Hypothesis, Search
-from lightning_models.transformer.directions import Direction, Directions
-from lightning_models.transformer.documents import DocumentTranslator, Line
-from lightning_models.transformer.network import TransformerNetwork
-from lightning_models.transformer.protection import Documents
-from lightning_models.transformer.terms import Glossary, Terms
-from lightning_models.transformer.translator import Speed, Translation, Translator, checked_text, report_limits
-from lightning_models.transformer.vocabulary import SIDES, Vocabulary
+from lightning_models.files.characters import as_it_looks
+from lightning_models.files.remote import AnyLocation
+from lightning_models.transformer.documents.lines import DocumentTranslator, Line
+from lightning_models.transformer.documents.protection import Documents
+from lightning_models.transformer.documents.terms import Glossary, Terms
+from lightning_models.transformer.network.architecture import Architecture
+from lightning_models.transformer.network.encoder_decoder import TransformerNetwork
+from lightning_models.transformer.search.decoding import Hypothesis, Search
+from lightning_models.transformer.search.searcher import Speed, Translation, Translator, checked_text, report_limits
+from lightning_models.transformer.text.directions import Direction, Directions
+from lightning_models.transformer.text.vocabulary import SIDES, Vocabulary
 
 _MANY_LINES = 10
 

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from lightning_models import kernels
 from lightning_models.transformer.batch import Pairs
-from lightning_models.transformer.network import TransformerNetwork
-from lightning_models.transformer.packing import Packing, pack, unpack
-from lightning_models.transformer.vocabulary import PAD
+from lightning_models.transformer.network.encoder_decoder import TransformerNetwork
+from lightning_models.transformer.network.packing import Packing, pack, unpack
+from lightning_models.transformer.text.vocabulary import PAD
 
 
 class Losses(NamedTuple):

@@ -12,38 +12,46 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from lightning_models.distributed import all_ranks_together, from_all_ranks
+from lightning_models.checkpoints.fine_tuning import RowNames
+from lightning_models.checkpoints.format import RECORD, RUN_SETTINGS
+from lightning_models.checkpoints.importing import continuation
+from lightning_models.core.callbacks import AccumulationByEpoch
+from lightning_models.core.checks import check_batch
+from lightning_models.core.distributed import all_ranks_together, from_all_ranks
+from lightning_models.core.evaluation import Evaluation, Samples
+from lightning_models.core.framework import Callback
+from lightning_models.core.loops import Position
+from lightning_models.core.memory_check import fits_in_memory
+from lightning_models.core.module import Mode
+from lightning_models.core.network_module import Assets
+from lightning_models.core.reporting import first_few, say, warn
+from lightning_models.core.settings import check_range, fields_among, with_changes
 from lightning_models.errors import InputError
-from lightning_models.evaluation import Evaluation, Samples
-from lightning_models.framework import Callback
-from lightning_models.loops import Position
+from lightning_models.files.atomic import atomic_folder
+from lightning_models.files.remote import Location
 from lightning_models.metrics import BLEU, CHRF, WeightedMean
 from lightning_models.optim import OptimizerSettings, ScheduleSettings
-from lightning_models.reporting import first_few, say, warn
-from lightning_models.settings import check_range, fields_among, with_changes
-from lightning_models.storage.atomic import atomic_folder
-from lightning_models.storage.checkpoint import RECORD, RUN_SETTINGS
-from lightning_models.storage.remote import Location
-from lightning_models.training.callbacks import AccumulationByEpoch
-from lightning_models.training.checks import check_batch
-from lightning_models.training.fine_tuning import RowNames
-from lightning_models.training.importing import continuation
-from lightning_models.training.memory_check import fits_in_memory
-from lightning_models.training.module import Mode
-from lightning_models.training.network_module import Assets
-from lightning_models.transformer import fairseq, huggingface
-from lightning_models.transformer.architecture import Architecture, FinalNorm, Norm, Positions, Preset, Tying, Variant
 from lightning_models.transformer.batch import DirectedData, Lines, Pairs, ParallelData, collate
-from lightning_models.transformer.ctranslate import write_ctranslate2
-from lightning_models.transformer.decoding import BeamRules, Search
-from lightning_models.transformer.directions import Direction, Directions, tag_symbol
-from lightning_models.transformer.documents import Line
+from lightning_models.transformer.convert import fairseq, huggingface
+from lightning_models.transformer.convert.ctranslate import write_ctranslate2
+from lightning_models.transformer.documents.lines import Line
+from lightning_models.transformer.documents.protection import Documents
 from lightning_models.transformer.inference import TranslatingModule
 from lightning_models.transformer.loss import Losses, pair_losses
-from lightning_models.transformer.network import TransformerNetwork
-from lightning_models.transformer.protection import Documents
-from lightning_models.transformer.translator import Speed, Translation, report_limits
-from lightning_models.transformer.vocabulary import PAD, Vocabulary
+from lightning_models.transformer.network.architecture import (
+    Architecture,
+    FinalNorm,
+    Norm,
+    Positions,
+    Preset,
+    Tying,
+    Variant,
+)
+from lightning_models.transformer.network.encoder_decoder import TransformerNetwork
+from lightning_models.transformer.search.decoding import BeamRules, Search
+from lightning_models.transformer.search.searcher import Speed, Translation, report_limits
+from lightning_models.transformer.text.directions import Direction, Directions, tag_symbol
+from lightning_models.transformer.text.vocabulary import PAD, Vocabulary
 
 _OPTIMIZER = OptimizerSettings(name="adamw", lr=5e-4, betas=(0.9, 0.98))
 _SCHEDULE = ScheduleSettings(name="inverse_sqrt", warmup_steps=4000)

@@ -14,8 +14,8 @@ from torch.nn.utils.rnn import pad_sequence
 from lightning_models.audio.arrays import as_mel, as_waveform
 from lightning_models.audio.files import check_level, read_audio
 from lightning_models.audio.spectra import Features
+from lightning_models.core.settings import local_path
 from lightning_models.errors import InputError
-from lightning_models.settings import local_path
 from lightning_models.vocoding.inputs import MelInput
 
 

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_models.audio.spectra import Features, mirrored
+from lightning_models.core.settings import check_choices, fields_among, local_path
 from lightning_models.errors import InputError
-from lightning_models.settings import check_choices, fields_among, local_path
 
 Preset = Literal["tacotron2", "hifigan", "librosa", "torchaudio", "espnet", "raw"]
 Encoding = Literal["log", "log10", "db", "linear"]

@@ -13,11 +13,11 @@ from torch import Tensor
 from lightning_models.audio.arrays import LARGEST_MEL, as_mel, as_waveform
 from lightning_models.audio.files import check_level, read_audio, resample
 from lightning_models.audio.spectra import Features
+from lightning_models.core.checks import check_batch
+from lightning_models.core.persistent import PersistentModule
+from lightning_models.core.reporting import say
+from lightning_models.core.settings import local_path, plain, with_changes
 from lightning_models.errors import InputError
-from lightning_models.reporting import say
-from lightning_models.settings import local_path, plain, with_changes
-from lightning_models.training.checks import check_batch
-from lightning_models.training.persistent import PersistentModule
 from lightning_models.vocoding.batch import Clip, Segments, Vocoded
 from lightning_models.vocoding.formats import OWN_FORMAT, MelFormat, differences
 from lightning_models.vocoding.inputs import OTHER_SETTINGS, LearntMels, MelInput

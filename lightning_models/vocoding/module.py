@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from lightning_models.audio.files import within_full_scale
+from lightning_models.core.checks import check_batch
+from lightning_models.core.evaluation import Evaluation, Samples, SetResults, Sound
+from lightning_models.core.reporting import say, warn
 from lightning_models.errors import InputError
-from lightning_models.evaluation import Evaluation, Samples, SetResults, Sound
 from lightning_models.metrics import MelDistance, WeightedMean
-from lightning_models.reporting import say, warn
-from lightning_models.training.checks import check_batch
 from lightning_models.vocoding.batch import Clip, Segments
 from lightning_models.vocoding.inference import VocoderInference
 from lightning_models.vocoding.inputs import LearntMels

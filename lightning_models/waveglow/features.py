@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_models.audio.spectra import Features
-from lightning_models.settings import check_range
+from lightning_models.core.settings import check_range
 
 _UNDERSHOOT = 2.0  # Predicted mels go a little below the floor.
 _FRAMES_TO_JUDGE = 20

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from lightning_models import kernels
-from lightning_models.reporting import progress_bar
-from lightning_models.settings import check_range
+from lightning_models.core.reporting import progress_bar
+from lightning_models.core.settings import check_range
 from lightning_models.waveglow.denoiser import Denoiser, bias_spectrum
-from lightning_models.waveglow.network import WaveGlowNetwork
+from lightning_models.waveglow.network.flows import WaveGlowNetwork
 from lightning_models.waveglow.synthesis import FoldedNetwork, Synthesis, given_noise, seeded_noise
 
 _GROWTH = 4

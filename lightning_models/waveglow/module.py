@@ -9,25 +9,25 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
+from lightning_models.checkpoints.importing import continuation
+from lightning_models.checkpoints.onnx_graphs import Graph, write_onnx
+from lightning_models.core.checks import check_batch
+from lightning_models.core.module import Mode
+from lightning_models.core.network_module import Assets
+from lightning_models.core.settings import check_range, fields_among, plain, with_changes
 from lightning_models.errors import InputError
+from lightning_models.files.remote import Location
 from lightning_models.optim import OptimizerSettings, ScheduleSettings
-from lightning_models.settings import check_range, fields_among, plain, with_changes
-from lightning_models.storage.onnx_graphs import Graph, write_onnx
-from lightning_models.storage.remote import Location
-from lightning_models.training.checks import check_batch
-from lightning_models.training.importing import continuation
-from lightning_models.training.module import Mode
-from lightning_models.training.network_module import Assets
 from lightning_models.vocoding.batch import Clip, Segments
 from lightning_models.vocoding.formats import OWN_FORMAT, MelFormat
 from lightning_models.vocoding.module import Vocoder, vocoder_evaluation
-from lightning_models.waveglow import checkpoint_import
-from lightning_models.waveglow.architecture import Architecture
 from lightning_models.waveglow.batch import collate_given
-from lightning_models.waveglow.energy import energy_distance
+from lightning_models.waveglow.convert import original as checkpoint_import
 from lightning_models.waveglow.features import WaveGlowFeatures
 from lightning_models.waveglow.inference import Sampling, Synthesizer
-from lightning_models.waveglow.network import Encoded, WaveGlowNetwork
+from lightning_models.waveglow.loss import energy_distance
+from lightning_models.waveglow.network.architecture import Architecture
+from lightning_models.waveglow.network.flows import Encoded, WaveGlowNetwork
 from lightning_models.waveglow.synthesis import FoldedNetwork, seeded_noise
 
 _FEATURES, _OPTIMIZER, _SCHEDULE = WaveGlowFeatures(), OptimizerSettings(name="adam", lr=1e-4), ScheduleSettings()

@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_models import kernels
-from lightning_models.waveglow.network import Flow, WaveGlowNetwork, mixed
-from lightning_models.waveglow.shaping import GAIN_CONTEXT, REACH, filter_hops, filtered, with_context
-from lightning_models.waveglow.wavenet import FoldedWaveNet, with_ones
+from lightning_models.waveglow.network.flows import Flow, WaveGlowNetwork, mixed
+from lightning_models.waveglow.network.shaping import GAIN_CONTEXT, REACH, filter_hops, filtered, with_context
+from lightning_models.waveglow.network.wavenet import FoldedWaveNet, with_ones
 
 Noise = Callable[[int], Tensor]
 """Gives z for the next so many groups, as [batch or 1, groups, group]."""

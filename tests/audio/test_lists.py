@@ -9,9 +9,9 @@ from lightning_models import InputError
 from lightning_models.audio.files import AUDIO_SUFFIXES
 from lightning_models.datamodules.rawnet2.prediction import Inputs
 from lightning_models.datamodules.rawnet2.splits import find_places
-from lightning_models.datamodules.recordings.lists import read_list
+from lightning_models.datamodules.readers.recordings.lists import read_list
+from lightning_models.datamodules.readers.speakers.layout import TrialFiles, speaker_set
 from lightning_models.datamodules.vocoding.layout import find_split
-from lightning_models.rawnet2.layout import TrialFiles, speaker_set
 from tests.kits.sound import hum, save
 
 ON_DISK = unicodedata.normalize("NFD", "é") + "/ü"

@@ -14,9 +14,10 @@ import pytest
 import soundfile
 import torch
 
-from lightning_models import InputError, PostNet, WaveGlow, catalog
+from lightning_models import InputError, PostNet, WaveGlow
+from lightning_models.checkpoints.format import RECORD
+from lightning_models.core import catalog
 from lightning_models.datamodules import WaveGlowDataModule
-from lightning_models.storage.checkpoint import RECORD
 from lightning_models.vocoding.griffin_lim import untrained_audio
 from lightning_models.waveglow import MelFormat
 from tests.commands import load, run

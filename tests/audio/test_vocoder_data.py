@@ -12,7 +12,8 @@ import torch
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from lightning_models import InputError, catalog
+from lightning_models import InputError
+from lightning_models.core import catalog
 from lightning_models.datamodules import PostNetDataModule, WaveGlowDataModule
 from lightning_models.datamodules.vocoding import builtin, clips
 from tests.commands import load, run, snapshot

@@ -2,8 +2,8 @@ import torch
 from safetensors.torch import load_file
 
 from lightning_models import BigGAN
-from lightning_models.biggan.losses import hinges, orthogonal_gradient
-from lightning_models.biggan.original_weights import convert
+from lightning_models.biggan.convert.original_weights import convert
+from lightning_models.biggan.loss import hinges, orthogonal_gradient
 
 
 def close(ours, theirs, name=""):

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from lightning_models import BigGAN, InputError, load_recipe
-from lightning_models.biggan.original_weights import parameters_of
+from lightning_models.biggan.convert.original_weights import parameters_of
 from tests.biggan.parity import close
 from tests.commands import load, run
 from tests.kits import kit_for

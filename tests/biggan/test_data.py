@@ -11,11 +11,12 @@ import pytest
 from PIL import Image
 from pytorch_lightning import Trainer
 
-from lightning_models import InputError, survey
-from lightning_models.biggan.images import packed
-from lightning_models.biggan.images.decoding import read_image
+from lightning_models import InputError
 from lightning_models.datamodules import BigGANDataModule
 from lightning_models.datamodules.biggan.batches import labels_like
+from lightning_models.datamodules.readers import survey
+from lightning_models.datamodules.readers.images import packed
+from lightning_models.datamodules.readers.images.decoding import read_image
 from tests.biggan.conftest import QUIET, tiny
 from tests.kits.biggan import drawing, save
 

@@ -6,7 +6,7 @@ import torch
 from lightning_models import BigGAN, InputError, load_recipe
 from lightning_models.biggan import Discriminator, Generator
 from lightning_models.biggan.augment import augmented
-from lightning_models.biggan.losses import lecam_penalty, orthogonal_gradient
+from lightning_models.biggan.loss import lecam_penalty, orthogonal_gradient
 from tests.biggan.conftest import tiny
 
 

@@ -8,8 +8,8 @@ from PIL import Image
 from pytorch_lightning import Trainer
 
 from lightning_models import BigGAN, InputError
-from lightning_models.biggan.sampling import as_bytes
 from lightning_models.datamodules import BigGANDataModule
+from lightning_models.datamodules.readers.images.levels import as_bytes
 from tests.biggan.conftest import QUIET, tiny
 from tests.biggan.test_data import write_folders
 from tests.commands import run

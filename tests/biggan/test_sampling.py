@@ -6,7 +6,8 @@ import torch
 from PIL import Image
 
 from lightning_models import InputError
-from lightning_models.biggan.sampling import as_bytes, noise
+from lightning_models.biggan.sampling import noise
+from lightning_models.datamodules.readers.images.levels import as_bytes
 from tests.biggan.conftest import tiny
 from tests.commands import run, snapshot
 

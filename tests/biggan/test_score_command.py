@@ -12,7 +12,7 @@ from torchmetrics.image.kid import KernelInceptionDistance
 
 from lightning_models import InputError
 from lightning_models.biggan import score_images
-from lightning_models.biggan.extractors import Pixels
+from lightning_models.biggan.scores.extractors import Pixels
 from lightning_models.metrics import KernelDistance, Precision, Recall
 from tests.biggan.conftest import tiny
 from tests.biggan.test_data import LABELS, PLANES, contents, prepared, write_folders

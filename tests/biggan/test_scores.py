@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from lightning_models import BigGAN, InputError
 from lightning_models.biggan import Extractor
-from lightning_models.biggan.extractors import ResNet18
-from lightning_models.biggan.inception import Inception
+from lightning_models.biggan.scores.extractors import ResNet18
+from lightning_models.biggan.scores.inception import Inception
 from lightning_models.datamodules import BigGANDataModule
 from lightning_models.metrics import FrechetDistance
 from tests.biggan.conftest import QUIET, TINY, tiny

@@ -10,10 +10,10 @@ from pytorch_lightning import Callback, Trainer
 
 from lightning_models import BigGAN, InputError
 from lightning_models.biggan.augment import augmented
-from lightning_models.biggan.generator import Generator
-from lightning_models.biggan.losses import hinges, lecam_penalty, orthogonal_gradient
-from lightning_models.biggan.norms import OutputNorm
-from lightning_models.randomness import derive_seed
+from lightning_models.biggan.loss import hinges, lecam_penalty, orthogonal_gradient
+from lightning_models.biggan.network.generator import Generator
+from lightning_models.biggan.network.norms import OutputNorm
+from lightning_models.core.randomness import derive_seed
 from tests.biggan.conftest import QUIET, tiny
 from tests.commands import assert_same_weights, call, load, run
 from tests.kits import kit_for

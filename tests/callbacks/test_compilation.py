@@ -4,8 +4,9 @@ import pytest
 import torch
 from pytorch_lightning import Callback, Trainer
 
-from lightning_models import catalog, kernels
+from lightning_models import kernels
 from lightning_models.callbacks import trainer_arguments
+from lightning_models.core import catalog
 from tests.commands import call, load, run
 from tests.kits import kit_for
 

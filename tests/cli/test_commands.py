@@ -1,8 +1,9 @@
 import pytest
 import yaml
 
-from lightning_models import Transformer, catalog, load_recipe
+from lightning_models import Transformer, load_recipe
 from lightning_models.cli import main
+from lightning_models.core import catalog
 from tests.commands import assert_same_weights, load, run, snapshot
 from tests.kits import kit_for
 

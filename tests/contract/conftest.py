@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from lightning_models import catalog
+from lightning_models.core import catalog
 from tests.commands import run
 from tests.kits import kit_for
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 from pytorch_lightning import Trainer
 
-from lightning_models import catalog
 from lightning_models.callbacks import trainer_arguments
 from lightning_models.cli import CLI
+from lightning_models.core import catalog
 from lightning_models.errors import RunInterrupted
 from tests.callbacks.test_exact_resume import StopAfter
 from tests.commands import assert_same_weights, load

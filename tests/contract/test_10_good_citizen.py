@@ -13,10 +13,11 @@ from pytorch_lightning.callbacks import LearningRateMonitor
 from torch.utils.data import DataLoader
 from torchmetrics import Metric
 
-from lightning_models import InputError, catalog
+from lightning_models import InputError
 from lightning_models.callbacks import trainer_arguments
 from lightning_models.cli import main
-from lightning_models.settings import flatten
+from lightning_models.core import catalog
+from lightning_models.core.settings import flatten
 from tests.commands import assert_same_weights, call, load, run
 from tests.faults import Fault, fault
 from tests.kits import on

@@ -20,8 +20,9 @@ from pytorch_lightning.tuner import Tuner
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams import metadata
 
-from lightning_models import InputError, catalog, load_recipe
+from lightning_models import InputError, load_recipe
 from lightning_models.callbacks import trainer_arguments
+from lightning_models.core import catalog
 from tests.commands import assert_same_weights, load, run
 from tests.faults import FAULT_FLAGS, fault
 from tests.kits import on

@@ -11,9 +11,10 @@ import torch
 from omegaconf import OmegaConf
 from pytorch_lightning import Trainer
 
-from lightning_models import catalog, load_recipe
+from lightning_models import load_recipe
 from lightning_models.callbacks import trainer_arguments
-from lightning_models.settings import plain
+from lightning_models.core import catalog
+from lightning_models.core.settings import plain
 from tests.commands import load, run, snapshot
 from tests.faults import FAULT_FLAGS, fault
 from tests.kits import merged, on, on_each_datamodule

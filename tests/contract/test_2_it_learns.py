@@ -4,7 +4,8 @@ import shutil
 import pytest
 import torch
 
-from lightning_models import catalog, load_recipe
+from lightning_models import load_recipe
+from lightning_models.core import catalog
 from tests.commands import load, run
 from tests.kits import on
 

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from lightning_models import catalog
+from lightning_models.core import catalog
 from tests.commands import assert_same_weights, load, run
 from tests.kits import on_each_datamodule
 

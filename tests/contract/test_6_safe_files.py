@@ -7,9 +7,10 @@ import safetensors.torch
 import torch
 from pytorch_lightning import Trainer
 
-from lightning_models import InputError, catalog
+from lightning_models import InputError
+from lightning_models.checkpoints.migrations import FORMAT_VERSION
 from lightning_models.cli import main
-from lightning_models.storage.migrations import FORMAT_VERSION
+from lightning_models.core import catalog
 from tests.commands import call, load, run
 from tests.faults import FAULT_FLAGS, never_again
 from tests.kits import on, on_each_datamodule

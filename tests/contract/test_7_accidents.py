@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from lightning_models import catalog
 from lightning_models.cli import main
+from lightning_models.core import catalog
 from tests.commands import assert_same_weights, call, load, run
 from tests.faults import FAULT_FLAGS, fault
 from tests.kits import on, on_each_datamodule

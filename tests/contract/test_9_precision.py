@@ -7,8 +7,8 @@ import torch
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.plugins import MixedPrecision
 
-from lightning_models import catalog
 from lightning_models.callbacks import trainer_arguments
+from lightning_models.core import catalog
 from tests.commands import assert_same_weights, load
 
 _PRECISIONS = ("32-true", "bf16-mixed", "16-mixed", "bf16-true")

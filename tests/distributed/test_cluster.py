@@ -14,7 +14,7 @@ from pytorch_lightning.plugins import MixedPrecision
 
 from lightning_models.callbacks import throughput, trainer_arguments
 from lightning_models.cli import main
-from lightning_models.distributed import all_ranks_together, from_all_ranks, host_group
+from lightning_models.core.distributed import all_ranks_together, from_all_ranks, host_group
 from lightning_models.errors import RankLostError
 from tests.commands import assert_same_weights, call, load, run
 from tests.faults import FAULT_FLAGS, Fault, fault

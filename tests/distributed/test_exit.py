@@ -36,7 +36,7 @@ trainer.fit(model, datamodule)
 """
 _OWN_GROUP = """
 import torch.distributed as dist
-from lightning_models.distributed import from_all_ranks
+from lightning_models.core.distributed import from_all_ranks
 dist.init_process_group("gloo", rank=int(os.environ["LOCAL_RANK"]), world_size=2)
 atexit.register(dist.destroy_process_group)
 assert from_all_ranks(dist.get_rank()) == [0, 1]
@@ -45,7 +45,7 @@ _OTHER_BACKEND = """
 import torch.distributed as dist
 from torch.testing._internal.distributed import fake_pg
 atexit.register(lambda: sys.stderr.write(f"Still open: {dist.is_initialized()}\\n"))
-from lightning_models.distributed import from_all_ranks
+from lightning_models.core.distributed import from_all_ranks
 rank = int(os.environ["LOCAL_RANK"])
 store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]), 2, rank == 0)
 dist.init_process_group("fake", rank=rank, world_size=2, store=store)

@@ -9,7 +9,7 @@ import pytest
 
 from lightning_models.datamodules.loader import ResumableLoader
 from lightning_models.datamodules.transformer.indexed import IndexedFile
-from lightning_models.transformer.vocabulary import EOS
+from lightning_models.transformer.text.vocabulary import EOS
 from tests.transformer.test_binary import write_indexed
 
 

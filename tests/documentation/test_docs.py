@@ -10,9 +10,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from lightning_models import catalog, load_recipe
+from lightning_models import load_recipe
+from lightning_models.core import catalog
+from lightning_models.core.settings import flatten
 from lightning_models.datamodules.rawnet2.synthetic import utterance
-from lightning_models.settings import flatten
 from tests.commands import ROOT, assert_same_weights, call, load, parser_of, run
 from tests.kits import kit_for
 from tests.kits.biggan import drawing

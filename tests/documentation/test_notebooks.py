@@ -5,7 +5,7 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
-from lightning_models import catalog
+from lightning_models.core import catalog
 from tests.commands import ROOT, assert_same_weights, load
 
 pytestmark = pytest.mark.slow

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_models import RawNet2, Transformer, catalog, load_recipe
+from lightning_models import RawNet2, Transformer, load_recipe
+from lightning_models.core import catalog
 from lightning_models.rawnet2 import Enrolments
 from tests.commands import load, run
 from tests.kits.sound import hum

@@ -5,7 +5,7 @@ import zipfile
 import grimp
 import pytest
 
-from lightning_models import catalog
+from lightning_models.core import catalog
 from tests.commands import ROOT
 
 LINKED = ("accelerators", "callbacks", "configs", "datamodules")
@@ -74,7 +74,7 @@ def state():
     )
 before = state()
 import lightning_models.callbacks
-from lightning_models import catalog
+from lightning_models.core import catalog
 for name in catalog.model_names():
     catalog.model_class(name), catalog.datamodule_class(name)
 print(state() == before)

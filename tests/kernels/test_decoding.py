@@ -12,8 +12,9 @@ import torch.nn.functional as F
 
 from lightning_models import Transformer, kernels
 from lightning_models.kernels import matmul
-from lightning_models.transformer import caches, learn_vocabulary
+from lightning_models.transformer import learn_vocabulary
 from lightning_models.transformer.batch import pad
+from lightning_models.transformer.network import caches
 from tests.transformer.conftest import tiny_network
 
 

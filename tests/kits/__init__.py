@@ -10,7 +10,8 @@ from abc import ABC, abstractmethod
 
 import pytest
 
-from lightning_models import catalog, load_recipe
+from lightning_models import load_recipe
+from lightning_models.core import catalog
 
 
 def merged(lower, upper):

@@ -5,7 +5,7 @@ from typing import ClassVar
 import numpy as np
 from PIL import Image
 
-from lightning_models.biggan.sampling import as_bytes
+from lightning_models.datamodules.readers.images.levels import as_bytes
 from tests.biggan import parity
 from tests.kits import Kit
 from tests.kits.sound import Close

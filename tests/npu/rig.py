@@ -15,7 +15,7 @@ import pytest
 import torch
 from torch.utils import cpp_extension
 
-from lightning_models.storage.cache import cached_folder, digest, file_digest
+from lightning_models.files.cache import cached_folder, digest, file_digest
 
 SIMULATED = Path(__file__).parent / "simulated"
 _BUILDS = Path(__file__).parents[2] / ".rig_cache"

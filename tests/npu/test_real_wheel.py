@@ -72,7 +72,7 @@ def test_every_name_that_we_use_exists_and_takes_our_arguments():
 _SET_UP = """
 import torch, torch.distributed as dist
 from pytorch_lightning import Trainer
-from lightning_models import distributed
+from lightning_models.core import distributed
 from lightning_models.accelerators import NPUAccelerator
 
 NPUAccelerator.setup_device = lambda *_: None  # It starts the runtime, which empty libraries cannot.

@@ -8,8 +8,8 @@ import torch
 
 from lightning_models import Transformer
 from lightning_models.transformer import Vocabulary
-from lightning_models.transformer.decoding import Decoding
-from lightning_models.transformer.vocabulary import EOS, SPECIAL_SYMBOLS
+from lightning_models.transformer.search.decoding import Decoding
+from lightning_models.transformer.text.vocabulary import EOS, SPECIAL_SYMBOLS
 from tests.npu.plain import on_simulated_npu
 from tests.waits import Waits
 

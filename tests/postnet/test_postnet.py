@@ -9,10 +9,10 @@ from pytorch_lightning import Trainer
 from safetensors.torch import load_file
 
 from lightning_models import InputError, PostNet
+from lightning_models.checkpoints.importing import only_parameters
 from lightning_models.datamodules import PostNetDataModule
 from lightning_models.optim.schedules import Plateau, learning_rate
-from lightning_models.postnet import checkpoint_import
-from lightning_models.training.importing import only_parameters
+from lightning_models.postnet.convert import original as converter
 from lightning_models.vocoding.batch import Segments
 from tests.commands import run
 from tests.kits.sound import save
@@ -126,7 +126,7 @@ def test_transformer_tts_files_bring_their_weights_and_adams_state(reference, tm
     parameters = only_parameters(contents["model"]).values()
     states = {index: {"step": 7, "exp_avg": x, "exp_avg_sq": x**2} for index, x in enumerate(parameters)}
     torch.save(contents | {"optimizer": contents["optimizer"] | {"state": states}}, "a.pth.tar")
-    original = checkpoint_import.read(tmp_path / "a.pth.tar", {})
+    original = converter.read(tmp_path / "a.pth.tar", {})
     assert original.position.step == 7 and len(original.optimizer_states) == len(states)
     assert all(torch.equal(state["exp_avg"], expected[name]) for name, state in original.optimizer_states.items())
     with pytest.raises(InputError, match="post-net"):

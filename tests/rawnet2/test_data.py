@@ -8,7 +8,7 @@ from lightning_models import InputError
 from lightning_models.datamodules import RawNet2DataModule
 from lightning_models.datamodules.rawnet2 import AugmentationSettings
 from lightning_models.datamodules.rawnet2.augmentation import Augmenter
-from lightning_models.rawnet2.trials import read_trials
+from lightning_models.datamodules.readers.speakers.trials import read_trials
 from tests.audio.test_files import write_m4a
 from tests.kits.sound import hum, save
 

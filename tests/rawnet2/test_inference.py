@@ -18,7 +18,7 @@ from lightning_models import InputError, RawNet2
 from lightning_models.datamodules.rawnet2 import batches
 from lightning_models.datamodules.rawnet2.prediction import Inputs
 from lightning_models.datamodules.rawnet2.synthetic import utterance
-from lightning_models.datamodules.recordings.index import Recordings
+from lightning_models.datamodules.readers.recordings.index import Recordings
 from lightning_models.metrics.verification import ErrorCurve
 from lightning_models.rawnet2 import Enrolments
 from tests.commands import run

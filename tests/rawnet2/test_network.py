@@ -8,11 +8,13 @@ from pytorch_lightning import Trainer
 from safetensors.torch import load_file
 
 from lightning_models import InputError, RawNet2
-from lightning_models.rawnet2 import Architecture, RawNet2Network, checkpoint_import, peaks
+from lightning_models.checkpoints.importing import only_parameters
+from lightning_models.rawnet2 import Architecture, RawNet2Network
 from lightning_models.rawnet2.batch import Crops
-from lightning_models.rawnet2.front import EnergyFront
+from lightning_models.rawnet2.convert import original as converter
+from lightning_models.rawnet2.network import peaks
+from lightning_models.rawnet2.network.front import EnergyFront
 from lightning_models.rawnet2.windows import cut_windows
-from lightning_models.training.importing import only_parameters
 from tests.commands import load, run
 from tests.kits.sound import hum, save
 from tests.rawnet2.parity import QUIET, UNRECORDED, close
@@ -47,7 +49,7 @@ def test_the_ports_file_continues_with_its_optimiser_and_speakers_in_order(folde
     states = {n: {"step": 5, "exp_avg": x, "exp_avg_sq": x**2, "max_exp_avg_sq": x**2} for n, x in parameters.items()}
     optimizer = {"state": states, "param_groups": [{"params": group} for group in groups]}
     torch.save({"epoch": 1, "model": {f"module.{n}": x for n, x in weights.items()}, "optimizer": optimizer}, "port.pt")
-    original, _ = checkpoint_import.read(tmp_path / "port.pt", {})
+    original, _ = converter.read(tmp_path / "port.pt", {})
     assert len(original.optimizer_states) == len(parameters)
     assert all(
         torch.equal(state["exp_avg"], original.weights[name]) for name, state in original.optimizer_states.items()

@@ -11,15 +11,15 @@ from safetensors.torch import load_file
 from lightning_models import InputError, PostNet, RawNet2
 from lightning_models.audio import degradations
 from lightning_models.audio.files import mixed, read_audio, read_crop, resample
+from lightning_models.checkpoints.importing import only_parameters
 from lightning_models.datamodules import RawNet2DataModule
 from lightning_models.datamodules.rawnet2.augmentation import AugmentationSettings, Augmenter
 from lightning_models.datamodules.rawnet2.synthetic import utterance
+from lightning_models.datamodules.readers.speakers.layout import speaker_set
 from lightning_models.rawnet2 import Enrolments, NoSpeechError
-from lightning_models.rawnet2.clustering import cluster
-from lightning_models.rawnet2.layout import speaker_set
-from lightning_models.rawnet2.scoring import Scorer, Scoring, describe_speakers
-from lightning_models.rawnet2.thresholds import choose_threshold, fit_logistic, probability
-from lightning_models.training.importing import only_parameters
+from lightning_models.rawnet2.scoring.clustering import cluster
+from lightning_models.rawnet2.scoring.scorer import Scorer, Scoring, describe_speakers
+from lightning_models.rawnet2.scoring.thresholds import choose_threshold, fit_logistic, probability
 from tests.commands import ROOT, assert_same_weights, load, run
 from tests.frozen.test_frozen import FORMAT_1
 from tests.rawnet2.parity import UNRECORDED

@@ -3,8 +3,8 @@ import pytest
 from safetensors.numpy import load_file
 
 from lightning_models.metrics.verification import ErrorCurve
-from lightning_models.rawnet2 import cosine as cosines
-from lightning_models.rawnet2.scoring import Scorer, Scoring, describe_speakers
+from lightning_models.rawnet2.scoring import cosine as cosines
+from lightning_models.rawnet2.scoring.scorer import Scorer, Scoring, describe_speakers
 
 
 def test_error_rates_are_the_originals_and_wespeakers(reference):

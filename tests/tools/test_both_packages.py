@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from lightning_models import Transformer, framework
+from lightning_models import Transformer
+from lightning_models.core import framework
 from tests.commands import ROOT
 
 _PROGRAM = """
@@ -19,7 +20,7 @@ from pathlib import Path
 import lightning as L
 
 import lightning_models.accelerators as npu
-from lightning_models import catalog
+from lightning_models.core import catalog
 from lightning_models.callbacks import trainer_arguments
 from lightning_models.cli import CLI
 from tests.kits import kit_for

@@ -8,8 +8,9 @@ import pytest
 from pytorch_lightning import Trainer
 from pytorch_lightning.loggers import MLFlowLogger
 
-from lightning_models import InputError, PostNet, catalog
+from lightning_models import InputError, PostNet
 from lightning_models.callbacks import trainer_arguments
+from lightning_models.core import catalog
 from tests.commands import ROOT, run
 from tests.hub import serving_hub
 from tests.kits import kit_for

@@ -15,8 +15,8 @@ from lightning_models.datamodules.transformer.evaluation import EvaluationSet
 from lightning_models.datamodules.transformer.prediction import PredictionBatches
 from lightning_models.datamodules.transformer.preparation import TrainingText
 from lightning_models.transformer import Vocabulary
-from lightning_models.transformer.directions import Direction
-from lightning_models.transformer.subwords import learn_subwords
+from lightning_models.transformer.text.directions import Direction
+from lightning_models.transformer.text.subwords import learn_subwords
 
 PAIRS = [spell(number) for number in range(1, 81)]
 

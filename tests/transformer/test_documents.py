@@ -19,13 +19,13 @@ import pytest
 from lightning_models import Transformer
 from lightning_models.datamodules.transformer.prediction import writing
 from lightning_models.errors import InputError
+from lightning_models.files.characters import as_it_looks
+from lightning_models.files.outputs import Output
 from lightning_models.metrics import BLEU, CHRF
-from lightning_models.storage.outputs import Output
-from lightning_models.text import as_it_looks
-from lightning_models.transformer.sentences import joined, sentence_ranges
-from lightning_models.transformer.spans import count_whole, find_spans
-from lightning_models.transformer.terms import read_glossary
-from lightning_models.transformer.translator import Translator
+from lightning_models.transformer.documents.sentences import joined, sentence_ranges
+from lightning_models.transformer.documents.spans import count_whole, find_spans
+from lightning_models.transformer.documents.terms import read_glossary
+from lightning_models.transformer.search.searcher import Translator
 from tests.commands import run
 from tests.frozen.test_frozen import FORMAT_1
 

@@ -7,7 +7,7 @@ import pytest
 
 from lightning_models import InputError, Transformer
 from lightning_models.transformer import learn_vocabulary
-from lightning_models.transformer.directions import Direction, Directions
+from lightning_models.transformer.text.directions import Direction, Directions
 from tests.commands import run
 from tests.transformer.conftest import TINY
 from tests.transformer.published import ENGLISH, nllb_by_hand

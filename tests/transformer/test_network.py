@@ -7,9 +7,9 @@ from torch import nn
 
 from lightning_models import InputError, Transformer, kernels
 from lightning_models.transformer import Architecture, TransformerNetwork
-from lightning_models.transformer.architecture import PRESETS
 from lightning_models.transformer.batch import Pairs
 from lightning_models.transformer.loss import projected_cross_entropy
+from lightning_models.transformer.network.architecture import PRESETS
 from tests.transformer.conftest import tiny_network
 
 PAIRS = Pairs.of([[5, 6, 7, 8, 2], [9, 2], [4, 4, 2]], [[10, 2], [11, 12, 13, 2], [14, 15, 2]])

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from lightning_models import InputError, Transformer
-from lightning_models.storage.pickles import read_inert
+from lightning_models.checkpoints.pickles import read_inert
 from lightning_models.transformer import Vocabulary
-from lightning_models.transformer.tokenizers import Moses, bpe_splitter, read_bpe_codes
+from lightning_models.transformer.text.tokenizers import Moses, bpe_splitter, read_bpe_codes
 from tests.commands import load, run
 
 

@@ -4,10 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lightning_models.transformer.architecture import Variant
 from lightning_models.transformer.batch import Pairs
 from lightning_models.transformer.loss import pair_losses
-from lightning_models.transformer.vocabulary import EOS, PAD
+from lightning_models.transformer.network.architecture import Variant
+from lightning_models.transformer.text.vocabulary import EOS, PAD
 from tests.kernels.test_plain_formulas import assert_same_values_and_gradients
 from tests.transformer.conftest import tiny_network
 

@@ -9,13 +9,13 @@ import pytest
 import torch
 
 from lightning_models import InputError, Transformer
-from lightning_models.transformer import translator
 from lightning_models.transformer.batch import pad
-from lightning_models.transformer.constraints import Boundaries, constrained_search
-from lightning_models.transformer.decoding import BeamRules, Decoding, Search
-from lightning_models.transformer.sampling import sample
-from lightning_models.transformer.search import beam_search
-from lightning_models.transformer.vocabulary import EOS
+from lightning_models.transformer.search import searcher
+from lightning_models.transformer.search.beam import beam_search
+from lightning_models.transformer.search.constraints import Boundaries, constrained_search
+from lightning_models.transformer.search.decoding import BeamRules, Decoding, Search
+from lightning_models.transformer.search.sampling import sample
+from lightning_models.transformer.text.vocabulary import EOS
 from tests.commands import run
 from tests.subclasses import WithOwnCallbacks, subclass
 from tests.transformer.conftest import tiny_network
@@ -335,6 +335,6 @@ def test_batches_side_by_side_find_what_one_batch_finds(fairseq_model, two_threa
     sources = [[*torch.randint(4, ids, (length,)).tolist(), EOS] for length in torch.randint(1, 12, (20,)).tolist()]
     options = {"prefixes": [[4 + number] * (number % 2) for number in range(20)], "max_len_b": 4, **settings}
     together = fairseq_model.generate(sources, **options)
-    monkeypatch.setattr(translator, "_TOKENS_PER_BATCH", 200)
+    monkeypatch.setattr(searcher, "_TOKENS_PER_BATCH", 200)
     apart = fairseq_model.generate(sources, **options)
     assert [found[0].tokens for found in apart] == [found[0].tokens for found in together]

@@ -11,7 +11,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from lightning_models import InputError, Transformer
 from lightning_models.callbacks import ExactResume, trainer_arguments
 from lightning_models.datamodules import TransformerDataModule
-from lightning_models.transformer import TransformerNetwork, translator
+from lightning_models.transformer import TransformerNetwork
+from lightning_models.transformer.search import searcher
 from tests.commands import run
 from tests.transformer.conftest import TINY
 from tests.transformer.test_data import PAIRS, write_pair
@@ -205,9 +206,9 @@ def test_the_test_set_is_reported_on_request_and_steers_nothing(tmp_path):
 
 
 def test_batches_are_searched_side_by_side_only_once_training_has_ended(two_threads, monkeypatch):
-    monkeypatch.setattr(translator, "_TOKENS_PER_BATCH", 1)
-    threads, pad = [], translator.pad  # Each batch is padded once, in the thread that searches it.
-    monkeypatch.setattr(translator, "pad", lambda batch: threads.append(torch.get_num_threads()) or pad(batch))
+    monkeypatch.setattr(searcher, "_TOKENS_PER_BATCH", 1)
+    threads, pad = [], searcher.pad  # Each batch is padded once, in the thread that searches it.
+    monkeypatch.setattr(searcher, "pad", lambda batch: threads.append(torch.get_num_threads()) or pad(batch))
     model, data = (
         Transformer(**TINY, max_len_b=2),
         TransformerDataModule(train_pairs=PAIRS[::2], val_pairs=PAIRS[1:12:2]),

@@ -3,7 +3,7 @@ import torch
 from safetensors.torch import load_file
 
 from lightning_models import WaveGlow
-from lightning_models.waveglow import checkpoint_import
+from lightning_models.waveglow.convert import original as converter
 
 LOSS_SIGMA = 0.9
 
@@ -25,7 +25,7 @@ def check_forward_and_backward(folder, **settings):
     torch.testing.assert_close(torch.cat([x.flatten() for x in gradients.values()]).norm(), case["grad_norm"])
     # Recorded gradients take the place of their weights, and so go through the same renaming.
     weights = load_file(folder / "weights.safetensors")
-    recorded = checkpoint_import.convert({name: case.get(f"grad.{name}", x * torch.nan) for name, x in weights.items()})
+    recorded = converter.convert({name: case.get(f"grad.{name}", x * torch.nan) for name, x in weights.items()})
     recorded = {name: gradient for name, gradient in recorded.items() if gradient.isfinite().all()}
     assert len(recorded) == 9
     torch.testing.assert_close({name: gradients[name] for name in recorded}, recorded, atol=1e-6, rtol=1e-4)

@@ -6,8 +6,9 @@ import torch
 
 from lightning_models import WaveGlow, kernels
 from lightning_models.kernels import fourier
-from lightning_models.waveglow import shaping, synthesis
-from lightning_models.waveglow.energy import energy_distance
+from lightning_models.waveglow import synthesis
+from lightning_models.waveglow.loss import energy_distance
+from lightning_models.waveglow.network import shaping
 from tests.commands import assert_same_weights, load, run
 from tests.kits import kit_for
 from tests.kits.sound import hum

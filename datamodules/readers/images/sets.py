@@ -1,0 +1,66 @@
+"""A split's images, memory-mapped from the cache."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lightning_models.core.reporting import first_few
+from lightning_models.datamodules.readers.survey import CHECKSUM, ROWS
+from lightning_models.errors import InputError
+from lightning_models.files.cache import digest
+
+
+@dataclass
+class ImageSet:
+    origin: Path | str
+    side: int
+    entries: list[Path]
+    """The cache entries that hold the images, in order."""
+    labels: np.ndarray
+    names: list[str]
+    named: bool = True
+    """Whether the names are more than numbers that we gave."""
+    kind: str = "training"
+    rows: np.ndarray | None = None
+    """Each image's place in the entries, if they hold others too, or have another order."""
+    lost: np.ndarray | None = None
+    """How much of each image lies outside its central square."""
+    _maps: list[np.ndarray] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_maps": []}  # Pickling a map would copy all that is in it.
+
+    def digest(self) -> str:
+        checksums = [(entry / CHECKSUM).read_text() for entry in self.entries]
+        return digest(self.side, checksums, self.labels.tolist(), *([] if self.rows is None else [self.rows.tolist()]))
+
+    def read(self, numbers: np.ndarray) -> np.ndarray:
+        """[count, side, side, 3] bytes."""
+        if not self._maps:
+            shape = -1, self.side, self.side, 3
+            self._maps = [np.asarray(np.memmap(entry / ROWS, np.uint8, "r")).reshape(shape) for entry in self.entries]
+        numbers = numbers if self.rows is None else self.rows[numbers]
+        ends = np.cumsum([len(part) for part in self._maps])
+        parts = np.searchsorted(ends, numbers, side="right")
+        return np.stack([self._maps[part][n - ends[part]] for n, part in zip(numbers, parts, strict=True)])
+
+    def labels_for(self, names: Sequence[str], named: bool) -> np.ndarray:
+        """Its labels as the numbers of a model's classes: by name, or by place if either side has only numbers."""
+        places = {name: number for number, name in enumerate(names)}
+        if not (named and self.named) and (
+            len(self.names) == len(names) or (not self.named and len(self.names) < len(names))
+        ):
+            return self.labels
+        if unknown := [self.names[number] for number in np.unique(self.labels) if self.names[number] not in places]:
+            raise InputError(
+                f"{self.origin} has the class {unknown[0]!r}, and the model's are {first_few(names)}. Rename or remove "
+                "it. To train on new classes, start a new run with --model.init_from."
+            )
+        numbers: np.ndarray = np.array([places.get(name, -1) for name in self.names], np.int32)[self.labels]
+        return numbers

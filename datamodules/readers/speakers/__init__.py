@@ -1,0 +1,1 @@
+"""Speakers' folders, Kaldi's lists and trial lists."""

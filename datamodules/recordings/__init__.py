@@ -1,1 +1,0 @@
-"""Finding, checking and indexing audio files, for every model that listens."""

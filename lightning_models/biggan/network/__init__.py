@@ -1,0 +1,1 @@
+"""The generator and the discriminator as plain `nn.Module`s."""

@@ -1,0 +1,1 @@
+"""Our checkpoints and their migrations, other programs' pickles, export and sharing."""

@@ -1,0 +1,43 @@
+"""Checking weights that come from a file."""
+
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from torch import Tensor, nn
+
+from lightning_models.checkpoints.format import class_path
+from lightning_models.errors import InputError
+
+_SPARE_VALUES, _VALUES_A_TENSOR = 50_000_000, 1000
+
+
+@contextmanager
+def sized_for(weights: Mapping[str, Tensor], origin: object) -> Iterator[None]:
+    """Stop building a network once it is far larger than `weights`. A file's settings could ask for any size."""
+    room = _SPARE_VALUES + 4 * sum(tensor.numel() + _VALUES_A_TENSOR for tensor in weights.values())
+    builder = threading.get_ident()
+
+    def count(module: nn.Module, name: str, parameter: nn.Parameter) -> None:  # It comes before the memory is touched.
+        nonlocal room
+        if threading.get_ident() == builder and (room := room - parameter.numel() - _VALUES_A_TENSOR) < 0:
+            raise InputError(f"{origin} has far fewer weights than its settings ask for. Check the file and those.")
+
+    with nn.modules.module.register_module_parameter_registration_hook(count):
+        yield
+
+
+def check_fit(module: nn.Module, weights: Mapping[str, Tensor], origin: object, written_by: str | None = None) -> None:
+    """Refuse `weights` unless they are exactly the ones that `module` has. `written_by` is the user's class, if any."""
+    wanted, cure = module.state_dict(), "Check the file and the settings."
+    if written_by not in (None, class_path(type(module))):
+        cure = f"It was written by {written_by}: load it with that class, or add --model {written_by}."
+    if strays := sorted(wanted.keys() ^ weights.keys()):
+        side = "lacks" if strays[0] in wanted else "has the unknown weight"
+        raise InputError(f"{origin} does not fit this network: it {side} {strays[0]}. {cure}")
+    for name, tensor in wanted.items():
+        if tensor.shape != weights[name].shape:
+            raise InputError(
+                f"{origin} does not fit this network: {name} is {list(weights[name].shape)} there "
+                f"and {list(tensor.shape)} here. {cure}"
+            )

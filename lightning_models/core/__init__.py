@@ -1,0 +1,1 @@
+"""The models' base classes, and what Lightning lacks: loop counters, ranks, seeds and settings."""

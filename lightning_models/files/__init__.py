@@ -1,0 +1,1 @@
+"""Atomic writes, URLs, the cache, downloads, text and tables."""

@@ -1,0 +1,1 @@
+"""Reading the originals' checkpoints, and writing ONNX."""

@@ -1,0 +1,1 @@
+"""Reading the original's checkpoints, and writing ONNX."""

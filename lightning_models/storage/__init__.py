@@ -1,1 +1,0 @@
-"""Files: atomic writes, caches, checkpoints and downloads."""

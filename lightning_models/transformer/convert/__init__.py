@@ -1,0 +1,1 @@
+"""Reading the models of fairseq and Transformers, and writing CTranslate2's."""

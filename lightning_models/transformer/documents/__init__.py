@@ -1,0 +1,1 @@
+"""Text as people write it: sentences, protected spans and terms."""

@@ -1,0 +1,1 @@
+"""The encoder-decoder as a plain `nn.Module`, and its parts."""

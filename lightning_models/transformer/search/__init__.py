@@ -1,0 +1,1 @@
+"""From source ids to target ids: beam search, sampling and constraints."""

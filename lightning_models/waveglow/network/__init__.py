@@ -1,0 +1,1 @@
+"""The flows as a plain `nn.Module`, and their parts."""
