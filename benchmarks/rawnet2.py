@@ -11,6 +11,7 @@ from benchmarks.plain.rawnet2 import embeddings
 from benchmarks.race import Workload
 from benchmarks.runners import inference_runners, training_runners, training_step
 from lightning_models import RawNet2
+from lightning_models.checkpoints.loading import with_weights
 from lightning_models.rawnet2 import RawNet2Network
 from lightning_models.rawnet2.windows import cut_windows, mono
 
@@ -27,7 +28,7 @@ def _training(tuned: bool, device: torch.device) -> Step:
 
 def _embedding(tuned: bool, device: torch.device) -> Step:
     weights = {f"network.{name}": value for name, value in RawNet2Network().state_dict().items()}
-    model = RawNet2.with_weights({}, {"speakers": [], "named": False}, weights, "new weights").to(device)
+    model = with_weights(RawNet2, {}, {"speakers": [], "named": False}, weights, "new weights").to(device)
     clips = list(torch.randn(4, 150_000).numpy())
     if tuned:
         return partial(model.embed, clips)

@@ -13,6 +13,7 @@ from benchmarks.plain.huggingface import in_transformers
 from benchmarks.race import Runner, Workload
 from benchmarks.transformer import BASE, IDS
 from lightning_models import Transformer
+from lightning_models.checkpoints.loading import with_weights
 from lightning_models.cli import main
 from lightning_models.core.extras import require
 from lightning_models.datamodules.transformer.builtin import number_words
@@ -37,8 +38,8 @@ def _random_base() -> tuple[Transformer, list[list[int]]]:
     symbols = [*SPECIAL_SYMBOLS, *map(str, range(len(SPECIAL_SYMBOLS), IDS))]
     settings = vars(BASE) | {"beam": _BEAM, "min_len": _FIXED_LENGTH, "max_len_a": 0, "max_len_b": _FIXED_LENGTH}
     assets = {"vocabulary": Vocabulary(symbols, symbols).to_plain(), "languages": None}
-    model = Transformer.with_weights(
-        settings, assets, TransformerNetwork(BASE, IDS, IDS).state_dict(prefix="network."), ""
+    model = with_weights(
+        Transformer, settings, assets, TransformerNetwork(BASE, IDS, IDS).state_dict(prefix="network."), ""
     )
     return model, [[*ids, EOS] for ids in torch.randint(4, IDS, (32, _FIXED_LENGTH - 1)).tolist()]
 

@@ -7,22 +7,18 @@ from typing import Any
 from lightning_models.accelerators import with_npu
 from lightning_models.callbacks.averaging import AveragingSettings, ResumableWeightAveraging
 from lightning_models.callbacks.checkpoints import BestCheckpoint, CheckpointSettings, LastCheckpoint
-from lightning_models.callbacks.compilation import CompileAndTF32
-from lightning_models.callbacks.divergence import OverflowRecovery
 from lightning_models.callbacks.folder import RunFolder
 from lightning_models.callbacks.loggers import RunCSVLogger, RunTensorBoardLogger
+from lightning_models.callbacks.numerics import Numerics
 from lightning_models.callbacks.progress import StepProgressBar
 from lightning_models.callbacks.report import RunReport
 from lightning_models.callbacks.resume import ExactResume
-from lightning_models.callbacks.samples import SampleWriter
 from lightning_models.callbacks.schedules import ScheduleSync
-from lightning_models.callbacks.scores import FinalScore, monitor_of
+from lightning_models.callbacks.scores import monitor_of
 from lightning_models.callbacks.signals import SafeStop
-from lightning_models.callbacks.starting import StartingScore
 from lightning_models.callbacks.stopping import Stopping, StoppingSettings
 from lightning_models.callbacks.throughput import Throughput
-from lightning_models.callbacks.tracking import Tracking
-from lightning_models.callbacks.validation import OwedValidation, StopWithinValidation
+from lightning_models.callbacks.validation import ExtraValidations
 from lightning_models.checkpoints.format import AtomicCheckpointIO
 from lightning_models.core.framework import (
     Callback,
@@ -66,41 +62,44 @@ def trainer_arguments(
     folder = locate(default_root_dir).absolute()
     averaging = with_changes(AveragingSettings(), averaging or {})
     own = as_list(trainer.pop("callbacks", None))
+    stock_averages = [one for one in own if isinstance(one, WeightAveraging | StochasticWeightAveraging)]
+    if averaging.mode != "none" and stock_averages:
+        raise InputError(f"{type(stock_averages[0]).__name__} averages the weights too. Set averaging.mode to none.")
     is_left_to_us = trainer.get("benchmark") is None and not trainer.get("deterministic")
-    resume, checkpoints = ExactResume(allow_new_data), trainer.get("enable_checkpointing") is not False
-    settings = with_changes(CheckpointSettings(), checkpoint or {})
-    stop = LastCheckpoint(folder / "checkpoints", settings) if checkpoints else SafeStop()
-    start = StartingScore(resume)
-    callbacks: list[Callback] = [
-        resume,
-        StopWithinValidation(resume, stop, start),
-        ScheduleSync(),
-        OverflowRecovery(),
-        RunFolder(folder),
-        CompileAndTF32(
-            compile=compile, tf32=tf32, benchmark=is_left_to_us and getattr(model, "has_fixed_shapes", False)
-        ),
-    ]
-    if averaging.mode != "none":
-        if stock := [one for one in own if isinstance(one, WeightAveraging | StochasticWeightAveraging)]:
-            raise InputError(f"{type(stock[0]).__name__} averages the weights too. Set averaging.mode to none.")
-        callbacks.append(ResumableWeightAveraging(averaging))
     monitor, mode = monitor_of(model)
-    stopper = Stopping(with_changes(StoppingSettings(), stopping or {}), monitor, mode)
-    callbacks += [Throughput(), *progress_bar_unless(own, trainer), SampleWriter(folder, save_predictions)]
-    if stochastic := [one for one in own if isinstance(one, StochasticWeightAveraging)]:
-        callbacks += [*stochastic, FinalScore()]  # Before the last save, so that the average is kept.
-        own = [one for one in own if one not in stochastic]
-    callbacks += [BestCheckpoint(folder / "checkpoints", monitor, mode), stop] if checkpoints else [stop]
-    callbacks += [RunReport(folder, stopper, original_batch), Tracking(), *own, stopper]
-    callbacks += [start, OwedValidation(resume)]
+    resume, stopper = (
+        ExactResume(allow_new_data),
+        Stopping(with_changes(StoppingSettings(), stopping or {}), monitor, mode),
+    )
+    settings, saves = (
+        with_changes(CheckpointSettings(), checkpoint or {}),
+        trainer.get("enable_checkpointing") is not False,
+    )
+    stop = LastCheckpoint(folder / "checkpoints", settings) if saves else SafeStop()
+    # Each group relies on the work of those before it.
+    preparing: list[Callback] = [
+        resume,
+        ScheduleSync(),
+        RunFolder(folder),
+        Numerics(compile=compile, tf32=tf32, benchmark=is_left_to_us and getattr(model, "has_fixed_shapes", False)),
+        *([] if averaging.mode == "none" else [ResumableWeightAveraging(averaging)]),
+        *(stochastic := [one for one in own if isinstance(one, StochasticWeightAveraging)]),
+    ]
+    recording = [
+        Throughput(),
+        *progress_bar_unless(own, trainer),
+        *[BestCheckpoint(folder / "checkpoints", monitor, mode)] * saves,
+        stop,
+        RunReport(folder, save_predictions, stopper, original_batch),
+    ]
+    deciding = [*(one for one in own if one not in stochastic), stopper, ExtraValidations(resume, stop)]
     loggers = trainer.pop("logger", None)
     return {
         "enable_model_summary": False,
         "num_sanity_val_steps": 0,  # The data is checked while it is set up.
         **{name: value for name, value in trainer.items() if value is not None or name == "check_val_every_n_epoch"},
         "default_root_dir": folder if isinstance(folder, Path) else str(folder),
-        "callbacks": callbacks,
+        "callbacks": [*preparing, *recording, *deciding],
         "logger": loggers is not False and [RunTensorBoardLogger(folder), RunCSVLogger(folder), *as_list(loggers)],
         "plugins": with_atomic_io(trainer.get("plugins")),
     }

@@ -11,8 +11,8 @@ import torch
 from lightning_models.callbacks.divergence import DivergenceWatch, check_finite
 from lightning_models.callbacks.resume import ExactResume
 from lightning_models.callbacks.signals import SafeStop
-from lightning_models.core.framework import LightningModule, ModelCheckpoint, Trainer
-from lightning_models.core.loops import Position, callbacks_of, is_dry_run, is_logged_step, resumed_from
+from lightning_models.core.framework import LightningModule, ModelCheckpoint, StochasticWeightAveraging, Trainer
+from lightning_models.core.loops import Position, callbacks_of, is_dry_run, is_logged_step, resumed_from, validate_now
 from lightning_models.core.reporting import first_few, say
 from lightning_models.core.settings import check_range
 from lightning_models.errors import InputError
@@ -144,6 +144,8 @@ class LastCheckpoint(SafeStop):
             self._validated = True
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if callbacks_of(trainer, StochasticWeightAveraging):  # It has just put its average in place.
+            validate_now(trainer)
         self._check(trainer)
         self.save(trainer)
         self._has_saved = True
@@ -163,7 +165,7 @@ class LastCheckpoint(SafeStop):
             self._make_copies(trainer, last, wants_copy=False)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        check_finite(dict(pl_module.named_parameters()), trainer.global_step)  # A buffer may be a mask of -inf.
+        check_finite(pl_module.parameters(), trainer.global_step)  # A buffer may be a mask of -inf.
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._close()

@@ -1,14 +1,15 @@
 """Noticing that training has left the finite numbers."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lightning_models.checkpoints.weights import all_finite
 from lightning_models.core.distributed import largest_over_ranks
-from lightning_models.core.framework import Callback, LightningModule, Trainer
-from lightning_models.core.loops import ends_update, has_loss_scaler
+from lightning_models.core.framework import Trainer
+from lightning_models.core.loops import has_loss_scaler
 from lightning_models.errors import TrainingDivergedError
 from lightning_models.files.remote import Location, is_stored
 
@@ -16,12 +17,7 @@ _NEVER = 2**31 - 1
 _MAX_SKIPPED_UPDATES = 40  # A dynamic loss scale has halved to nothing by then.
 
 
-def all_finite(weights: Mapping[str, Tensor]) -> bool:
-    checks = [tensor.isfinite().all() for tensor in weights.values() if tensor.is_floating_point()]
-    return not checks or bool(torch.stack(checks).all())
-
-
-def check_finite(weights: Mapping[str, Tensor], step: int) -> None:
+def check_finite(weights: Iterable[Tensor], step: int) -> None:
     """Before a save. A gradient may spoil the weights while the loss is still finite."""
     if not all_finite(weights):
         raise TrainingDivergedError(
@@ -88,35 +84,3 @@ class DivergenceWatch:
             f"{skipped} updates in a row overflowed in fp16, so training stopped at step {step}. {kept} "
             "Use --trainer.precision bf16-mixed or 32, and run the command again."
         )
-
-
-class OverflowRecovery(Callback):
-    """The loss scaler skips an update that overflowed, but its forward pass has already spoilt running statistics."""
-
-    def __init__(self) -> None:
-        self._before: Tensor | None = None
-
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._before = _joined(buffers) if has_loss_scaler(trainer) and (buffers := _statistics(pl_module)) else None
-
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
-        """After every update, since asking whether it was skipped would make the host wait."""
-        if self._before is None or not ends_update(trainer, trainer.fit_loop.batch_idx):
-            return
-        now = _joined(buffers := _statistics(pl_module))
-        self._before = now.where(now.isfinite(), self._before)
-        parts = self._before.split([buffer.numel() for buffer in buffers])
-        torch._foreach_copy_(buffers, [part.view_as(buffer) for part, buffer in zip(parts, buffers, strict=True)])
-
-    def on_train_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        self._before = None
-
-    on_exception = on_train_end
-
-
-def _joined(buffers: list[Tensor]) -> Tensor:
-    return torch.cat([buffer.detach().flatten() for buffer in buffers])
-
-
-def _statistics(module: LightningModule) -> list[Tensor]:
-    return [buffer for buffer in module.buffers() if buffer.is_floating_point()]

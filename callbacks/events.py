@@ -1,6 +1,5 @@
 """TensorBoard's writer without its thread, which dies of a full disk with a traceback, and takes the run with it."""
 
-import io
 import os
 import socket
 from pathlib import Path
@@ -10,21 +9,29 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard.writer import FileWriter, SummaryWriter
 
-from lightning_models.callbacks.logs import LogFile
+from lightning_models.core.reporting import warn
 
 
 class _EventFile:
     def __init__(self, folder: Path, second: int) -> None:
         self._path = folder / f"events.out.tfevents.{second:010d}.{socket.gethostname()}.{os.getpid()}.0"
-        self._file = LogFile()
-        self._file.attempt(folder, lambda: folder.mkdir(parents=True, exist_ok=True))
+        self._size, self._has_failed = 0, False
 
     def get_logdir(self) -> str:
         return str(self._path.parent)
 
     def add_event(self, event: Any) -> None:
-        RecordWriter(record := io.BytesIO()).write(event.SerializeToString())
-        self._file.append(self._path, record.getvalue())
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with self._path.open("ab") as stream:
+                if stream.tell() > self._size:  # Readers would stop at the half record that a failure has left.
+                    stream.truncate(self._size)
+                RecordWriter(stream).write(event.SerializeToString())
+            self._size = self._path.stat().st_size
+        except OSError as error:
+            if not self._has_failed:
+                warn(f"Cannot write to {self._path} ({error.strerror}). The run goes on, and this log may have gaps.")
+            self._has_failed = True
 
     def flush(self) -> None:
         """Each event was written as it came."""

@@ -3,20 +3,25 @@
 A store cannot append. For a folder there, they write on this machine, and `upload` their files with each checkpoint.
 """
 
+import csv
+import io
+import itertools
 import re
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from lightning_models.callbacks.logs import MetricsTable
 from lightning_models.core.framework import (
     CSVLogger,
+    ExperimentWriter,
     TensorBoardLogger,
     rank_zero_experiment,
     rank_zero_only,
 )
-from lightning_models.files.atomic import copy_file
+from lightning_models.core.reporting import warn
+from lightning_models.files.atomic import copy_file, write_text
 from lightning_models.files.remote import Location, is_stored, names_in
 
 _LARGEST_EVENTS_BYTES = 8 << 20  # A file is uploaded whole each time, so a new one is begun at this size.
@@ -54,6 +59,71 @@ class _Staging:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_temporary": None}
+
+
+class MetricsTable(ExperimentWriter):
+    """Lightning's deletes the file that it finds, and rewrites it in place when a column is added.
+
+    Trouble with the file never stops the run, since a spreadsheet that has it open may lock it.
+    """
+
+    def __init__(self, locate: Callable[[str], Path]) -> None:
+        self._locate, self._has_failed = locate, False
+        self._first_undone: int | None = None
+        self.metrics, self.metrics_keys = [], []
+
+    def log_hparams(self, params: dict[str, Any]) -> None:
+        """They are in `config.yaml` and in every checkpoint."""
+
+    def rewind(self, step: int) -> None:
+        self._first_undone = step
+        self.save()
+
+    def save(self) -> None:
+        """Rows that cannot be written now wait for the next time."""
+        names = [name for row in self.metrics for name in row]
+        if not names and self._first_undone is None:
+            return
+        path = self._locate(self.NAME_METRICS_FILE)
+        rows = [{name: f"{x:.7g}" for name, x in row.items()} | {"step": str(row["step"])} for row in self.metrics]
+        try:
+            if self._first_undone is not None or not set(names) <= set(self.metrics_keys) or not path.exists():
+                self._rewrite(path, names)
+            with path.open("a", encoding="utf-8", newline="") as stream:
+                csv.DictWriter(stream, self.metrics_keys, lineterminator="\n").writerows(rows)
+            self.metrics = []
+        except OSError as error:
+            if not self._has_failed:
+                warn(f"Cannot write to {path} ({error.strerror}). The run goes on, and this log may have gaps.")
+            self._has_failed, self.metrics_keys = True, []  # The next try drops a line that was cut short.
+
+    def _rewrite(self, path: Path, new_columns: list[str]) -> None:
+        try:
+            columns, rows = _read_table(path) if path.exists() else ([], [])
+        except (ValueError, TypeError, KeyError, csv.Error):
+            names = (path.with_suffix(f".{number}.csv").name for number in itertools.count(1))
+            copy_file(path, copy := next(one for one in map(self._locate, names) if not one.exists()))
+            warn(f"{path.name} was changed outside this run. It is kept as {copy.name}, and a new one begins.")
+            columns, rows = [], []
+        columns = list(dict.fromkeys(["step", "epoch", *columns, *new_columns]))
+        writer = csv.DictWriter(text := io.StringIO(), columns, lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(row for row in rows if self._first_undone is None or int(row["step"]) < self._first_undone)
+        write_text(path, text.getvalue())
+        self.metrics_keys, self._first_undone = columns, None
+
+
+def _read_table(path: Path) -> tuple[list[str], list[dict[str, str]]]:
+    """It raises unless the file is a table of numbers by step."""
+    reader = csv.DictReader(lines := path.read_text("utf-8-sig").splitlines(keepends=True))
+    rows, columns = list(reader), list(reader.fieldnames or ["step"])
+    if rows and not lines[-1].endswith("\n") and None in rows[-1].values():  # A kill can leave half a line.
+        rows.pop()
+    if "step" not in columns or "" in columns or len(set(columns)) < len(columns):
+        raise KeyError("step")
+    for row in rows:
+        _ = int(row["step"]), [float(cell) for cell in row.values() if cell != ""]
+    return columns, rows
 
 
 class RunCSVLogger(CSVLogger):

@@ -5,7 +5,8 @@ import textwrap
 from collections.abc import Mapping
 from typing import Any
 
-from lightning_models.callbacks.scores import EvaluationResults, ScoreHistory
+from lightning_models.callbacks.samples import write_outputs
+from lightning_models.callbacks.scores import Scores
 from lightning_models.callbacks.stopping import Stopping
 from lightning_models.core.framework import LightningModule, Trainer
 from lightning_models.core.loops import accumulation, is_dry_run
@@ -22,30 +23,30 @@ def as_table(results: Mapping[str, object]) -> str:
     )
 
 
-class ScoreReport(EvaluationResults):
-    """Prints the results of `validate` or `test` and, given a folder, writes them to `<stage>.json`."""
+class ScoreReport(Scores):
+    """Prints the results of `validate` or `test`. Given a folder, it writes `<stage>.json` and the samples there."""
 
-    def __init__(self, folder: Location | None) -> None:
-        self.folder = folder
-
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        results = self._results(trainer, pl_module)
-        if trainer.is_global_zero:
-            print(as_table(results), flush=True)
-            if self.folder is not None:
-                name = "test.json" if trainer.testing else "validate.json"
-                write_text(self.folder / name, json.dumps(results, indent=2) + "\n")
-
-    on_test_end = on_validation_end
-
-
-class RunReport(ScoreHistory):
-    """Prints the run's start, each validation and a closing summary, which also goes to `summary.json`."""
-
-    def __init__(self, folder: Location, stopping: Stopping, original_batch: int | None) -> None:
+    def __init__(self, folder: Location | None, save_predictions: bool) -> None:
         super().__init__()
-        self.folder, self._stopping, self._original_batch = folder, stopping, original_batch
-        self._has_trained = False
+        self.folder, self.save_predictions = folder, save_predictions
+
+    def report(self, trainer: Trainer, module: LightningModule, results: dict[str, Any]) -> None:
+        print(as_table(results), flush=True)
+        if self.folder is not None:
+            write_outputs(trainer, module, self.folder, self.save_predictions)
+            name = "test.json" if trainer.testing else "validate.json"
+            write_text(self.folder / name, json.dumps(results, indent=2) + "\n")
+
+
+class RunReport(Scores):
+    """Prints the run's start, each validation and a closing summary. It writes the samples and `summary.json`."""
+
+    def __init__(
+        self, folder: Location, save_predictions: bool, stopping: Stopping, original_batch: int | None
+    ) -> None:
+        super().__init__()
+        self.folder, self.save_predictions = folder, save_predictions
+        self._stopping, self._original_batch, self._has_trained = stopping, original_batch, False
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._has_trained = False
@@ -54,6 +55,7 @@ class RunReport(ScoreHistory):
         self._has_trained = True
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
         window, per_loader = (
             accumulation(trainer, trainer.current_epoch),
             getattr(trainer.train_dataloader, "batch_size", None),
@@ -73,11 +75,10 @@ class RunReport(ScoreHistory):
                 f"{window} times. Change one of them to match."
             )
 
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def report(self, trainer: Trainer, module: LightningModule, results: dict[str, Any]) -> None:
+        write_outputs(trainer, module, self.folder, self.save_predictions)
         if trainer.state.fn != "fit":
             return
-        super().on_validation_end(trainer, pl_module)
-        results = self._results(trainer, pl_module) if trainer.sanity_checking else self.latest["scores"]
         when = f"Step {trainer.global_step}" if trainer.global_step else "Before training"
         when += f", on {sum(trainer.num_sanity_val_batches):,} batches" if trainer.sanity_checking else ""
         say(f"{when}: " + ", ".join(f"{name} {x:.4g}" for name, x in results.items() if isinstance(x, float)))

@@ -6,13 +6,16 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, Protocol, runtime_checkable
 
-from lightning_models.callbacks.seeding import SeededLoader, Seeding, Seekable, Stateful
+import torch
+
+from lightning_models.callbacks.seeding import SeededLoader, Seekable, Stateful, seed_everything_for
 from lightning_models.checkpoints.format import RECORD, TRAINING_WEIGHTS, record_in
 from lightning_models.checkpoints.migrations import migrate
 from lightning_models.core import loops
 from lightning_models.core.distributed import copy_from_first_rank_, from_all_ranks
-from lightning_models.core.framework import LightningModule, Trainer, is_param_in_hook_signature
+from lightning_models.core.framework import Callback, LightningModule, Trainer, is_param_in_hook_signature
 from lightning_models.core.loops import Position
+from lightning_models.core.randomness import derive_seed
 from lightning_models.core.reporting import say, warn
 from lightning_models.errors import InputError
 
@@ -48,22 +51,39 @@ def _other_data(trainer: Trainer, module: LightningModule) -> InputError:
     )
 
 
-class ExactResume(Seeding):
+def _witness(module: LightningModule) -> torch.Tensor:
+    """It differs for other weights."""
+    return torch.stack([weight.detach().sum().float() for weight in module.parameters()] or [torch.zeros(())])
+
+
+class ExactResume(Callback):
     """Makes a run that is stopped and resumed end like one that was not, from any checkpoint that its Trainer saves.
 
     It seeds every batch, stores the position after the latest update, and takes the loop and the loader back there.
+    The seed is the module's attribute `seed`, if it has one, and otherwise the one that torch was last given.
     It refuses other training data than the checkpoint's, unless you `allow_new_data`.
     """
 
     def __init__(self, allow_new_data: bool = False) -> None:
-        super().__init__()
+        self._seed: int | None = None
         self.allow_new_data, self.has_new_data = allow_new_data, False
         self._position, self._updates, self._is_resuming = Position(), 0, False
         self._next: Position | None = None
         self._loader_states: list[dict[str, Any]] | None = None
         self._watches_loaders, self._stored_seed = False, None
         self._owes_validation = self.repays_validation = False
+        self._witness = torch.zeros(())
         self._extra = 0, 0  # The steps and epochs that are added to the limits until training starts.
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seed": self._seed}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._seed = state_dict["seed"]
+
+    def reseed(self, module: LightningModule, *place: int | str) -> int:
+        own = getattr(module, "seed", None)
+        return seed_everything_for(derive_seed(own if isinstance(own, int) else self._seed or 0, *place), module.device)
 
     def position(self, trainer: Trainer) -> Position:
         """After the latest finished update. Other callbacks may ask, or save, before this one has seen its end."""
@@ -74,7 +94,8 @@ class ExactResume(Seeding):
         return self._position
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        super().setup(trainer, pl_module, stage)
+        if self._seed is None:
+            self._seed = from_all_ranks(torch.initial_seed())[0]
         self._is_resuming = self._owes_validation = self.has_new_data = False
         if stage == "fit" and is_param_in_hook_signature(pl_module.training_step, "dataloader_iter", explicit=True):
             raise InputError(
@@ -181,11 +202,11 @@ class ExactResume(Seeding):
             loops.skip_batches(trainer, start)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        super().on_train_epoch_start(trainer, pl_module)
+        self.reseed(pl_module, "epoch", trainer.current_epoch)
         self._seed_loaders(trainer, pl_module, 0)  # Lightning may have reloaded them.
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
+        self.reseed(pl_module, trainer.global_rank, trainer.current_epoch, batch_idx)
         if self._is_resuming:
             self._is_resuming = False
             loops.end_restart(trainer)
@@ -204,6 +225,11 @@ class ExactResume(Seeding):
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == "fit":
             self._seed_what_follows(trainer, pl_module, "validation")
+            self._witness = _witness(pl_module).cpu() if self.repays_validation else self._witness
+
+    def has_training_weights(self, module: LightningModule) -> bool:
+        """Within a validation: whether no callback has put other weights in their place."""
+        return torch.equal(_witness(module).cpu(), self._witness)
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Each rank has batch norm statistics of its own, and the checkpoint will hold the first rank's.

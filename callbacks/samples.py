@@ -4,7 +4,7 @@ from pathlib import Path
 
 from lightning_models.audio.files import write_wav
 from lightning_models.core.evaluation import Samples, samples_of
-from lightning_models.core.framework import Callback, LightningModule, Trainer
+from lightning_models.core.framework import LightningModule, Trainer
 from lightning_models.core.loops import is_dry_run
 from lightning_models.files.atomic import write_text
 from lightning_models.files.listing import RUN_MARK
@@ -28,22 +28,13 @@ def write_samples(trainer: Trainer, folder: Location, prefix: str, samples: Samp
         save_png(folder / f"{stem}-{label}.png", pixels)
 
 
-class SampleWriter(Callback):
-    """Writes each set's preview, sounds and images to `samples/`. On request, its predictions go to `predictions/`."""
-
-    def __init__(self, folder: Location, save_predictions: bool) -> None:
-        self.folder, self.save_predictions = folder, save_predictions
-
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.sanity_checking or is_dry_run(trainer) or not trainer.is_global_zero:
-            return
-        for prefix, samples in samples_of(pl_module).items():
-            if samples.predictions and (self.save_predictions or samples.keep_predictions):
-                name, stem = _names(trainer, prefix)  # What is kept unasked is kept only of the latest evaluation.
-                path = self.folder / "predictions" / f"{stem if self.save_predictions else name}.txt"
-                write_text(path, "".join(f"{line}\n" for line in samples.predictions))
-            if isinstance(self.folder, Path) and (samples.sounds or samples.drawn):
-                write_text(self.folder / RUN_MARK, "")  # So they are never taken for data.
-            write_samples(trainer, self.folder / "samples", prefix, samples)
-
-    on_test_end = on_validation_end
+def write_outputs(trainer: Trainer, module: LightningModule, folder: Location, save_predictions: bool) -> None:
+    """Each set's preview, sounds and images go to `samples/`. On request, its predictions go to `predictions/`."""
+    for prefix, samples in () if trainer.sanity_checking or is_dry_run(trainer) else samples_of(module).items():
+        if samples.predictions and (save_predictions or samples.keep_predictions):
+            name, stem = _names(trainer, prefix)  # What is kept unasked is kept only of the latest evaluation.
+            path = folder / "predictions" / f"{stem if save_predictions else name}.txt"
+            write_text(path, "".join(f"{line}\n" for line in samples.predictions))
+        if isinstance(folder, Path) and (samples.sounds or samples.drawn):
+            write_text(folder / RUN_MARK, "")  # So they are never taken for data.
+        write_samples(trainer, folder / "samples", prefix, samples)

@@ -1,14 +1,17 @@
 """A run's validation scores: the first, the best and the latest."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from lightning_models.core.evaluation import samples_of
+from lightning_models.callbacks.tracking import log_results, log_settings, trainer_settings
+from lightning_models.checkpoints.format import record_in
+from lightning_models.core.evaluation import samples_of, start_evaluations
 from lightning_models.core.framework import Callback, LightningModule, Trainer
-from lightning_models.core.loops import validate_now
-from lightning_models.errors import InputError
+from lightning_models.core.loops import callbacks_of, is_dry_run
+from lightning_models.errors import InputError, TrainingDivergedError
 
-_STATE_KEY = "RunReport"  # Its name in every stored checkpoint.
+_STATE_KEY = "Scores"
 
 
 def monitor_of(module: LightningModule) -> tuple[str | None, Literal["min", "max"]]:
@@ -24,42 +27,64 @@ def monitor_of(module: LightningModule) -> tuple[str | None, Literal["min", "max
 
 
 def stored_scores(checkpoint: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """The state of the `ScoreHistory` in a checkpoint."""
+    """The state of the `Scores` in a checkpoint."""
     return {"start": {}, "best": {}, "latest": {}} | (checkpoint.get("callbacks") or {}).get(_STATE_KEY, {})  # type: ignore[no-any-return]
 
 
-class EvaluationResults(Callback):
-    """Finds what an evaluation has logged: Lightning keeps that together with all that came before."""
-
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._earlier = dict(trainer.callback_metrics)
-
-    on_test_start = on_validation_start
-
-    def _results(self, trainer: Trainer, module: LightningModule) -> dict[str, float | str]:
-        earlier, self._earlier = self._earlier, {}
-        scores = {name: float(x) for name, x in trainer.callback_metrics.items() if x is not earlier.get(name)}
-        samples = samples_of(module).items()
-        return scores | {f"{prefix}/{name}": note for prefix, some in samples for name, note in some.notes.items()}
+def is_tuning(trainer: Trainer) -> bool:
+    """Whether one of the Tuner's trials is running, for which it takes away all callbacks."""
+    return not callbacks_of(trainer, Scores)
 
 
-class ScoreHistory(EvaluationResults):
-    """Keeps three validations, each with its `step` and `scores`. Only a fine-tune has a `start`."""
+class Scores(Callback):
+    """Keeps three validations, each with its `step` and `scores`. Only a fine-tune has a `start`.
+
+    Every logger gets the run's settings, its samples, and its best score as `best/<monitor>` and `hp_metric`.
+    """
 
     def __init__(self) -> None:
         self.start: dict[str, Any] = {}
         self.best: dict[str, Any] = {}
         self.latest: dict[str, Any] = {}
         self.best_preview = ""  # It quotes the data, so no checkpoint gets it.
+        self._earlier: dict[str, Any] = {}
 
     @property
     def state_key(self) -> str:
         return _STATE_KEY
 
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        log_settings(trainer, pl_module, self._best_score(pl_module))
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._earlier = dict(trainer.callback_metrics)  # Lightning keeps new scores together with these.
+        start_evaluations(pl_module)
+
+    on_test_start = on_predict_start = on_validation_start
+
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.state.fn != "fit" or trainer.sanity_checking:
-            return
-        results, (monitor, mode) = self._results(trainer, pl_module), monitor_of(pl_module)
+        earlier, self._earlier, is_fitting = self._earlier, {}, trainer.state.fn == "fit"
+        scores = {name: float(x) for name, x in trainer.callback_metrics.items() if x is not earlier.get(name)}
+        notes = {f"{key}/{name}": x for key, some in samples_of(pl_module).items() for name, x in some.notes.items()}
+        results: dict[str, Any] = scores | notes
+        if is_fitting and not trainer.sanity_checking:
+            self._keep(trainer, pl_module, results)
+        if trainer.is_global_zero and not (trainer.sanity_checking or is_dry_run(trainer)):
+            log_results(trainer, pl_module, self._best_score(pl_module) if is_fitting else {})
+        if trainer.is_global_zero:
+            self.report(trainer, pl_module, results)
+
+    on_test_end = on_validation_end
+
+    def report(self, trainer: Trainer, module: LightningModule, results: dict[str, Any]) -> None:
+        """A subclass shows them."""
+
+    def _keep(self, trainer: Trainer, module: LightningModule, results: dict[str, Any]) -> None:
+        if not math.isfinite(loss := results.get(loss_name := getattr(module, "loss_name", ""), 0)):
+            raise TrainingDivergedError(
+                f"{loss_name} is {loss} at step {trainer.global_step}. Lower the learning rate."
+            )
+        monitor, mode = monitor_of(module)
         if monitor is not None and monitor in trainer.callback_metrics:  # It may be a training score.
             results[monitor] = float(trainer.callback_metrics[monitor])
         self.latest = {"step": trainer.global_step, "scores": results}
@@ -68,7 +93,15 @@ class ScoreHistory(EvaluationResults):
         score, best = results.get(monitor or ""), self.best.get("scores", {}).get(monitor)
         if best is None or (score is not None and sign * float(score) >= sign * best):
             self.best = self.latest
-            self.best_preview = next((samples.preview for samples in samples_of(pl_module).values()), "")
+            self.best_preview = next((samples.preview for samples in samples_of(module).values()), "")
+
+    def _best_score(self, module: LightningModule) -> dict[str, float]:
+        if (monitor := getattr(module, "monitor", None)) is None:
+            return {}
+        return dict.fromkeys(("hp_metric", f"best/{monitor}"), float(self.best.get("scores", {}).get(monitor, "nan")))
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        record_in(checkpoint, pl_module)["trainer"] = trainer_settings(trainer)
 
     def forget(self, trainer: Trainer) -> None:
         self.start, self.best, self.latest, self.best_preview = {}, {}, {}, ""
@@ -78,10 +111,3 @@ class ScoreHistory(EvaluationResults):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.start, self.best, self.latest = state_dict["start"], state_dict["best"], state_dict["latest"]
-
-
-class FinalScore(Callback):
-    """Validates once more as training ends, when `StochasticWeightAveraging` has put its average in place."""
-
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        validate_now(trainer)

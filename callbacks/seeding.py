@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from lightning_models.core.distributed import from_all_ranks
-from lightning_models.core.framework import Callback, CombinedLoader, LightningModule, Trainer
+from lightning_models.core.framework import CombinedLoader, Trainer
 from lightning_models.core.loops import has_own_transfer
 from lightning_models.core.randomness import derive_seed, seed_generators
 from lightning_models.core.reporting import progress_bar
@@ -33,38 +33,12 @@ class Prefetching(Protocol):
     def close(self) -> None: ...
 
 
-class Seeding(Callback):
-    """Seeds torch, NumPy and `random` for every epoch and batch, so that no generator's state needs storing.
-
-    The seed is the module's attribute `seed`, if it has one, and otherwise the one that torch was last given.
-    """
-
-    def __init__(self) -> None:
-        self._seed: int | None = None
-
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if self._seed is None:
-            self._seed = from_all_ranks(torch.initial_seed())[0]
-
-    def reseed(self, module: LightningModule, *place: int | str) -> int:
-        own = getattr(module, "seed", None)
-        seed = derive_seed(own if isinstance(own, int) else self._seed or 0, *place)
-        seed_generators(seed, module.device)
-        np.random.seed(seed % 2**32)
-        random.seed(seed)
-        return seed
-
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.reseed(pl_module, "epoch", trainer.current_epoch)
-
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        self.reseed(pl_module, trainer.global_rank, trainer.current_epoch, batch_idx)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"seed": self._seed}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._seed = state_dict["seed"]
+def seed_everything_for(seed: int, device: torch.device) -> int:
+    """Torch, NumPy and `random`."""
+    seed_generators(seed, device)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+    return seed
 
 
 class SeededLoader:

@@ -11,11 +11,9 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from lightning_models.audio.files import within_full_scale
 from lightning_models.callbacks.loggers import RunCSVLogger
 from lightning_models.callbacks.samples import write_samples
-from lightning_models.callbacks.scores import ScoreHistory
-from lightning_models.checkpoints.format import record_in
 from lightning_models.core.evaluation import Samples, samples_of
-from lightning_models.core.framework import Callback, LightningModule, MLFlowLogger, TensorBoardLogger, Trainer
-from lightning_models.core.loops import callbacks_of, is_dry_run, logged_step
+from lightning_models.core.framework import LightningModule, MLFlowLogger, TensorBoardLogger, Trainer
+from lightning_models.core.loops import logged_step
 from lightning_models.core.reporting import warn
 from lightning_models.core.settings import storable
 from lightning_models.files.characters import encodable
@@ -23,7 +21,7 @@ from lightning_models.files.characters import encodable
 _TRAINER_SETTINGS = ("max_steps", "max_epochs", "precision", "accumulate_grad_batches", "gradient_clip_val")
 
 
-def _trainer_settings(trainer: Trainer) -> dict[str, Any]:
+def trainer_settings(trainer: Trainer) -> dict[str, Any]:
     return {name: getattr(trainer, name) for name in _TRAINER_SETTINGS} | {"devices": trainer.world_size}
 
 
@@ -33,50 +31,32 @@ def hyperparameters(trainer: Trainer, module: LightningModule) -> dict[str, Any]
     data = storable(getattr(getattr(trainer, "datamodule", None), "hparams", {}))
     data = {f"data/{name}" if name in model else name: value for name, value in data.items()}
     settings: dict[str, Any] = apply_to_collection(model | data, str, encodable)
-    return settings | {"trainer": _trainer_settings(trainer)}
+    return settings | {"trainer": trainer_settings(trainer)}
 
 
-class Tracking(Callback):
-    """The best score goes under `best/<monitor>`, and under `hp_metric`, which Lightning gives TensorBoard."""
+def log_settings(trainer: Trainer, module: LightningModule, best: dict[str, float]) -> None:
+    settings = hyperparameters(trainer, module)
+    for logger in trainer.loggers:
+        if isinstance(logger, TensorBoardLogger):  # Its HParams tab shows only the scores that are named here.
+            logger.log_hyperparams(settings, best or {"hp_metric": math.nan}, logged_step(trainer))
+            continue
+        try:
+            logger.log_hyperparams(settings)
+        except Exception as error:  # MLflow refuses a resumed run's changed settings, which must not stop it.
+            warn(f"{type(logger).__name__} did not take the hyperparameters: {error}")
 
-    def _best(self, trainer: Trainer, module: LightningModule) -> dict[str, float]:
-        if (monitor := getattr(module, "monitor", None)) is None:
-            return {}
-        score = callbacks_of(trainer, ScoreHistory)[0].best.get("scores", {}).get(monitor, math.nan)
-        return {"hp_metric": score, f"best/{monitor}": score}
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        settings = hyperparameters(trainer, pl_module)
-        for logger in trainer.loggers:
-            if isinstance(logger, TensorBoardLogger):  # Its HParams tab shows only the scores that are named here.
-                best = self._best(trainer, pl_module) or {"hp_metric": math.nan}
-                logger.log_hyperparams(settings, best, logged_step(trainer))
-                continue
-            try:
-                logger.log_hyperparams(settings)
-            except Exception as error:  # MLflow refuses a resumed run's changed settings, which must not stop it.
-                warn(f"{type(logger).__name__} did not take the hyperparameters: {error}")
-
-    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        record_in(checkpoint, pl_module)["trainer"] = _trainer_settings(trainer)
-
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.sanity_checking or is_dry_run(trainer) or not trainer.is_global_zero:
-            return
-        best = self._best(trainer, pl_module) if trainer.state.fn == "fit" else {}
-        step = max(trainer.global_step - 1, 0)
-        for logger in trainer.loggers:
-            if not isinstance(logger, RunCSVLogger) and not math.isnan(best.get("hp_metric", math.nan)):
-                logger.log_metrics(best, logged_step(trainer))
-            for prefix, samples in samples_of(pl_module).items():
-                if isinstance(logger, TensorBoardLogger):
-                    _to_tensorboard(logger.experiment, prefix, samples, step)
-                elif isinstance(logger, MLFlowLogger):
-                    with tempfile.TemporaryDirectory() as folder:
-                        write_samples(trainer, Path(folder), prefix, samples)
-                        logger.experiment.log_artifacts(logger.run_id, folder, "samples")
-
-    on_test_end = on_validation_end
+def log_results(trainer: Trainer, module: LightningModule, best: dict[str, float]) -> None:
+    for logger in trainer.loggers:
+        if not isinstance(logger, RunCSVLogger) and not math.isnan(best.get("hp_metric", math.nan)):
+            logger.log_metrics(best, logged_step(trainer))
+        for prefix, samples in samples_of(module).items():
+            if isinstance(logger, TensorBoardLogger):
+                _to_tensorboard(logger.experiment, prefix, samples, max(trainer.global_step - 1, 0))
+            elif isinstance(logger, MLFlowLogger):
+                with tempfile.TemporaryDirectory() as folder:
+                    write_samples(trainer, Path(folder), prefix, samples)
+                    logger.experiment.log_artifacts(logger.run_id, folder, "samples")
 
 
 def _to_tensorboard(board: Any, prefix: str, samples: Samples, step: int) -> None:

@@ -30,3 +30,7 @@ def __getattr__(name: str) -> Any:
     if name.endswith("DataModule") and model in catalog.model_names():
         return catalog.datamodule_class(model)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,6 +1,7 @@
 """The base of every model's datamodule."""
 
 import os
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -9,11 +10,12 @@ from typing import Any, ClassVar, Generic, TypeVar
 import numpy as np
 from upath import UPath
 
-from lightning_models.core.distributed import all_ranks_together, from_all_ranks
+from lightning_models.core.distributed import all_ranks_together, from_all_ranks, rank_and_count
 from lightning_models.core.framework import LightningDataModule
+from lightning_models.core.loops import is_running, scaled_setting
 from lightning_models.core.reporting import warn_if_mixed
 from lightning_models.core.settings import check_range, local_path, plain
-from lightning_models.datamodules.loader import Batches, ResumableLoader
+from lightning_models.datamodules.loader import BatchDataset, Batches, ResumableLoader
 from lightning_models.errors import InputError
 from lightning_models.files.broken import BrokenItems
 from lightning_models.files.cache import default_cache_dir
@@ -48,6 +50,8 @@ class _Remaining(Generic[_Batch]):
 class BaseDataModule(LightningDataModule):
     """Gives loaders that resume and shard themselves, and records its settings as plain values."""
 
+    model_class: ClassVar[type | tuple[()]] = ()
+    """The kind of model that the data is encoded for, if there is one."""
     split_paths: ClassVar[tuple[str, ...]] = ("train_path", "val_path", "test_path")
     """The settings that place one split. Like `data_dir`, they are stored as absolute paths."""
     path_lists: ClassVar[tuple[str, ...]] = ()
@@ -99,18 +103,30 @@ class BaseDataModule(LightningDataModule):
         """Likewise for the validation data, with the settings that change its scores."""
         self._training_batches: Batches[Any] | None = None
         self._batch_sizes: object = None
+        self._model: Any = None
+        self._is_being_scaled = False
 
     @property
     def batch_budget(self) -> tuple[int, str]:
         """The size of a training batch on one device, and its unit."""
         return self.batch_size or 1, "items"
 
+    def encode_for(self, model: object) -> None:
+        """From now on, read the data with the features, vocabulary or classes of `model`. Its `build` calls this."""
+        if isinstance(model, self.model_class):
+            self._model = model
+
     def setup(self, stage: str) -> None:
-        self._training_batches = None
+        trainer = self.trainer if is_running(self.trainer) else None
+        module: Any = trainer and trainer.lightning_module
+        self.encode_for(module)
+        self._training_batches, self._is_being_scaled = None, bool(trainer and scaled_setting(trainer))
         with all_ranks_together(), self._broken.gathering():
             self.prepare(stage)
         if len(set(from_all_ranks(self.fingerprint))) > 1:
             raise InputError("The ranks found different training data. All nodes must share it, or have exact copies.")
+        if isinstance(module, self.model_class):
+            self._model.build(self, stage)  # Callbacks are set up before the module, and some need its network.
 
     def prepare(self, stage: str) -> None:
         """Find and check what `stage` needs, so that bad input fails before any work is done. This may take long."""
@@ -143,10 +159,10 @@ class BaseDataModule(LightningDataModule):
         return from_all_ranks(done)[0]
 
     def prediction_loader(
-        self, batches: Batches[_Batch], reads: Iterable[Path], files: Iterable[Path] | None = None
+        self, batches: Batches[_Batch], reads: Iterable[Path], files: Iterable[Path] | None = None, **options: Any
     ) -> ResumableLoader[_Batch]:
         """A loader for the batches that are still to predict."""
-        return self.loader(_Remaining(batches, self.claim_output(reads, files)))
+        return self.loader(_Remaining(batches, self.claim_output(reads, files)), **options)
 
     def journal(self, files: Iterable[Path] | None = None) -> Journal:
         """For `prediction_writer`: the results so far."""
@@ -155,20 +171,20 @@ class BaseDataModule(LightningDataModule):
             self.destination.claim(None, files)
         return self.destination.journal  # type: ignore[return-value]
 
-    def loader(self, batches: Batches[_Batch], *, training: bool = False) -> ResumableLoader[_Batch]:
-        """A loader for this rank. Only training depends on the run's seed."""
-        trainer = self.trainer
-        if trainer is None:
-            return ResumableLoader(batches, training=training, num_workers=self.num_workers)
-        return ResumableLoader(
-            batches,
-            training=training,
-            seed=getattr(trainer.lightning_module, "seed", 0) if training else 0,
-            rank=trainer.global_rank,
-            world_size=trainer.world_size,
-            num_workers=self.num_workers,
-            pin_memory=training and can_pin_memory(trainer.strategy.root_device),
-        )
+    def loader(self, batches: Batches[_Batch], *, training: bool = False, **options: Any) -> ResumableLoader[_Batch]:
+        """A loader for this rank. Only training depends on the run's seed. `options` are `DataLoader`'s."""
+        trainer = self.trainer if is_running(self.trainer) else None
+        seed = getattr(trainer.lightning_module if trainer else self._model, "seed", 0) if training else 0
+        length = getattr(batches, "doubling_limit", sys.maxsize) if training and self._is_being_scaled else None
+        rank, ranks = (trainer.global_rank, trainer.world_size) if trainer else rank_and_count()
+        is_pinned = training and trainer is not None and can_pin_memory(trainer.strategy.root_device)
+        options = {"num_workers": self.num_workers, "pin_memory": is_pinned} | options
+        dataset = BatchDataset(batches, seed, self._made_for(training), length)
+        return ResumableLoader.of(dataset, training=training, rank=rank, world_size=ranks, **options)
+
+    def _made_for(self, training: bool) -> str | None:
+        """The features of the batches, in the words that the model uses for its own."""
+        return None
 
     def state_dict(self) -> dict[str, Any]:
         """`ExactResume` compares it with that of the checkpoint."""

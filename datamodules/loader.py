@@ -3,19 +3,20 @@
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Generic, Protocol, Self, TypeVar, runtime_checkable
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, is_dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol, TypeVar, cast, runtime_checkable
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from lightning_models.callbacks.signals import OutliveSignals
 from lightning_models.core.randomness import derive_seed
 from lightning_models.kernels import copy_ahead
 
 _Batch = TypeVar("_Batch", covariant=True)
-_Request = tuple[Any, int]  # An entry of the plan, and the seed for loading it.
 
 
 class Batches(Protocol[_Batch]):
@@ -53,104 +54,135 @@ class FinishedOnDevice(Protocol):
         """On the device of its tensors. This draws no random numbers."""
 
 
-class _Loading(Dataset[Any]):
-    def __init__(self, load: Callable[[Any, np.random.Generator], Any]) -> None:
-        self.load = load
+class _Request(NamedTuple):
+    entry: Any
+    seed: int
+    is_raw: bool = False
 
-    def __getitem__(self, request: _Request) -> Any:
-        return self.load(request[0], np.random.default_rng(request[1]))
+
+@dataclass(eq=False)
+class BatchDataset(Dataset[Any]):
+    """Whole batches. A number gives that batch of the first epoch, so `overfit_batches` always gets the same."""
+
+    batches: Batches[Any]
+    seed: int = 0
+    made_for: str | None = None
+    """The features that the model will check them against."""
+    length: int | None = None
+    """In place of the number of batches, for the Tuner, which stops doubling the batch size at this length."""
+
+    def __len__(self) -> int:
+        return self.length or len(self.batches)
+
+    def requests(self, epoch: int, places: Iterable[int]) -> Iterator[_Request]:
+        plan = self.batches.plan(np.random.default_rng(derive_seed(self.seed, "plan", epoch)))
+        for place in places:
+            yield _Request(plan[place % len(plan)], derive_seed(self.seed, "batch", epoch, place % len(plan)))
+
+    @cached_property
+    def _first_epoch(self) -> list[_Request]:
+        return list(self.requests(0, range(len(self.batches))))
+
+    def __getitem__(self, key: int | _Request) -> Any:
+        entry, seed, is_raw = key if isinstance(key, _Request) else self._first_epoch[key]
+        if is_raw:
+            return cast(FinishedOnDevice, self.batches).load_raw(entry, np.random.default_rng(seed))
+        return self.marked(self.batches.load(entry, np.random.default_rng(seed)))
+
+    def marked(self, batch: Any) -> Any:
+        if not hasattr(batch, "made_for"):
+            return batch
+        return replace(batch, made_for=self.made_for) if is_dataclass(batch) else batch._replace(made_for=self.made_for)  # type: ignore[type-var]
+
+
+class EpochSampler(DistributedSampler[_Request]):
+    """Every rank gets as many batches: where they do not divide evenly, the epoch's first ones come again.
+
+    Lightning and Fabric leave a `DistributedSampler` in place. Without `shuffle`, every epoch is the first.
+    """
+
+    dataset: BatchDataset
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.dataset.batches) / self.num_replicas)
+
+    def requests(self, epoch: int, first: int) -> Iterator[_Request]:
+        places = range(first * self.num_replicas + self.rank, len(self) * self.num_replicas, self.num_replicas)
+        return self.dataset.requests(epoch if self.shuffle else 0, places)
+
+    def __iter__(self) -> Iterator[_Request]:
+        return self.requests(self.epoch, 0)
 
 
 def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def _requests(
-    batches: Batches[Any], seed: int, epochs: Iterable[int], first: int, rank: int, ranks: int
-) -> Iterator[_Request]:
-    for epoch in epochs:
-        plan = batches.plan(np.random.default_rng(derive_seed(seed, "plan", epoch)))
-        for place in range(first * ranks + rank, math.ceil(len(batches) / ranks) * ranks, ranks):
-            yield plan[place % len(plan)], derive_seed(seed, "batch", epoch, place % len(plan))
-        first = 0
+class ResumableLoader(DataLoader[_Batch]):
+    """Order and content follow from the seed, the epoch and the position, so it can start at any batch.
 
-
-class ResumableLoader(Generic[_Batch]):
-    """Serves this rank's share of `batches`. Order and content follow from the seed, the epoch and the position.
-
-    Every rank gets the same number of batches: where they do not divide evenly, the epoch's first ones come again.
-    With `training` off, each pass is the same and starts at the beginning. With it on, the workers load on into the
-    next epoch, until `close`.
+    A pass starts at the epoch's first batch, or where `seek` has pointed it. Only a whole pass ends the epoch. In
+    training, the workers load on into the next epoch, until `close`.
     """
 
-    batch_sampler = None  # Lightning reads this from any loader that has a `sampler`.
+    dataset: BatchDataset
+    device: torch.device | None = None
+    seconds_waited = 0.0
+    _sought = _reached = (0, 0)  # The epoch and the batch at which the next pass starts, and at which the latest is.
+    _stream: Iterator[Any] | None = None
 
-    def __init__(
-        self,
-        batches: Batches[_Batch],
-        *,
-        training: bool,
-        seed: int = 0,
-        rank: int = 0,
-        world_size: int = 1,
-        num_workers: int = 0,
-        pin_memory: bool = False,
-    ) -> None:
-        self.batches, self.training, self.seed = batches, training, seed
-        self.rank, self.world_size = rank, world_size
-        self.num_workers, self.pin_memory = num_workers, pin_memory
-        self.device: torch.device | None = None
-        self.epoch = self.position = 0
-        self.seconds_waited = 0.0
-        self._stream: Iterator[Any] | None = None
-        self._stream_place: tuple[int, int] | None = None
+    @classmethod
+    def of(
+        cls, dataset: BatchDataset, *, training: bool, rank: int = 0, world_size: int = 1, **options: Any
+    ) -> "ResumableLoader[Any]":
+        """The constructor is `DataLoader`'s own, since Lightning calls it again to change the sampler."""
+        sampler = EpochSampler(dataset, world_size, rank, shuffle=training)
+        # Without a generator of its own, starting the loader would draw from the global one.
+        options |= {"collate_fn": _unchanged, "worker_init_fn": OutliveSignals(), "generator": torch.Generator()}
+        return cls(dataset, batch_size=None, sampler=sampler, **options)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_stream": None}
 
-    def __len__(self) -> int:
-        return math.ceil(len(self.batches) / self.world_size)
+    @property
+    def batches(self) -> Batches[_Batch]:
+        return self.dataset.batches
 
-    def __iter__(self) -> Iterator[_Batch]:
+    @property
+    def _shuffler(self) -> EpochSampler | None:
+        return self.sampler if isinstance(self.sampler, EpochSampler) and self.sampler.shuffle else None
+
+    def __iter__(self) -> Iterator[_Batch]:  # type: ignore[override]
         # As a generator, this starts at the first batch, by when Lightning has restored and announced the epoch.
-        asked = time.perf_counter()
-        if not self.training:
-            self.seek(0, 0)
-        elif self.position >= len(self):
-            self.seek(self.epoch + 1, 0)
-        finisher = self._finisher()
-        while self.position < len(self):
-            if self._stream is None or self._stream_place != (self.epoch, self.position):
-                self._stream = self._start(self.batches.load if finisher is None else finisher.load_raw)
+        asked, finisher = time.perf_counter(), self._finisher()
+        epoch = self._shuffler.epoch if self._shuffler else self._sought[0]
+        first, self._sought = self._sought[1] if self._sought[0] == epoch else 0, (epoch, 0)
+        for position in range(first, len(self)):
+            if self._stream is None or self._reached != (epoch, position):
+                self._stream = self._start(epoch, position, is_raw=finisher is not None)
             stream, self._stream = self._stream, None  # One that fails is not used again.
-            batch = next(stream)
-            self.position += 1  # Counts batches handed out; the workers run ahead of it.
-            if self.position < len(self) or (self.training and self.num_workers):
+            batch, self._reached = next(stream), (epoch, position + 1)
+            if position + 1 == len(self):
+                self.seek(epoch + 1, 0)
+            if position + 1 < len(self) or (self._shuffler and self.num_workers):
                 self._stream = stream
-                self._stream_place = (self.epoch + self.position // len(self), self.position % len(self))
             self.seconds_waited += time.perf_counter() - asked
             batch = batch if self.device is None else copy_ahead(batch, self.device)
-            yield batch if finisher is None else finisher.finish(batch)
+            yield batch if finisher is None else self.dataset.marked(finisher.finish(batch))
             asked = time.perf_counter()
 
     def _finisher(self) -> FinishedOnDevice | None:
-        if self.device is None or not isinstance(self.batches, FinishedOnDevice):
+        if self.device is None or self._shuffler is None or not isinstance(self.batches, FinishedOnDevice):
             return None
         return self.batches if self.batches.can_finish_on(self.device) else None
 
-    def _start(self, load: Callable[[Any, np.random.Generator], Any]) -> Iterator[Any]:
-        epochs = itertools.count(self.epoch) if self.training else [self.epoch]
-        loader = DataLoader(
-            _Loading(load),
-            batch_size=None,
-            sampler=_requests(self.batches, self.seed, epochs, self.position, self.rank, self.world_size),
-            collate_fn=_unchanged,
-            num_workers=self.num_workers,
-            worker_init_fn=OutliveSignals(),
-            pin_memory=self.pin_memory,
-            generator=torch.Generator(),  # Without one, starting the loader draws from the global generator.
-        )
-        return iter(loader)
+    def _start(self, epoch: int, first: int, is_raw: bool) -> Iterator[Any]:
+        keys: Iterable[Any] = itertools.islice(self.sampler, first, None)
+        if (sampler := self._shuffler) is not None:
+            epochs = (sampler.requests(one, first if one == epoch else 0) for one in itertools.count(epoch))
+            keys = (request._replace(is_raw=is_raw) for request in itertools.chain.from_iterable(epochs))
+        shared = ("collate_fn", "num_workers", "worker_init_fn", "pin_memory", "generator")
+        return iter(DataLoader(self.dataset, None, sampler=keys, **{name: getattr(self, name) for name in shared}))
 
     def deliver_to(self, device: torch.device) -> None:
         """The training loop asks for this. Whoever else reads a datamodule's loader gets batches on the host."""
@@ -161,26 +193,16 @@ class ResumableLoader(Generic[_Batch]):
         """End the workers. They start again when another batch is asked for."""
         self._stream = None
 
-    @property
-    def dataset(self) -> range | None:
-        """The Tuner stops doubling the batch size once it has reached this length."""
-        limit = getattr(self.batches, "doubling_limit", None)
-        return None if limit is None else range(limit)
-
     def seek(self, epoch: int, batch: int) -> None:
-        self.epoch, self.position = epoch, batch
-
-    @property
-    def sampler(self) -> Self:
-        """Lightning announces each epoch to `loader.sampler.set_epoch`."""
-        return self
-
-    def set_epoch(self, epoch: int) -> None:
-        if epoch != self.epoch:
-            self.seek(epoch, 0)
+        place = (epoch, batch) if batch < len(self) else (epoch + 1, 0)
+        if place != self._reached:
+            self._stream = None
+        self._sought = self._reached = place
+        if self._shuffler is not None:
+            self._shuffler.set_epoch(place[0])
 
     def state_dict(self) -> dict[str, int]:
-        return {"epoch": self.epoch, "position": self.position}
+        return dict(zip(("epoch", "position"), self._reached, strict=True))
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         self.seek(state["epoch"], state["position"])

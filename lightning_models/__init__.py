@@ -37,3 +37,7 @@ def __getattr__(name: str) -> Any:
     if name != name.lower() and name.lower() in catalog.model_names():
         return catalog.model_class(name.lower())
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -53,5 +53,5 @@ def in_transformers(network: TransformerNetwork) -> Any:
         elif name != "output.weight":
             theirs[name].copy_(weight)
     for side in ("encoder", "decoder") if sizes.norm == "post" else ():
-        theirs[f"{side}.embed_positions.weight"].copy_(network.encoder.embedding.positions[PAD + 1 :])
+        theirs[f"{side}.embed_positions.weight"].copy_(network.encoder.embedding.positions.weight[PAD + 1 :])
     return model

@@ -42,7 +42,7 @@ class StockTransformer(nn.Module):
                 theirs[name].copy_(weight)
 
     def _embedded(self, ids: Tensor) -> Tensor:
-        tokens, positions = self.embedding.tokens(ids), self.embedding.positions[PAD + 1 :][: ids.shape[1]]
+        tokens, positions = self.embedding.tokens(ids), self.embedding.positions.weight[PAD + 1 :][: ids.shape[1]]
         return F.dropout(tokens * tokens.shape[2] ** 0.5 + positions, self.embedding.dropout, self.training)
 
     def forward(self, pairs: Pairs, smoothing: float) -> Tensor:

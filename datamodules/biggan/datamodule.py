@@ -57,6 +57,8 @@ class BigGANDataModule(BaseDataModule):
         num_workers: Loader processes for each device.
     """
 
+    model_class = BigGAN
+    _model: BigGAN | None
     batch_size: int
 
     def __init__(
@@ -107,11 +109,6 @@ class BigGANDataModule(BaseDataModule):
         self._sets: dict[str, ImageSet] = {}
         self._requested: np.ndarray | None = None
         self._targets: TargetBatches | None = None
-
-    @property
-    def _model(self) -> BigGAN | None:
-        model = self.trainer and self.trainer.lightning_module
-        return model if isinstance(model, BigGAN) else None
 
     @property
     def _side(self) -> int:

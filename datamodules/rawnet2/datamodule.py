@@ -13,7 +13,7 @@ from lightning_models.audio.excerpts import excerpt
 from lightning_models.core.checks import FINE_TUNE_HINT
 from lightning_models.core.randomness import seeded_cpu
 from lightning_models.core.reporting import first_few, say, warn
-from lightning_models.core.settings import check_range, plain, with_changes
+from lightning_models.core.settings import OrChanges, check_range, plain, with_changes
 from lightning_models.datamodules.base import BaseDataModule, absolute
 from lightning_models.datamodules.holdout import held_out
 from lightning_models.datamodules.loader import ResumableLoader
@@ -32,6 +32,7 @@ from lightning_models.files.remote import AnyPath
 from lightning_models.rawnet2 import RawNet2
 from lightning_models.rawnet2.batch import Utterances
 from lightning_models.rawnet2.evaluation import draw_trials
+from lightning_models.rawnet2.windows import describe_windows
 
 _AUGMENT = AugmentationSettings()
 _MIN_SPEAKERS, _MOST_PIECES = 2, 5
@@ -81,6 +82,8 @@ class RawNet2DataModule(BaseDataModule):
         num_workers: Loader processes for each device.
     """
 
+    model_class = RawNet2
+    _model: RawNet2 | None
     split_paths = (*BaseDataModule.split_paths, "val_trials", "test_trials")
     data_dir_settings = ()
     batch_size: int
@@ -99,7 +102,7 @@ class RawNet2DataModule(BaseDataModule):
         val_fraction: float = 0.02,
         val_seconds: float | None = None,
         conditions: bool = False,
-        augment: AugmentationSettings = _AUGMENT,
+        augment: OrChanges[AugmentationSettings] = _AUGMENT,
         task: Literal["embed", "cluster"] = "embed",
         num_speakers: int | None = None,
         dataset: Literal["voices"] | None = None,
@@ -134,13 +137,16 @@ class RawNet2DataModule(BaseDataModule):
         self._training: _Training | None = None
         self._sets: dict[str, _Evaluated] = {}
         self._inputs: Inputs | None = None
+        self._augmenter: Augmenter | None = None
 
     @property
-    def _model(self) -> RawNet2:
-        """The one that is being trained, or else the default."""
-        model = self.trainer and self.trainer.lightning_module
+    def _reader(self) -> RawNet2:
+        """The model, or else one with the default windows."""
         with seeded_cpu(0):
-            return model if isinstance(model, RawNet2) else RawNet2()
+            return self._model or RawNet2()
+
+    def _made_for(self, training: bool) -> str:
+        return describe_windows(self._reader.windowing)
 
     def _places(self) -> dict[str, Place]:
         self._check_data_dir()
@@ -160,7 +166,7 @@ class RawNet2DataModule(BaseDataModule):
         if stage == "predict":
             self._prepare_prediction()
             return
-        places, self._sets, self._training = self._places(), {}, None
+        places, self._sets, self._training, self._augmenter = self._places(), {}, None, None
         for split in {"fit": ("val", "test"), "validate": ("val",), "test": ("test",)}[stage]:
             if places[split] != Place(None):
                 self._sets[split] = self._open_trials(places[split], split)
@@ -177,7 +183,7 @@ class RawNet2DataModule(BaseDataModule):
             self.label_fingerprint = digest(self._training.labels.tolist())
             trials = (np.asarray(part).tolist() for part in (scored.trials.pairs, scored.trials.is_target))
             self.validation_fingerprint = digest(scored.recordings.digest(), *trials, self.conditions)
-            self._training.recordings.describe_training(self._model.windowing[0])
+            self._training.recordings.describe_training(self._reader.windowing[0])
 
     def _open_trials(self, place: Place, split: str) -> _Evaluated:
         if place.trials is not None:
@@ -270,8 +276,8 @@ class RawNet2DataModule(BaseDataModule):
         return self._sets[split].trials
 
     def training_batches(self) -> CropBatches:
-        assert self._training is not None
-        model, table, needed = self._model, self._class_table(self._training), self.class_names() or []
+        assert self._training is not None and self._augmenter is not None
+        model, table, needed = self._reader, self._class_table(self._training), self.class_names() or []
         known = model.assets["speakers"] if model.assets else needed
         if model.assets and not model.assets["named"] and len(known) == len(table) * len(table[0]):
             known = [name for row in table for name in row]  # The original numbers its speakers in sorted order.
@@ -289,8 +295,8 @@ class RawNet2DataModule(BaseDataModule):
         )
 
     def val_dataloader(self) -> ResumableLoader[Utterances]:
-        model, references = self._model, None
-        if model.scoring.needs_speakers and self._training and self.trainer and self.trainer.state.fn == "fit":
+        model, references = self._reader, None
+        if model.scoring.needs_speakers and self._training and self._augmenter:  # Only `fit` calibrates.
             chosen = sample_speakers(self._training.labels)
             references = self._training.recordings[chosen], self._training.labels[chosen]
         return self._utterances(self._sets["val"].recordings, references, self.conditions)
@@ -301,7 +307,7 @@ class RawNet2DataModule(BaseDataModule):
     def _utterances(
         self, recordings: Recordings, references: tuple[Recordings, np.ndarray] | None, conditions: bool
     ) -> ResumableLoader[Utterances]:
-        model = self._model
+        model = self._reader
         return self.loader(
             UtteranceBatches(recordings, model.windowing, references, trim=model.trim_silence, conditions=conditions)
         )
@@ -318,16 +324,17 @@ class RawNet2DataModule(BaseDataModule):
 
     def predict_dataloader(self) -> ResumableLoader[Utterances]:
         assert self._inputs is not None
-        model, recordings = self._model, self._inputs.recordings
+        model, recordings = self._reader, self._inputs.recordings
         batches = UtteranceBatches(recordings, model.windowing, None, trim=model.trim_silence)
         return self.prediction_loader(batches, [self._inputs.path, *map(recordings.path, range(len(recordings)))])
 
     @contextmanager
     def prediction_writer(self, output: AnyPath) -> Iterator[Callable[[np.ndarray], object]]:
         assert self._inputs is not None
-        path, scorer, journal = None if output == "-" else absolute(output), self._model.scorer(), self.journal()
+        path, verifier, journal = None if output == "-" else absolute(output), self._reader.verifier, self.journal()
+        scorer = verifier.scorer()
         self._inputs.check_output(path)
         if self.task == "cluster" and self.num_speakers is None:
-            self._model.require_threshold(None)
+            verifier.require_threshold(None)
         yield journal.append_arrays
-        self._inputs.write(path, np.concatenate([*journal.arrays()]), self._model, scorer)
+        self._inputs.write(path, np.concatenate([*journal.arrays()]), verifier, scorer)

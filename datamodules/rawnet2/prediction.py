@@ -25,8 +25,7 @@ from lightning_models.files.lists import (
     table_text,
     ways_to_split,
 )
-from lightning_models.rawnet2 import RawNet2
-from lightning_models.rawnet2.inference import warn_of_oddities
+from lightning_models.rawnet2.inference import Verifier, warn_of_oddities
 from lightning_models.rawnet2.recording import Recording
 from lightning_models.rawnet2.scoring import clustering
 from lightning_models.rawnet2.scoring.scorer import Scorer
@@ -100,21 +99,21 @@ class Inputs:
             )
             raise InputError(f"--output {output} must be a file such as {example}.")
 
-    def _has_speech(self, model: RawNet2) -> np.ndarray:
+    def _has_speech(self, verifier: Verifier) -> np.ndarray:
         peaks = self.recordings.facts["peak"].tolist()
-        opened = [Recording(self.recordings.path(n), None, model.sample_rate, peak) for n, peak in enumerate(peaks)]
-        found = np.array([one.has_speech(model.min_speech, model.trim_silence) for one in opened])
+        opened = [Recording(self.recordings.path(n), None, verifier.sample_rate, peak) for n, peak in enumerate(peaks)]
+        found = np.array([one.has_speech(verifier.min_speech, verifier.trim_silence) for one in opened])
         if empty := [one for one, has_speech in zip(opened, found, strict=True) if not has_speech]:
             warn(f"{len(empty):,} recordings have too little speech, and are marked as such: {first_few(empty, 5)}.")
-        if not model.trim_silence:
+        if not verifier.trim_silence:
             warn_of_oddities(itertools.compress(opened, found))
         return found
 
-    def write(self, output: Path | None, embeddings: np.ndarray, model: RawNet2, scorer: Scorer) -> None:
-        finished, has_speech = scorer.finish(embeddings), self._has_speech(model)
+    def write(self, output: Path | None, embeddings: np.ndarray, verifier: Verifier, scorer: Scorer) -> None:
+        finished, has_speech = scorer.finish(embeddings), self._has_speech(verifier)
         suffix = output.suffix.lower() if output else ""
         if self.groups:
-            labels = clustering.cluster(finished, has_speech, scorer, self.speakers, model.threshold or 0.0)
+            labels = clustering.cluster(finished, has_speech, scorer, self.speakers, verifier.threshold or 0.0)
             speakers = (_NO_SPEECH if label == clustering.NOBODY else f"speaker{label}" for label in labels)
             rows = list(zip(self.names, speakers, strict=True))
             if suffix in TABLE_SUFFIXES:

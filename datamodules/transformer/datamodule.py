@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from lightning_models.core.loops import scaled_setting
 from lightning_models.core.reporting import say
-from lightning_models.core.settings import check_range, is_list, plain
+from lightning_models.core.settings import OrChanges, check_range, is_list, plain
 from lightning_models.datamodules.base import BaseDataModule, absolute
 from lightning_models.datamodules.loader import ResumableLoader
 from lightning_models.datamodules.transformer import builtin, layout, mixing
@@ -83,6 +83,8 @@ class TransformerDataModule(BaseDataModule):
         num_workers: Loader processes for each device.
     """
 
+    model_class = Transformer
+    _model: Transformer | None
     data_dir_settings = (
         "download",
         "train_subset",
@@ -106,7 +108,7 @@ class TransformerDataModule(BaseDataModule):
         train_path: list[str] | str | Path | None = None,
         val_path: str | Path | None = None,
         test_path: str | Path | None = None,
-        corpora: Sequence[TrainingCorpus] = (),
+        corpora: Sequence[OrChanges[TrainingCorpus]] = (),
         temperature: float = 1.0,
         tag: str | None = None,
         train_subset: str | None = None,
@@ -164,11 +166,6 @@ class TransformerDataModule(BaseDataModule):
         self._splits = Splits(paths, lists, subsets, has_data_dir=data_dir is not None)
         self._training: list[TrainingSet] = []
         self._sets: dict[str, dict[str, EvaluationSet]] = {}
-
-    @property
-    def _model(self) -> Transformer | None:
-        model = self.trainer and self.trainer.lightning_module
-        return model if isinstance(model, Transformer) else None
 
     @property
     def languages(self) -> tuple[str, str]:
@@ -301,6 +298,9 @@ class TransformerDataModule(BaseDataModule):
             raise self._missing("train")
         return vocabulary.starting()
 
+    def _made_for(self, training: bool) -> str | None:
+        return self._vocabulary().description if training else None  # The other batches hold text.
+
     def training_batches(self) -> TokenBatches:
         model, sets, vocabulary = self._model, self._training_sets(), self._vocabulary()
         if not sets:
@@ -359,9 +359,8 @@ class TransformerDataModule(BaseDataModule):
             return StreamLoader(stream, self._parse, like, self._broken)
         with self._broken.gathering():
             batches = PredictionBatches(items := self._stored_items(), like)
-        loader = self.prediction_loader(batches, map(Path, items.files) if isinstance(items, Corpus) else ())
-        loader.num_workers = 0  # Workers would share the spool's file position.
-        return loader
+        reads = map(Path, items.files) if isinstance(items, Corpus) else ()
+        return self.prediction_loader(batches, reads, num_workers=0)  # Workers would share the spool's file position.
 
     def _stored_items(self) -> Iterable[Item]:
         if self.predict_input is None:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from torch import Tensor
 
@@ -48,6 +48,8 @@ class VocoderDataModule(BaseDataModule):
         num_workers: Loader processes for each device.
     """
 
+    model_class = Vocoder
+    _model: Vocoder[Any] | None
     split_paths = (*BaseDataModule.split_paths, "mel_dir")
     default_features: ClassVar[Features]
     """Those to use when there is no model."""
@@ -90,12 +92,14 @@ class VocoderDataModule(BaseDataModule):
 
     @property
     def mel_input(self) -> MelInput:
-        model = self.trainer and self.trainer.lightning_module
-        return model.mel_input if isinstance(model, Vocoder) else MelInput(self.default_features)
+        return self._model.mel_input if self._model else MelInput(self.default_features)
 
     @property
     def features(self) -> Features:
         return self.mel_input.features
+
+    def _made_for(self, training: bool) -> str:
+        return repr(self.features)
 
     def clips(self, split: str) -> Clips:
         """With what the model knows of the user's mels by now: it may learn or load that after `setup`."""

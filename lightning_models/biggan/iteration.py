@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_models import kernels
 from lightning_models.biggan.augment import AUGMENTATIONS, Augmentation, augmented
@@ -66,7 +66,7 @@ class Iteration:
                 f"d_accumulation ({settings.real_batches}) divides. This batch is {list(pixels.shape)}."
             )
         self._real = zip(pixels.split(self.batch_size), self.labels.split(self.batch_size), strict=True)
-        self._dtype = generator.output.weight.dtype
+        self._dtype = next(generator.parameters()).dtype
         self.losses = torch.zeros(3, device=pixels.device)
         """The generator's, and the discriminator's on real and on generated images."""
         self.logits = torch.zeros(2, device=pixels.device)
@@ -114,3 +114,13 @@ class Iteration:
             share = loss(fake) / parts
             self.losses[0] += share.detach()
             yield share
+
+    def joint_loss(self, d_losses: Callable[[], Iterator[Tensor]], g_loss: Callable[[Tensor], Tensor]) -> Tensor:
+        """For one backward pass through both networks. The generator's loss does not reach the discriminator."""
+        losses = [loss / self.settings.d_steps for _ in range(self.settings.d_steps) for loss in d_losses()]
+        trained = nn.ParameterList(weight for weight in self.discriminator.parameters() if weight.requires_grad)
+        try:
+            trained.requires_grad_(False)
+            return torch.stack([*losses, *self.generator_losses(g_loss)]).sum()
+        finally:
+            trained.requires_grad_(True)

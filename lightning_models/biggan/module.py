@@ -1,11 +1,11 @@
 """BigGAN's LightningModule."""
 
 import copy
-import os
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self, cast
@@ -16,33 +16,35 @@ from torch import Tensor, nn
 
 from lightning_models.biggan.augment import Augmentation, adapted
 from lightning_models.biggan.batch import Draws, ImageData, Images, Projected, Targets, collate
-from lightning_models.biggan.convert import original as checkpoint_import
+from lightning_models.biggan.convert.onnx import write_graph
+from lightning_models.biggan.convert.original import read_model
+from lightning_models.biggan.evaluation import compare_with_reference, finish_set, update_scores
+from lightning_models.biggan.inference import Noise, Sampler
 from lightning_models.biggan.iteration import Iteration, IterationSettings, LabelPrior
 from lightning_models.biggan.loss import LECAM_DECAY, add_orthogonal_gradients, hinges
 from lightning_models.biggan.network.architecture import Activation, Architecture, Conditioning, Initialisation
 from lightning_models.biggan.network.discriminator import Discriminator
 from lightning_models.biggan.network.generator import Generator
 from lightning_models.biggan.network.layers import INITIALISERS, initialise
-from lightning_models.biggan.network.spectral import ClassTable, Spectral, fixed_weights
-from lightning_models.biggan.sampling import class_assets
-from lightning_models.biggan.scores.features import score_name
-from lightning_models.biggan.validation import BigGANValidation
+from lightning_models.biggan.network.spectral import ClassTable, Spectral
+from lightning_models.biggan.projection import Projection
+from lightning_models.biggan.sampling import Label, Labels, class_assets, count_variants
+from lightning_models.biggan.scores.extractors import Extractor
+from lightning_models.biggan.scores.features import Features, score_name, shipped_extractor
+from lightning_models.biggan.scores.images import score_images
 from lightning_models.checkpoints.fine_tuning import RowNames
-from lightning_models.checkpoints.importing import continuation
-from lightning_models.checkpoints.onnx_graphs import Graph, write_onnx
 from lightning_models.core import manual
 from lightning_models.core.checks import check_batch
-from lightning_models.core.distributed import average_over_ranks_
+from lightning_models.core.distributed import all_ranks_together, average_over_ranks_, rank_and_count
 from lightning_models.core.evaluation import Evaluation
 from lightning_models.core.framework import Callback, LightningOptimizer
 from lightning_models.core.loops import has_loss_scaler, is_logged_step, skip_overflows_on_the_device, syncs_batch_norm
 from lightning_models.core.module import Mode
-from lightning_models.core.network_module import Assets
-from lightning_models.core.randomness import seeded_cpu
-from lightning_models.core.settings import check_range, fields_among, suggest, with_changes
-from lightning_models.core.stock_tools import refuse_one_optimizer_tools
+from lightning_models.core.settings import OrChanges, check_range, local_path, suggest, with_changes
+from lightning_models.core.shipped import Assets, ShippedModule
 from lightning_models.datamodules.readers.images.levels import as_bytes, check_levels
 from lightning_models.errors import InputError
+from lightning_models.files.cache import default_cache_dir
 from lightning_models.files.remote import Location
 from lightning_models.metrics import Diversity, FrechetDistance, InceptionScore
 from lightning_models.optim import OptimizerSettings, ScheduleSettings
@@ -52,7 +54,7 @@ _SCHEDULE = ScheduleSettings()
 _PROBABILITY = "augment_probability"
 
 
-class BigGAN(BigGANValidation):
+class BigGAN(ShippedModule[Architecture]):
     """Class-conditional images, after Brock et al. (2019). One Trainer step is one update of the generator (G).
 
     Args:
@@ -112,11 +114,12 @@ class BigGAN(BigGANValidation):
     name = "biggan"
     usage_settings = ("extractor", "truncation", "standing_batches", "patch_logits")
     hub_task = "unconditional-image-generation"
-    export_formats = ("onnx", "safetensors")
+    networks = ("generator", "averaged", "discriminator")
     adamw_parts = ("embedding", "gain", "shift", "output")
     score_modes: Mapping[str, Mode] = MappingProxyType({})  # Their names follow from the extractor.
     needs_input = False
     generator: Generator
+    averaged: Generator
     discriminator: Discriminator
     lecam_anchors: Tensor
 
@@ -143,9 +146,9 @@ class BigGAN(BigGANValidation):
         norm_eps: float = Architecture.norm_eps,
         spectral_eps: float = Architecture.spectral_eps,
         init: Initialisation = "orthogonal",
-        optimizer: OptimizerSettings = _OPTIMIZER,
+        optimizer: OrChanges[OptimizerSettings] = _OPTIMIZER,
         d_lr: float | None = 4e-4,
-        schedule: ScheduleSettings = _SCHEDULE,
+        schedule: OrChanges[ScheduleSettings] = _SCHEDULE,
         d_steps: int = 1,
         d_accumulation: int = 1,
         g_accumulation: int = 1,
@@ -174,7 +177,26 @@ class BigGAN(BigGANValidation):
         freeze: Sequence[str] = (),
     ) -> None:
         g_attention, d_attention = (None if sizes is None else tuple(sizes) for sizes in (g_attention, d_attention))
-        architecture = Architecture(**fields_among(Architecture, locals()))
+        architecture = Architecture(
+            resolution=resolution,
+            deep=deep,
+            g_channels=g_channels,
+            d_channels=d_channels,
+            g_depth=g_depth,
+            d_depth=d_depth,
+            z_size=z_size,
+            embedding_size=embedding_size,
+            conditioning=conditioning,
+            g_attention=g_attention,
+            d_attention=d_attention,
+            g_activation=g_activation,
+            d_activation=d_activation,
+            d_wide=d_wide,
+            g_spectral_norm=g_spectral_norm,
+            g_output_norm=g_output_norm,
+            norm_eps=norm_eps,
+            spectral_eps=spectral_eps,
+        )
         modes: dict[str, Mode] = {"fid": "min", "diversity": "max"}
         modes |= {} if extractor == "pixels" else {"inception_score": "max"}
         self.score_modes = {
@@ -216,36 +238,175 @@ class BigGAN(BigGANValidation):
         if init not in INITIALISERS:
             raise InputError(f"init cannot be {init!r}. {suggest(init, INITIALISERS)}")
         self.evaluation = Evaluation(fid=FrechetDistance(), diversity=Diversity(), inception_score=InceptionScore())
-        self._features, self._drawn = None, Counter[int]()
+        self._features: Features | None = None
+        self._drawn = Counter[int]()  # For a user's own loader: the images of each class so far.
         if classes is not None:
-            self._build_network(class_assets(classes))
+            self.make_network(class_assets(classes))
 
-    @classmethod
-    def _import_original(cls, path: str | os.PathLike[str], **settings: Any) -> tuple[Self, dict[str, Any]]:
-        """The setting `suffix` picks a save, such as `best0`. `classes` names the classes: a list, or a text file."""
-        suffix, names = settings.pop("suffix", None), settings.pop("classes", None)
-        run = checkpoint_import.read(Path(path), settings, suffix)
-        assets = class_assets(run.classes if names is None else names)
-        if len(assets["classes"]) != run.classes:
-            raise InputError(f"{path} has {run.classes:,} classes, but `classes` names {len(assets['classes']):,}.")
-        weights = run.weights | {"lecam_anchors": torch.zeros(2)}
-        if "discriminator.output.weight" not in weights:
-            with seeded_cpu(0):
-                blank = cls(**run.settings)
-                fresh = Discriminator(blank.architecture, run.classes, blank.init)
-            weights |= fresh.state_dict(prefix="discriminator.")
-        model = cls.with_weights(run.settings, assets, weights, path)
-        return model, continuation(model.to_checkpoint(), run.position, *run.optimizer_states)
+    def forward(self, z: Tensor, labels: Tensor) -> Tensor:
+        """The images of the generator that is being trained."""
+        self.require_network()
+        images: Tensor = self.generator(z, labels)
+        return images
 
-    def _assets_from_data(self, datamodule: Any) -> Assets | None:
-        found = datamodule.class_names() if isinstance(datamodule, ImageData) else None
+    def discriminator_loss(self, real: Tensor, fake: Tensor) -> Tensor:
+        """[2]: the hinge losses of the discriminator's logits for real and for generated images."""
+        return hinges(real, fake)
+
+    def generator_loss(self, fake: Tensor) -> Tensor:
+        """Of the discriminator's logits for generated images. It is logged as train/loss."""
+        return -fake.mean()
+
+    def training_step(self, batch: Images, batch_idx: int) -> Tensor:
+        """Updates both networks. To change what they learn, override their losses, and not this result.
+
+        Without a Trainer it updates neither, and the result's gradient is each network's own.
+        """
+        self.require_network()
+        if not isinstance(batch, Sequence):  # Any pair of images and labels will do.
+            check_batch(batch, Images)
+        if batch_idx == 0:  # Looking makes the host wait for the device.
+            check_levels(batch[0], "The batch")
+        probability, step = None if self.ada_target is None else self._augment_probability, self.global_step
+        iteration = Iteration(self.generator, self.discriminator, self.iteration_settings, batch, probability)
+        lecam = self.lecam * (step >= self.lecam_start)
+        d_losses = partial(iteration.discriminator_losses, self.discriminator_loss, lecam, self.lecam_anchors)
+        if not self._is_running:
+            return iteration.joint_loss(d_losses, self.generator_loss)
+        for_g, for_d = cast(list[LightningOptimizer], self.optimizers())
+        for _ in range(self.iteration_settings.d_steps):
+            manual.update(self, for_d, d_losses(), is_step=False)
+            if self.lecam:
+                average_over_ranks_([iteration.logits])
+                self.lecam_anchors.lerp_(iteration.logits.to(self.lecam_anchors.dtype), 1 - LECAM_DECAY)
+        manual.update(self, for_g, iteration.generator_losses(self.generator_loss), is_step=True)
+        manual.step_schedulers(self, batch_idx)
+        self.update_average(self.ema_decay if step >= self.ema_start else 0.0)
+        self._adapt_augmentation(iteration)
+        self._log_iteration(iteration.losses)
+        return iteration.losses.sum()
+
+    def validation_step(self, batch: Draws | Images, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+        """Generates an image for each label, updates the scores with them, and returns them as bytes."""
+        results, extract = self.evaluation[dataloader_idx], self._extractor()
+        if batch_idx == 0 and isinstance(batch, Draws) and self._data is not None:
+            compare_with_reference(results, self._data, extract, self.device)
+        images = self._draw(batch, f"{results.stage} {self.sampling_seed}")
+        update_scores(results, batch, images, extract)
+        for name, metric in results.metrics.items():
+            if metric.update_called:
+                results.log(self, score_name(name, self.extractor), metric)
+        return images
+
+    test_step = validation_step
+
+    def on_validation_epoch_end(self) -> None:
+        previews = self.previews if self.trainer.is_global_zero and not self.trainer.sanity_checking else 0
+        for results in self.evaluation:
+            finish_set(results, self.sampler, self._data, previews, is_truncated=self.truncation is not None)
+
+    on_test_epoch_end = on_validation_epoch_end
+
+    def predict_step(
+        self, batch: Draws | Images | Targets, batch_idx: int, dataloader_idx: int = 0
+    ) -> np.ndarray | Projected:
+        """An image for each label, as [count, 3, side, side] bytes; or the projection of `Targets`."""
+        if not isinstance(batch, Targets):
+            return self._draw(batch, self.sampling_seed).cpu().contiguous().numpy()
+        sampler = self.sampler
+        found = sampler.project_pixels(
+            batch.pixels / 127.5 - 1, batch.labels, self.projection_steps, self.sampling_seed
+        )
+        pixels = as_bytes(sampler.generate(found.z, found.labels))
+        return Projected(*(part.cpu().contiguous().numpy() for part in (pixels, *found)))
+
+    def _draw(self, batch: Draws | Images, seed: int | str) -> Tensor:
+        if isinstance(batch, Draws):
+            return self.sampler.draw(batch.labels, batch.variants, seed, self.truncation)
+        labels, (rank, ranks) = batch[1].cpu().numpy(), rank_and_count()
+        return self.sampler.draw(labels, count_variants(labels, self._drawn) * ranks + rank, seed, self.truncation)
+
+    # Inference, with the averaged generator.
+
+    @property
+    def class_names(self) -> list[str]:
+        self.require_network()
+        return list((self.assets or {})["classes"])
+
+    @property
+    def sampler(self) -> Sampler:
+        return Sampler(class_names=self.class_names, generator=self.averaged)
+
+    def sample(
+        self, labels: Labels, *, z: Noise | None = None, truncation: float | None = None, seed: int | None = None
+    ) -> Tensor:
+        """An image of the averaged generator for each label, as [count, 3, side, side] in [-1, 1].
+
+        Args:
+            labels: Classes, by name or number.
+            z: The latents, in place of drawing them: a row for each label, or one for all.
+            truncation: Draw z from within this many standard deviations. Less gives cleaner, more alike images.
+            seed: With it, the n-th image of a class is always the same. Without, each call gives new ones.
+        """
+        return self.sampler.sample(labels, z, truncation, seed)
+
+    def interpolate(
+        self,
+        start: Label,
+        end: Label,
+        steps: int = 10,
+        *,
+        z: Noise | None = None,
+        truncation: float | None = None,
+        seed: int | None = None,
+    ) -> Tensor:
+        """`steps` images along the straight line between the two of `sample([start, end], ...)`.
+
+        The same class twice moves z alone, and one row of `z` moves the class alone.
+        """
+        return self.sampler.interpolate(start, end, steps, z, truncation, seed)
+
+    def project(self, images: Any, labels: Labels | None = None, *, steps: int = 300, seed: int = 0) -> Projection:
+        """The `z` and `labels` with which `sample` comes nearest to `images`, and each one's squared `error`.
+
+        Args:
+            images: One or several of the model's size: Pillow images, or arrays of bytes or of floats in [-1, 1].
+            labels: Their classes, or one for all. Without them, they are searched for.
+            steps: The steps of Adam on each latent.
+            seed: That of the draws which the search starts from.
+        """
+        return self.sampler.project(images, labels, steps, seed)
+
+    def take_standing_statistics(self, batches: int = 16) -> None:
+        """Give the averaged generator the batch-norm statistics of its own images, in place of averaged ones."""
+        self.sampler.take_standing_statistics(batches, self.iteration_settings.g_batch_size)
+
+    def score(self, real: Any, samples: int = 2000, **settings: Any) -> dict[str, float]:
+        """`score_images` of so many `samples`, of all classes in turn, against a folder, archive or array of images."""
+        images = self.sampler.draw_in_turn(samples, self.sampling_seed, self.truncation)
+        own: dict[str, Any] = {"device": self.device, "extractor": Features(self.extractor, self.make_extractor)}
+        return score_images(images, real, **own | settings)
+
+    def make_extractor(self) -> Extractor:
+        """Override this to score with an extractor of your own, and name that in the setting `extractor`."""
+        weights = None if self.extractor_weights is None else local_path(self.extractor_weights)
+        return shipped_extractor(self.extractor, weights, self._data.cache_dir if self._data else default_cache_dir())
+
+    def _extractor(self) -> Features:
+        self._features = self._features or Features(self.extractor, self.make_extractor)
+        return self._features
+
+    # The networks and their classes.
+
+    def _assets_from_data(self, data: Any) -> Assets | None:
+        found = data.class_names() if isinstance(data, ImageData) else None
         return None if found is None else {"classes": found[0], "named": found[1]}
 
-    def _create_network(self, assets: Assets, fresh: bool) -> None:
+    def _create_network(self, assets: Assets, draws_weights: bool) -> None:
         self.generator = Generator(self.architecture, len(assets["classes"]), init=None)
         self.discriminator = Discriminator(self.architecture, len(assets["classes"]), init=None)
         self.register_buffer("lecam_anchors", torch.zeros(2))
-        if fresh:  # Orthogonal weights are slow to draw.
+        if draws_weights:  # Orthogonal ones are slow to draw.
             initialise(self.generator, self.init)
             initialise(self.discriminator, self.init)
             self.averaged.load_state_dict(self.generator.state_dict())
@@ -256,38 +417,79 @@ class BigGAN(BigGANValidation):
         if name == "generator":
             self.averaged = copy.deepcopy(value).requires_grad_(False).eval()
 
+    def _complete_network(self) -> None:
+        trained, averaged = ([*map(type, network.modules())] for network in (self.generator, self.averaged))
+        if trained != averaged:  # The generator has been given other parts, which the average needs too.
+            self.generator = self.generator
+        super()._complete_network()
+
+    def train(self, mode: bool = True) -> Self:
+        """The averaged generator stays in eval mode, since in the other each call would move its statistics."""
+        super().train(mode)
+        if self.assets is not None:
+            self.averaged.eval()
+        return self
+
+    @torch.no_grad()
+    def update_average(self, decay: float) -> None:
+        """Move the averaged generator, statistics and all, towards the trained one. Each step ends with this."""
+        names, old = zip(*self.averaged.named_parameters(), *self.averaged.named_buffers(), strict=True)
+        # By attribute, which is the weight in use where the trained generator alone is pruned.
+        torch._foreach_lerp_(old, [x.to(old[0].dtype) for x in attrgetter(*names)(self.generator)], 1 - decay)
+
     def _row_names(self, assets: Assets) -> RowNames:
-        tables = [f"{name}.weight" for name, layer in self.named_modules() if isinstance(layer, ClassTable)]
         names: list[str] = assets["classes"]
+        tables = [f"{name}.weight" for name, layer in self.named_modules() if isinstance(layer, ClassTable)]
         return dict.fromkeys([*tables, "discriminator.embedding.left"], names)
 
     def _float32_parts(self) -> list[nn.Module | Tensor]:
         """In 16 bits, a slow average would stand still."""
-        is_training = self.attached_trainer is not None and self.trainer.state.fn == "fit"
-        return [self.averaged, self.lecam_anchors] if is_training and not self.trainer.state.stopped else []
+        return [self.averaged, self.lecam_anchors] if self._is_being_fitted else []
 
     @property
     def collate_fn(self) -> Callable[[Sequence[Any]], Images]:
         """`collate` with this model's classes and resolution, for a `DataLoader` of your own."""
         return partial(collate, class_names=self.class_names, resolution=self.architecture.resolution)
 
-    def forward(self, z: Tensor, labels: Tensor) -> Tensor:
-        """The images of the generator that is being trained."""
-        self.require_network()
-        images: Tensor = self.generator(z, labels)
-        return images
+    def compiled_parts(self) -> list[nn.Module]:
+        return [self.generator, self.discriminator]
+
+    @classmethod
+    def read_original(cls, path: Path, settings: dict[str, Any]) -> tuple[Self, dict[str, Any]]:
+        return read_model(cls, path, settings)
+
+    def write_for_runtime(self, path: Location) -> None:
+        write_graph(self.sampler, path)
+
+    # The Trainer's other hooks.
+
+    @property
+    def _data(self) -> ImageData | None:
+        data = getattr(self.attached_trainer, "datamodule", None)
+        return data if isinstance(data, ImageData) else None
 
     def configure_callbacks(self) -> Sequence[Callback]:
         """The one hook that comes before Lightning's own check of these options."""
-        if self.attached_trainer is not None and self.trainer.state.fn == "fit":
+        if self._is_being_fitted:
             accumulation = "--model.d_accumulation and --model.g_accumulation"
             manual.refuse_trainer_options(self.trainer, accumulation, "--model.gradient_clip_val")
             averaging = "the average of its generator that it keeps itself, by ema_decay and ema_start"
-            refuse_one_optimizer_tools(self.trainer, averaging, "values of optimizer.lr and d_lr")
+            manual.refuse_one_optimizer_tools(self.trainer, averaging, "values of optimizer.lr and d_lr")
         return super().configure_callbacks()
 
     def configure_optimizers(self) -> Any:
         return [self.optimizer_for("generator."), self.optimizer_for("discriminator.", self.d_lr)]
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        self._features = None
+        if self._data and stage != "predict" and (stage == "test" or self.trainer.limit_val_batches != 0):
+            with all_ranks_together():
+                _ = self._extractor().extractor  # A missing one is reported now, and not after an epoch.
+
+    def teardown(self, stage: str) -> None:
+        super().teardown(stage)
+        self._features = None
 
     def on_fit_start(self) -> None:
         """Lightning warns of modules in eval mode. That stays for any number but the averaged generator's."""
@@ -302,64 +504,12 @@ class BigGAN(BigGANValidation):
         for norm in self.generator.batch_norms():
             norm.synchronised = False
 
-    def _export(self, path: Location) -> None:
-        z = torch.zeros(2, self.architecture.latent_size, device=self.device)
-        inputs = {"z": (z, {0: "batch"}), "labels": (z[:, 0].long(), {0: "batch"})}
-        with fixed_weights(self.averaged):
-            write_onnx(Graph(self.averaged, inputs, "pictures", {"classes": self.class_names}), self.averaged, path)
+    def on_validation_start(self) -> None:
+        self._drawn.clear()
+        if self.standing_batches:
+            self.take_standing_statistics(self.standing_batches)
 
-    def compiled_parts(self) -> list[nn.Module]:
-        return [self.generator, self.discriminator]
-
-    def discriminator_loss(self, real: Tensor, fake: Tensor) -> Tensor:
-        """[2]: the hinge losses of the discriminator's logits for real and for generated images."""
-        return hinges(real, fake)
-
-    def generator_loss(self, fake: Tensor) -> Tensor:
-        """Of the discriminator's logits for generated images. It is logged as train/loss."""
-        return -fake.mean()
-
-    def training_step(self, batch: Images, batch_idx: int) -> Tensor:
-        """Updates both networks. To change what they learn, override their losses, and not this result."""
-        if not isinstance(batch, Sequence):  # Any pair of images and labels will do.
-            check_batch(batch, Images)
-        if batch_idx == 0:  # Looking makes the host wait for the device.
-            check_levels(batch[0], "The batch")
-        for_g, for_d = cast(list[LightningOptimizer], self.optimizers())
-        probability, step = None if self.ada_target is None else self._augment_probability, self.global_step
-        iteration = Iteration(self.generator, self.discriminator, self.iteration_settings, batch, probability)
-        for _ in range(self.iteration_settings.d_steps):
-            losses = iteration.discriminator_losses(
-                self.discriminator_loss, self.lecam * (step >= self.lecam_start), self.lecam_anchors
-            )
-            manual.update(self, for_d, losses, is_step=False)
-            if self.lecam:
-                average_over_ranks_([iteration.logits])
-                self.lecam_anchors.lerp_(iteration.logits.to(self.lecam_anchors.dtype), 1 - LECAM_DECAY)
-        manual.update(self, for_g, iteration.generator_losses(self.generator_loss), is_step=True)
-        manual.step_schedulers(self, batch_idx)
-        self.update_average(self.ema_decay if step >= self.ema_start else 0.0)
-        self._adapt_augmentation(iteration)
-        self._log_iteration(iteration.losses)
-        return iteration.losses.sum()
-
-    def _adapt_augmentation(self, iteration: Iteration) -> None:
-        if self.ada_target is not None:
-            average_over_ranks_([iteration.confidence])
-            images = len(iteration.labels) * self.trainer.world_size
-            self._augment_probability = adapted(
-                self._augment_probability, iteration.confidence, self.ada_target, images
-            )
-            self.log("train/augment_probability", self._augment_probability, batch_size=1)
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """The probability is no weight: a fine-tune, whose data differs, starts it afresh."""
-        super().on_save_checkpoint(checkpoint)
-        checkpoint[_PROBABILITY] = float(self._augment_probability)
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_load_checkpoint(checkpoint)
-        self._augment_probability = torch.tensor(checkpoint.get(_PROBABILITY, 0.0), dtype=torch.float32, device="cpu")
+    on_test_start = on_predict_start = on_validation_start
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         """The gradients are the whole update's here, and no longer scaled for fp16."""
@@ -372,11 +522,14 @@ class BigGAN(BigGANValidation):
         if has_loss_scaler(self.trainer):
             skip_overflows_on_the_device(optimizer)
 
-    @torch.no_grad()
-    def update_average(self, decay: float) -> None:
-        """Move the averaged generator, statistics and all, towards the trained one. Each step ends with this."""
-        old, new = ([*network.parameters(), *network.buffers()] for network in (self.averaged, self.generator))
-        torch._foreach_lerp_(old, [x.to(old[0].dtype) for x in new], 1 - decay)
+    def _adapt_augmentation(self, iteration: Iteration) -> None:
+        if self.ada_target is not None:
+            average_over_ranks_([iteration.confidence])
+            images = len(iteration.labels) * self.trainer.world_size
+            self._augment_probability = adapted(
+                self._augment_probability, iteration.confidence, self.ada_target, images
+            )
+            self.log("train/augment_probability", self._augment_probability, batch_size=1)
 
     def _log_iteration(self, losses: Tensor) -> None:
         average_over_ranks_([losses])
@@ -387,15 +540,11 @@ class BigGAN(BigGANValidation):
                     values[f"singular_value/{name}"] = layer.sigma
         self.log_dict(values, batch_size=1)
 
-    def predict_step(
-        self, batch: Draws | Images | Targets, batch_idx: int, dataloader_idx: int = 0
-    ) -> np.ndarray | Projected:
-        """An image for each label, as [count, 3, side, side] bytes; or the projection of `Targets`."""
-        if isinstance(batch, Targets):
-            found = self._project(batch.pixels / 127.5 - 1, batch.labels, self.projection_steps, self.sampling_seed)
-            pixels = as_bytes(self._generate(found.z, found.labels))
-            return Projected(*(part.cpu().contiguous().numpy() for part in (pixels, *found)))
-        labels, variants = (
-            (batch.labels, batch.variants) if isinstance(batch, Draws) else (batch[1].cpu().numpy(), None)
-        )
-        return self._draw(labels, variants, self.sampling_seed).cpu().contiguous().numpy()
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """The probability is no weight: a fine-tune, whose data differs, starts it afresh."""
+        super().on_save_checkpoint(checkpoint)
+        checkpoint[_PROBABILITY] = float(self._augment_probability)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        self._augment_probability = torch.tensor(checkpoint.get(_PROBABILITY, 0.0), dtype=torch.float32, device="cpu")

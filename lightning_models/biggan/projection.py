@@ -56,7 +56,7 @@ def _thumbnails(images: Tensor) -> Tensor:
 
 
 def _descend(generator: Generator, images: Tensor, z: Tensor, labels: Tensor, steps: int) -> Projection:
-    weight, rows = generator.output.weight, torch.arange(len(images), device=images.device)[:, None]
+    weight, rows = next(generator.parameters()), torch.arange(len(images), device=images.device)[:, None]
 
     def differences(z: Tensor, labels: Tensor) -> Tensor:
         """[images, starts, pixels]."""
@@ -81,7 +81,7 @@ def _descend(generator: Generator, images: Tensor, z: Tensor, labels: Tensor, st
 
 def project(generator: Generator, classes: int, images: Tensor, labels: Tensor, steps: int, seed: int) -> Projection:
     """For [count, 3, side, side] in [-1, 1]. The generator is in eval mode, and no image sways another's result."""
-    device, found = generator.output.weight.device, []
+    device, found = next(generator.parameters()).device, []
     count = max(sampling.images_at_once(generator) // _STARTS, 1)
     with torch.inference_mode(False), torch.enable_grad():  # A Trainer predicts in inference mode.
         images = images.to(device, torch.float32, copy=True)

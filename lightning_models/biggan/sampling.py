@@ -111,12 +111,12 @@ def given_or_drawn(
 def images_at_once(generator: Generator) -> int:
     """How many suit its device."""
     largest = max(stage.outputs * stage.size**2 for stage in generator.architecture.generator_stages)
-    return max(kernels.scratch_elements(generator.output.weight.device) // largest, 1)
+    return max(kernels.scratch_elements(next(generator.parameters()).device) // largest, 1)
 
 
 def generate(generator: Generator, z: Tensor, labels: Tensor) -> Tensor:
     """Any number of images, as many at a time as suit the device. The generator is in eval mode."""
-    sizes, weight, parts = generator.architecture, generator.output.weight, []
+    sizes, weight, parts = generator.architecture, next(generator.parameters()), []
     count = images_at_once(generator)
     labels = labels.to(weight) if labels.is_floating_point() else labels.to(weight.device)
     with fixed_weights(generator), progress_bar("Sampling", len(z), "images") as bar:

@@ -3,10 +3,11 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from lightning_models.checkpoints.format import RECORD, read_checkpoint
-from lightning_models.checkpoints.weights import check_fit
+from lightning_models.checkpoints.format import RECORD, read_checkpoint, stored_class
+from lightning_models.checkpoints.weights import check_fit, named_for, only_weights
 from lightning_models.core.reporting import first_few, say
 
 RowNames = Mapping[str, Sequence[str]]
@@ -14,40 +15,61 @@ RowNames = Mapping[str, Sequence[str]]
 
 
 class StartingWeights:
-    """They are loaded in two steps, since a subclass may add parts of its own after the network is built."""
+    """They are loaded in two steps, since a subclass may add or replace parts once the network has its weights."""
 
     def __init__(self, path: str, model: str) -> None:
         checkpoint = read_checkpoint(path, model)
-        self.path, self._weights = path, checkpoint["state_dict"]
+        self.path, self._weights = path, only_weights(checkpoint["state_dict"])
         self.record: dict[str, Any] = checkpoint[RECORD]
         self.may_resize = False
         """Whether the network may differ from the checkpoint's. Weights of another shape then start afresh."""
+        self._rows: tuple[RowNames, RowNames] = {}, {}
+        self._needed, self._filled, self._used = set[Tensor](), set[Tensor](), set[str]()
 
-    def load_network(self, module: nn.Module, names: Collection[str], old_rows: RowNames, new_rows: RowNames) -> None:
-        """Load the weights that are among `names`. Rows follow their names, and new ones keep their fresh values."""
-        fresh, reported = module.state_dict(), []
-        merged = {name: tensor for name, tensor in fresh.items() if name not in names}
-        merged |= {name: self._weights.pop(name) for name in names if name in self._weights}
-        for key in (key for key in new_rows if key in names and key in merged):
-            rows, places = new_rows[key], {name: row for row, name in enumerate(old_rows[key])}
-            kept = [row for row, name in enumerate(rows) if name in places]
-            old, merged[key] = merged[key], fresh[key].to("cpu", copy=True)
-            merged[key][kept] = old[[places[rows[row]] for row in kept]].to(merged[key].dtype)
-            if (new := [name for name in rows if name not in places]) and new not in reported:
-                reported.append(new)
-                say(f"{key}: kept {len(kept):,} rows, and started {len(new):,} afresh: {first_few(new, 20)}")
-        if self.may_resize and (unlike := [name for name, x in fresh.items() if x.shape != merged.get(name, x).shape]):
+    def load_network(self, module: nn.Module, parts: Collection[str], old_rows: RowNames, new_rows: RowNames) -> None:
+        """Rows follow their names, and new ones keep their fresh values. The checkpoint must have all of `parts`."""
+        state, self._rows = _tensors_of(module), (old_rows, new_rows)
+        self._needed = {tensor for name, tensor in state.items() if name.partition(".")[0] in parts}
+        self._fill(module)
+        unlike = [name for name, tensor in state.items() if name in self._weights and tensor not in self._filled]
+        if self.may_resize and unlike:
             say(f"These weights change their shape, and start afresh: {first_few(unlike)}")
-            merged |= {name: fresh[name] for name in unlike}
-        check_fit(module, merged, self.path)
-        module.load_state_dict(merged)
+            self._filled |= {state[name] for name in unlike}
+        if not (stored_class(self.record) and type(module).__module__.partition(".")[0] != "lightning_models"):
+            self._check(module)  # Otherwise `configure_model` may yet replace the parts that have no weights.
 
-    def load_others(self, module: nn.Module, network_names: Collection[str]) -> None:
+    def load_others(self, module: nn.Module) -> None:
         """Load the weights of a subclass's own parts, where the checkpoint has them in the same shape."""
-        others: dict[str, Tensor] = {name: x for name, x in module.state_dict().items() if name not in network_names}
-        found = {name: x for name, x in self._weights.items() if name in others and others[name].shape == x.shape}
-        module.load_state_dict(found, strict=False)
-        if fresh := [name for name in others if name not in found]:
+        self._fill(module)
+        self._check(module)
+        if fresh := [name for name, tensor in _tensors_of(module).items() if tensor not in self._filled]:
             say(f"{self.path} has no weights for these, which start afresh: {first_few(fresh)}")
-        if unused := [name for name in self._weights if name not in others]:
+        if unused := [name for name in self._weights if name not in self._used]:
             say(f"This model has no place for these weights of {self.path}: {first_few(unused)}")
+
+    @torch.no_grad()
+    def _fill(self, module: nn.Module) -> None:
+        self._weights, reported = dict(named_for(module, self._weights)), list[list[str]]()
+        for name, tensor in _tensors_of(module).items():
+            if (stored := self._weights.get(name)) is None:
+                continue
+            self._used.add(name)
+            if tensor not in self._filled and name in self._rows[1] and stored.shape[1:] == tensor.shape[1:]:
+                rows, places = self._rows[1][name], {one: row for row, one in enumerate(self._rows[0][name])}
+                kept = [row for row, one in enumerate(rows) if one in places]
+                tensor[kept] = stored[[places[rows[row]] for row in kept]].to(tensor)
+                if (new := [one for one in rows if one not in places]) and new not in reported:
+                    reported.append(new)
+                    say(f"{name}: kept {len(kept):,} rows, and started {len(new):,} afresh: {first_few(new, 20)}")
+                self._filled.add(tensor)
+            elif tensor not in self._filled and stored.shape == tensor.shape:
+                self._filled.add(tensor.copy_(stored))
+
+    def _check(self, module: nn.Module) -> None:
+        lacking, state = self._needed - self._filled, module.state_dict(keep_vars=True)
+        found = {name: self._weights.get(name) if tensor in lacking else tensor for name, tensor in state.items()}
+        check_fit(module, {name: x for name, x in found.items() if x is not None}, self.path, stored_class(self.record))
+
+
+def _tensors_of(module: nn.Module) -> dict[str, Tensor]:
+    return {name: x for name, x in only_weights(module.state_dict(keep_vars=True)).items() if isinstance(x, Tensor)}

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_models.checkpoints.format import RECORD
 from lightning_models.checkpoints.pickles import as_tensor
+from lightning_models.checkpoints.saving import to_checkpoint
 from lightning_models.core.loops import Position
 from lightning_models.core.reporting import say
 from lightning_models.core.settings import flatten, plain
@@ -30,8 +31,9 @@ class Original:
     optimizer_states: OptimizerStates = field(default_factory=dict)
 
 
-def continuation(checkpoint: dict[str, Any], position: Position, *optimizers: OptimizerStates) -> dict[str, Any]:
-    """`checkpoint`, made to resume at `position` with each optimiser's states."""
+def continuation(model: Any, position: Position, *optimizers: OptimizerStates) -> dict[str, Any]:
+    """A checkpoint of `model` that resumes at `position`, with each optimiser's states."""
+    checkpoint = to_checkpoint(model)
     checkpoint[RECORD] |= {"position": asdict(position), "logged_step": position.step}
     saved = []
     for states in optimizers:

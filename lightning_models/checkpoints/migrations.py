@@ -1,6 +1,8 @@
 """All that we know of earlier formats. Checkpoints and configs are upgraded in memory, as plain dictionaries."""
 
 import copy
+import itertools
+import re
 from typing import Any
 
 FORMAT_VERSION = 3
@@ -25,6 +27,12 @@ _IMPLIED_BY_1: dict[str, dict[str, _Dict]] = {
     },
 }
 """By model: the settings that came after format 1, at the values that keep its correct outputs."""
+_CALIBRATED = {
+    "rawnet2": ("mean", "within", "cohort", "is_synthetic", "threshold", "logistic", "scoring"),
+    **dict.fromkeys(("waveglow", "postnet"), ("low", "high", "gain", "offset")),
+}
+# The last two are those of Lightning's own callbacks for averaging.
+_COPIES_OF_WEIGHTS = ("state_dict", "training_state_dict", "current_model_state", "average_model_state")
 _OLD_SCORE, _NEW_SCORE = "val/loss", "val/gaussian_eer"  # RawNet2's.
 
 
@@ -62,9 +70,45 @@ def _from_1(checkpoint: _Dict, record: _Dict) -> None:
         history["start"] = {}
 
 
+def _calibration_tensors(model: str, stored: _Dict) -> _Dict:
+    import torch  # Upgrading a config must not need it.
+
+    values = dict(stored.get("mels", stored))
+    if scoring := values.get("scoring"):
+        values["scoring"] = [scoring.get(name) or 0 for name in ("whitening", "as_norm", "trim_silence")]
+    given: _Dict = {name: [] if values.get(name) is None else values[name] for name in _CALIBRATED.get(model, ())}
+    return {
+        f"calibration.{name}": x if torch.is_tensor(x) else torch.tensor(x, dtype=torch.float64, device="cpu")
+        for name, x in given.items()
+    }
+
+
+def _upgrade_weights(checkpoint: _Dict, record: _Dict) -> None:
+    """The calibration joins the weights, and learned positions become a submodule."""
+
+    def renamed(name: str) -> str:
+        return re.sub(r"(^|\.)embedding\.positions$", r"\g<0>.weight", name)
+
+    calibration = _calibration_tensors(record["model"], record.pop("calibration", None) or {})
+    holders = [
+        checkpoint,
+        *(state for state in (checkpoint.get("callbacks") or {}).values() if isinstance(state, dict)),
+    ]
+    for holder, key in itertools.product(holders, _COPIES_OF_WEIGHTS):
+        if holder.get(key):
+            holder[key] = {renamed(name): tensor for name, tensor in holder[key].items()} | calibration
+    for group in (group for state in checkpoint.get("optimizer_states", ()) for group in state["param_groups"]):
+        if "param_names" in group:
+            group["param_names"] = [*map(renamed, group["param_names"])]
+
+
 def _from_2(checkpoint: _Dict, record: _Dict) -> None:
+    if "model" in record:
+        _upgrade_weights(checkpoint, record)
     migrate_settings(record.get("model"), checkpoint.get("hyper_parameters", {}))
-    for validation in (checkpoint.get("callbacks") or {}).get("RunReport", {}).values():
+    if "RunReport" in (states := checkpoint.get("callbacks") or {}):
+        states["Scores"] = states.pop("RunReport")
+    for validation in states.get("Scores", {}).values():
         validation.pop("preview", None)  # It quotes the data, and a resumed run would pass it on.
     if "position" in record:
         record.setdefault("logged_step", record["position"]["step"])

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
-from lightning_models.callbacks.scores import ScoreHistory, stored_scores
+from lightning_models.callbacks.scores import Scores, stored_scores
 from lightning_models.checkpoints.format import RECORD
 from lightning_models.core.framework import StochasticWeightAveraging, Trainer
 from lightning_models.core.loops import callbacks_of
@@ -41,18 +41,47 @@ class Provenance:
         )
 
     @classmethod
-    def after_fit(cls, trainer: Trainer, origin: Mapping[str, Any]) -> "Provenance":
-        histories = callbacks_of(trainer, ScoreHistory)
-        is_scored = histories and not callbacks_of(trainer, StochasticWeightAveraging)  # Its average comes at the end.
-        data = storable(getattr(getattr(trainer, "datamodule", None), "hparams", {}))
-        return cls.of(trainer.global_step, histories[0].latest if is_scored else {}, data, origin)
-
-    @classmethod
     def read(cls, checkpoint: Mapping[str, Any]) -> "Provenance":
         record, data = checkpoint[RECORD], checkpoint.get("datamodule_hyper_parameters", {})
         if "provenance" in record:
             return cls(**record["provenance"])
         return cls.of(checkpoint.get("global_step", 0), stored_scores(checkpoint)["latest"], data, record)
+
+
+@dataclass
+class Lineage:
+    """A model's own record of where its weights came from, which goes into its checkpoints."""
+
+    origin: dict[str, str]
+    """A path for one of `ORIGINS`, if the weights were trained before."""
+    provenance: Provenance = field(default_factory=Provenance)
+    loaded_from: str | None = None
+    """Training the model makes this its origin."""
+
+    def __post_init__(self) -> None:
+        if self.provenance == Provenance():
+            self.provenance = Provenance.of(0, {}, {}, self.origin)
+
+    @classmethod
+    def from_plain(cls, stored: Mapping[str, Any]) -> "Lineage":
+        return cls(stored["origin"], Provenance(**stored["provenance"]))
+
+    def begin_fit(self) -> None:
+        self.origin = self.origin if self.loaded_from is None else {"fine_tuned_from": self.loaded_from}
+        self.loaded_from, self.provenance = None, Provenance.of(0, {}, {}, self.origin)
+
+    def end_fit(self, trainer: Trainer) -> None:
+        histories = callbacks_of(trainer, Scores)
+        is_scored = histories and not callbacks_of(trainer, StochasticWeightAveraging)  # Its average comes at the end.
+        data = storable(getattr(getattr(trainer, "datamodule", None), "hparams", {}))
+        self.provenance = Provenance.of(
+            trainer.global_step, histories[0].latest if is_scored else {}, data, self.origin
+        )
+
+    def restore(self, checkpoint: Mapping[str, Any], is_resumed: bool) -> None:
+        self.origin = storable({name: checkpoint[RECORD][name] for name in ORIGINS if checkpoint[RECORD].get(name)})
+        if not is_resumed:  # Training is about to outdate it.
+            self.provenance = Provenance.read(checkpoint)
 
 
 def _last_name(path: str) -> str:

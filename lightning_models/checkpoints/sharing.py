@@ -11,10 +11,8 @@ from lightning_models.checkpoints.format import RECORD, SHARED_WEIGHTS, stored_c
 from lightning_models.checkpoints.provenance import Provenance, predict_command, without_paths
 from lightning_models.checkpoints.safe_tensors import write_safetensors
 from lightning_models.core.settings import flatten
-from lightning_models.errors import InputError
 from lightning_models.files.atomic import atomic_folder, write_text
-from lightning_models.files.hub import ModelFiles, is_repository_name
-from lightning_models.files.remote import AnyLocation, Location, is_url, locate
+from lightning_models.files.remote import Location
 
 
 def _code(value: Any) -> str:
@@ -64,12 +62,3 @@ def write_shared(kind: Any, checkpoint: dict[str, Any], folder: Location) -> Non
         write_safetensors(checkpoint, partial / SHARED_WEIGHTS)
         write_text(partial / "config.json", json.dumps({"model": kind.name, **settings}, indent=2) + "\n")
         write_text(partial / "README.md", model_card(kind, checkpoint))
-
-
-def find_shared(source: AnyLocation, **hub_options: Any) -> AnyLocation:
-    """A folder or URL as it is, or else the weights of that repository, downloaded into the Hub's cache."""
-    if not isinstance(source, str) or is_url(source) or locate(source).exists():
-        return source
-    if not is_repository_name(source):
-        raise InputError(f"There is no folder {source}. Check the path, or give a repository as USER/NAME.")
-    return str(ModelFiles(source, **hub_options).get(SHARED_WEIGHTS))

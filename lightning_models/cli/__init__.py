@@ -15,3 +15,7 @@ def __getattr__(name: str) -> Any:
     if name == "CLI":
         return importlib.import_module(f"{__name__}.lightning_cli").CLI
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

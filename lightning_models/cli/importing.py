@@ -6,6 +6,7 @@ import shlex
 from typing import Any
 
 from lightning_models.checkpoints.format import write_checkpoint
+from lightning_models.checkpoints.loading import import_original
 from lightning_models.core import catalog
 from lightning_models.core.reporting import say
 from lightning_models.errors import InputError
@@ -15,7 +16,7 @@ from lightning_models.files.remote import is_stored, locate
 def run(known: argparse.Namespace, rest: list[str]) -> None:
     if is_stored(locate(known.output)):
         raise InputError(f"{known.output} exists already. Give another name, or move it away.")
-    model, checkpoint = catalog.model_class(known.model).import_original(known.original, **_settings(rest))
+    model, checkpoint = import_original(catalog.model_class(known.model), known.original, **_settings(rest))
     write_checkpoint(checkpoint, known.output)
     has_state = any(optimizer["state"] for optimizer in checkpoint["optimizer_states"])
     state = "with its optimiser's state" if has_state else "without optimiser state: the file has none that we can use"

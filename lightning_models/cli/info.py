@@ -8,6 +8,7 @@ from lightning_models.callbacks.report import as_table
 from lightning_models.callbacks.scores import stored_scores
 from lightning_models.checkpoints.format import RECORD, read_checkpoint, stored_class
 from lightning_models.checkpoints.provenance import ORIGINS, Provenance, predict_command
+from lightning_models.checkpoints.weights import only_weights
 from lightning_models.core import catalog
 from lightning_models.core.settings import flatten, without_credentials
 from lightning_models.files.remote import is_stored, locate
@@ -32,7 +33,10 @@ def run(place: str) -> None:
     record, facts, latest = checkpoint[RECORD], Provenance.read(checkpoint), stored_scores(checkpoint)["latest"]
     kind, own = catalog.model_class(record["model"]) if "model" in record else None, stored_class(record)
     rows: dict[str, object] = {"file": path, "model": ", a ".join(filter(None, [own, kind.__name__ if kind else None]))}
-    rows |= {"weights": _sizes(checkpoint["state_dict"]), **(kind.describe_assets(record["assets"]) if kind else {})}
+    rows |= {
+        "weights": _sizes(only_weights(checkpoint["state_dict"])),
+        **(kind.describe_assets(record["assets"]) if kind else {}),
+    }
     rows |= {"step": facts.step, "can be resumed": "yes" if "optimizer_states" in checkpoint else "no"}
     data = {**facts.data, **checkpoint.get("datamodule_hyper_parameters", {})}
     rows["data"] = next(filter(None, map(data.get, ("data_dir", "train_path", "dataset"))), "not recorded")

@@ -8,6 +8,7 @@ from typing import Any
 from jsonargparse import Namespace
 from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedException
 
+from lightning_models.checkpoints.format import RECORD
 from lightning_models.cli import optimizers, trainers
 from lightning_models.cli.fine_tuning import check_start
 from lightning_models.cli.parser import DEFAULT_SEED, Parser, add_run_arguments, as_plain, parse_layers
@@ -21,9 +22,9 @@ from lightning_models.core.framework import (
     Trainer,
 )
 from lightning_models.core.module import BaseModule
-from lightning_models.core.persistent import PersistentModule
 from lightning_models.core.reporting import say
 from lightning_models.core.settings import storable
+from lightning_models.core.shipped import ShippedModule
 from lightning_models.datamodules.base import BaseDataModule
 from lightning_models.errors import InputError, LightningModelsError, is_out_of_memory
 from lightning_models.files.remote import require_local
@@ -121,9 +122,9 @@ class CLI(LightningCLI):
         if isinstance(self.model, BaseModule):  # An object cannot be stored, but the way in which it was given can.
             objects = self.model.hparams.keys() - storable(self.model.hparams).keys()
             self.model.pin_hparams(**{name: x for name, x in self._settings["model"].items() if name in objects})
-        if isinstance(self.model, PersistentModule) and sources.ckpt_path is not None:
+        if isinstance(self.model, ShippedModule) and sources.ckpt_path is not None:
             # With its network in place, the model's tokenizer and languages guide how the data is read.
-            self.model.restore_network(sources.record, sources.ckpt_path)
+            self.model.restore_network({RECORD: sources.record, "state_dict": sources.calibration}, sources.ckpt_path)
 
     def _add_configure_optimizers_method_to_model(self, subcommand: str | None) -> None:
         """Lightning makes the optimiser at once, before our networks are built, and only one."""
@@ -178,7 +179,7 @@ class CLI(LightningCLI):
             raise LightningModelsError(str(error).strip() + advice * (not isinstance(error, ValueError))) from error
 
     def _run(self, command: str, arguments: dict[str, Any]) -> None:
-        if command != "fit" and isinstance(self.model, PersistentModule) and self.sources.ckpt_path is None:
+        if command != "fit" and isinstance(self.model, ShippedModule) and self.sources.ckpt_path is None:
             raise InputError(f"`{command}` needs a trained model. Give --ckpt_path RUN/checkpoints/best.ckpt.")
         with self._without_traceback():
             try:

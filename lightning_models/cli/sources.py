@@ -24,12 +24,13 @@ from lightning_models.checkpoints.format import (
     stored_class,
 )
 from lightning_models.checkpoints.migrations import began_earlier, migrate_settings
+from lightning_models.checkpoints.weights import only_weights
 from lightning_models.cli.stored import Stored
 from lightning_models.core import catalog
 from lightning_models.core.framework import ArgsType, LightningDataModule, LightningModule, mixing_advice
-from lightning_models.core.persistent import PersistentModule
 from lightning_models.core.reporting import say
 from lightning_models.core.settings import flatten, local_path
+from lightning_models.core.shipped import ShippedModule
 from lightning_models.errors import InputError
 from lightning_models.files.remote import Location, full_name, is_url, local_copy, locate
 
@@ -57,6 +58,8 @@ class Sources:
     run_dir: Location | None = None
     ckpt_path: Location | None = None
     record: dict[str, Any] = field(default_factory=dict)
+    calibration: dict[str, Any] = field(default_factory=dict)
+    """That part of the checkpoint's `state_dict`."""
     start: dict[str, Any] = field(default_factory=dict)
     """The hyperparameters and our record in the checkpoint that `init_from` names."""
     fine_tunes: bool = False
@@ -190,7 +193,8 @@ def _locate(
         sources.ckpt_path, checkpoint = _find_checkpoint(
             sources.command, words, found.get("ckpt_path"), sources.run_dir, is_foreign
         )
-    sources.record = checkpoint.get(RECORD, {})
+    sources.record, state = checkpoint.get(RECORD, {}), checkpoint.get("state_dict", {})
+    sources.calibration = {name: state[name] for name in state.keys() - only_weights(state).keys()}
     sources.model_class = model = model_for(checkpoint, sources.ckpt_path, model)
     if model is None and not {"-h", "--help"} & {*sources.flags}:
         if sources.trains:
@@ -229,7 +233,7 @@ def is_shipped(kind: Any) -> bool:
 
 
 def _is_persistent(kind: Any) -> bool:
-    return isinstance(kind, type) and issubclass(kind, PersistentModule)
+    return isinstance(kind, type) and issubclass(kind, ShippedModule)
 
 
 def check_class(record: dict[str, Any], origin: object) -> None:

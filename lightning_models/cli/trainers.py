@@ -12,9 +12,8 @@ from lightning_models.accelerators import NPUProfiler, TraceProfiler, with_npu
 from lightning_models.accelerators.selection import uses_npu
 from lightning_models.callbacks import PredictionWriter, trainer_arguments
 from lightning_models.callbacks.arguments import progress_bar_unless, with_atomic_io
-from lightning_models.callbacks.compilation import CompileAndTF32
+from lightning_models.callbacks.numerics import Numerics
 from lightning_models.callbacks.report import ScoreReport
-from lightning_models.callbacks.samples import SampleWriter
 from lightning_models.checkpoints.format import SHARED_WEIGHTS, class_path
 from lightning_models.cli.process import exit_at_signals
 from lightning_models.cli.sources import Sources
@@ -60,15 +59,13 @@ def complete(
         return _bare(
             trainer | {"enable_model_summary": False},
             options,
-            CompileAndTF32(compile=options.compile, tf32=options.tf32),
+            Numerics(compile=options.compile, tf32=options.tf32),
         )
     if sources.command == "predict":
         return _bare(trainer, options, *([] if options.output is None else [_writer(settings, sources)]))
-    if folder is not None:
-        return _bare(trainer, options, SampleWriter(folder, options.save_predictions), ScoreReport(folder))
-    if options.get("save_predictions"):
+    if folder is None and options.get("save_predictions"):
         raise InputError("--save_predictions needs a folder to write to. Give --trainer.default_root_dir.")
-    return _bare(trainer, options, ScoreReport(None))
+    return _bare(trainer, options, ScoreReport(folder, options.get("save_predictions")))
 
 
 def _writer(settings: dict[str, Any], sources: Sources) -> PredictionWriter:

@@ -17,7 +17,7 @@ from lightning_models.errors import InputError
 from lightning_models.files.yaml_loader import load_yaml
 
 if TYPE_CHECKING:
-    from lightning_models.core.persistent import PersistentModule
+    from lightning_models.core.shipped import ShippedModule
 
 _RECIPES = Path(__file__).parents[1] / "configs"
 _NESTED = ("init_args", "dict_kwargs")
@@ -37,10 +37,10 @@ def _find_class(module_name: str, lower_name: str) -> Any:
     return next(value for name, value in members.items() if name.lower() == lower_name and isinstance(value, type))
 
 
-def model_class(name: str) -> "type[PersistentModule[Any]]":
+def model_class(name: str) -> "type[ShippedModule[Any]]":
     if name not in model_names():
         raise InputError(f"There is no model {name!r}. {suggest(name, model_names())}")
-    found: type[PersistentModule[Any]] = _find_class(f"lightning_models.{name}", name)
+    found: type[ShippedModule[Any]] = _find_class(f"lightning_models.{name}", name)
     return found
 
 

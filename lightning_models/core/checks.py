@@ -19,12 +19,17 @@ def unchangeable(origin: object, name: str, before: object, now: object) -> Inpu
     )
 
 
-def check_batch(batch: Any, kind: Any) -> None:
-    """Refuse a batch of a user's own loader that is not of the model's `kind`."""
-    if not all(hasattr(batch, name) for name in kind._fields[:2]):
+def check_batch(batch: Any, kind: Any, features: str | None = None) -> None:
+    """Refuse a batch that is not of the model's `kind`, or that a datamodule has made for other `features`."""
+    if not all(hasattr(batch, name) for name in list(kind.__annotations__)[:2]):
         raise InputError(
             f"This model takes batches of {kind.__name__}, not a {type(batch).__name__}. "
             "Give the DataLoader collate_fn=model.collate_fn."
+        )
+    if (made_for := getattr(batch, "made_for", None)) not in (None, features):
+        raise InputError(
+            f"This batch was made for {made_for}, and the model takes {features}. Call model.build(datamodule) before "
+            "you ask the datamodule for a loader."
         )
 
 

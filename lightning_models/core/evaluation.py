@@ -64,6 +64,10 @@ class SetResults(nn.Module):
         for metric in self.metrics.values():
             metric.reset()
 
+    @property
+    def stage(self) -> str:
+        return self.prefix.partition("/")[0]
+
     def number_items(self, count: int) -> tuple[list[int], int]:
         """Numbers for the next items of a user's own loader, and how many of them come for the first time.
 
@@ -111,6 +115,13 @@ class Evaluation(nn.Module):
 
 def evaluations_of(module: LightningModule) -> list[Evaluation]:
     return [child for child in module.children() if isinstance(child, Evaluation)]
+
+
+def start_evaluations(module: LightningModule) -> None:
+    """Ready them for the pass that the Trainer is beginning."""
+    stage = "test" if module.trainer.testing else "predict" if module.trainer.predicting else "val"
+    for evaluation in evaluations_of(module):
+        evaluation.start(stage, getattr(module.trainer, f"{stage}_dataloaders"))
 
 
 def samples_of(module: LightningModule) -> dict[str, Samples]:

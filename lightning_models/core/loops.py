@@ -15,7 +15,6 @@ from torch.optim import Optimizer
 
 from lightning_models.core.framework import (
     BatchSizeFinder,
-    Callback,
     CombinedLoader,
     GradientAccumulationScheduler,
     Trainer,
@@ -69,10 +68,6 @@ def is_logged_step(trainer: Trainer) -> bool:
 
 def callbacks_of(trainer: Trainer, kind: type | tuple[type, ...]) -> list[Any]:
     return [callback for callback in trainer.callbacks if isinstance(callback, kind)]  # type: ignore[attr-defined]
-
-
-def put_first(trainer: Trainer, callback: Callback) -> None:
-    trainer.callbacks.insert(0, callback)  # type: ignore[attr-defined]
 
 
 def accumulation(trainer: Trainer, epoch: int) -> int:
@@ -258,6 +253,11 @@ def handler_before_fit(trainer: Trainer, number: int) -> object:
 def requeue_checkpoint(trainer: Trainer) -> str:
     """A new file of the kind that Lightning resumes from by itself under SLURM."""
     return trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir)
+
+
+def is_running(trainer: Trainer | None) -> bool:
+    """A module and a datamodule keep their Trainer after it has finished."""
+    return trainer is not None and trainer.state.status == "running"
 
 
 def is_dry_run(trainer: Trainer) -> bool:

@@ -8,8 +8,14 @@ from torch import Tensor
 
 from lightning_models import kernels
 from lightning_models.core.distributed import average_over_ranks_
-from lightning_models.core.framework import LightningModule, LightningOptimizer, Trainer
-from lightning_models.core.loops import ends_epoch
+from lightning_models.core.framework import (
+    LearningRateFinder,
+    LightningModule,
+    LightningOptimizer,
+    StochasticWeightAveraging,
+    Trainer,
+)
+from lightning_models.core.loops import callbacks_of, ends_epoch
 from lightning_models.errors import InputError
 
 
@@ -54,3 +60,14 @@ def update(module: LightningModule, optimizer: LightningOptimizer, losses: Itera
         else:
             strategy.optimizer_step(raw, lambda: None)
     torch.clear_autocast_cache()  # It holds casts of the old weights.
+
+
+def refuse_one_optimizer_tools(trainer: Trainer, averaging: str, rates: str) -> None:
+    """Lightning refuses these too, but cannot name what replaces them."""
+    if callbacks_of(trainer, StochasticWeightAveraging):
+        raise InputError(f"StochasticWeightAveraging serves one optimiser, and this model has two. Use {averaging}.")
+    if callbacks_of(trainer, LearningRateFinder):
+        raise InputError(
+            f"lr_find serves one optimiser, and this model has two. Compare short runs with several {rates}, as "
+            "examples/optuna_study.py does."
+        )

@@ -6,7 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from lightning_models.core.callbacks import is_tuning
+from lightning_models.callbacks.scores import is_tuning
 from lightning_models.core.framework import Trainer
 from lightning_models.errors import is_out_of_memory
 

@@ -1,5 +1,6 @@
 """The public base class of the models."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
@@ -8,35 +9,39 @@ from torch import Tensor
 
 from lightning_models import kernels
 from lightning_models.callbacks import ExactResume, SafeStop
-from lightning_models.callbacks.divergence import OverflowRecovery, check_finite
+from lightning_models.callbacks.divergence import check_finite
+from lightning_models.callbacks.numerics import Numerics
 from lightning_models.callbacks.schedules import ScheduleSync, schedules_of
-from lightning_models.callbacks.scores import ScoreHistory
-from lightning_models.callbacks.tracking import Tracking
+from lightning_models.callbacks.scores import Scores, is_tuning
+from lightning_models.callbacks.steps import TrainingSteps, has_one_batch
 from lightning_models.checkpoints.format import RECORD, record_in
+from lightning_models.checkpoints.weights import only_weights
 from lightning_models.core import loops
-from lightning_models.core.callbacks import (
-    EvaluationSets,
-    ExactScores,
-    FrozenBatchNorm,
-    TrainingLoss,
-    has_one_batch,
-    is_tuning,
-)
 from lightning_models.core.checks import check_resumable
 from lightning_models.core.distributed import from_all_ranks
+from lightning_models.core.evaluation import start_evaluations
 from lightning_models.core.framework import Callback, LearningRateFinder, LightningModule, Trainer
 from lightning_models.core.reporting import warn, warn_if_mixed
-from lightning_models.core.settings import is_default, plain, storable, suggest, with_changes
-from lightning_models.core.stock_tools import NEED_NETWORK, EarlyNetwork
+from lightning_models.core.settings import OrChanges, as_list, is_default, plain, storable, suggest, with_changes
 from lightning_models.errors import InputError
 from lightning_models.optim import OptimizerSettings, Schedule, ScheduleSettings
 from lightning_models.optim.optimizers import build_optimizer
 
 Mode = Literal["min", "max"]
-_CALLBACKS = (
-    *(ExactResume, ScheduleSync, OverflowRecovery, SafeStop, TrainingLoss, EvaluationSets, FrozenBatchNorm),
-    *(ExactScores, ScoreHistory, Tracking),
-)
+_CALLBACKS = (ExactResume, ScheduleSync, Numerics, SafeStop, TrainingSteps, Scores)
+
+
+def _with_our_callbacks(hook: Callable[[Any], Any]) -> Callable[[Any], list[Callback]]:
+    """A subclass that returns callbacks of its own, as Lightning's manual shows it, must not lose ours."""
+
+    @functools.wraps(hook)
+    def configure_callbacks(self: "BaseModule") -> list[Callback]:
+        own = as_list(hook(self))
+        ours = BaseModule.configure_callbacks(self)
+        return [*(one for one in ours if not any(isinstance(other, type(one)) for other in own)), *own]
+
+    configure_callbacks.keeps_ours = True  # type: ignore[attr-defined]
+    return configure_callbacks
 
 
 class BaseModule(LightningModule):
@@ -61,10 +66,17 @@ class BaseModule(LightningModule):
     """Parts of the names of embeddings and output layers, which Muon leaves to AdamW."""
     monitor: str | None = None
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.configure_callbacks is not BaseModule.configure_callbacks and not hasattr(
+            cls.configure_callbacks, "keeps_ours"
+        ):
+            cls.configure_callbacks = _with_our_callbacks(cls.configure_callbacks)  # type: ignore[method-assign, assignment]
+
     def __init__(
         self,
-        optimizer: OptimizerSettings | None = None,
-        schedule: ScheduleSettings | None = None,
+        optimizer: OrChanges[OptimizerSettings] | None = None,
+        schedule: OrChanges[ScheduleSettings] | None = None,
         monitor: str | None = None,
         monitor_mode: Mode | None = None,
     ) -> None:
@@ -128,7 +140,7 @@ class BaseModule(LightningModule):
 
     @property
     def _is_being_fitted(self) -> bool:
-        return self._trainer is not None and self._trainer.state.fn == "fit" and not self._trainer.state.stopped
+        return loops.is_running(self._trainer) and self.trainer.state.fn == "fit"
 
     def mean_loss(self, summed_loss: Tensor, count: Tensor | int) -> Tensor:
         """`summed_loss / count`. Over accumulated batches and ranks, the step's loss then weighs as much as `count`."""
@@ -144,14 +156,9 @@ class BaseModule(LightningModule):
         trainer = self._trainer
         if trainer is not None and loops.start_method(trainer) == "fork":
             torch.set_num_threads(1)  # With more, GNU OpenMP would wait for ever for the threads of the parent.
-        if trainer and loops.callbacks_of(trainer, NEED_NETWORK) and not loops.callbacks_of(trainer, EarlyNetwork):
-            loops.put_first(trainer, EarlyNetwork())  # What is returned here would come after the user's callbacks.
         return [kind() for kind in _CALLBACKS if trainer is None or not loops.callbacks_of(trainer, kind)]
 
     def setup(self, stage: str) -> None:
-        for callback in reversed(BaseModule.configure_callbacks(self)):  # A subclass's list must not cost it these.
-            loops.put_first(self.trainer, callback)
-            callback.setup(self.trainer, self, stage)
         self.seed, device = from_all_ranks(self.seed)[0], self.trainer.strategy.root_device
         if "bf16" in self.trainer.precision and not kernels.has_bfloat16(device):
             warn(f"This {device.type} only emulates bfloat16, more slowly than float32. Use --trainer.precision 32.")
@@ -161,7 +168,7 @@ class BaseModule(LightningModule):
     def on_validation_model_eval(self) -> None:
         super().on_validation_model_eval()
         if is_tuning(self.trainer):
-            EvaluationSets().on_validation_start(self.trainer, self)
+            start_evaluations(self)
 
     def configure_optimizers(self) -> Any:
         return self.optimizer_for("")
@@ -192,7 +199,7 @@ class BaseModule(LightningModule):
             loops.skip_overflows_on_the_device(optimizer)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        check_finite(checkpoint["state_dict"], checkpoint.get("global_step", 0))
+        check_finite(only_weights(checkpoint["state_dict"]).values(), checkpoint.get("global_step", 0))
         given = {**self.hparams, **self._pinned}
         checkpoint["hyper_parameters"] = stored = storable(given)
         if data := checkpoint.get("datamodule_hyper_parameters"):
@@ -204,6 +211,6 @@ class BaseModule(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.seed = checkpoint.get(RECORD, {}).get("seed", self.seed)
-        if self._trainer is not None and self._trainer.state.fn == "fit":
-            check_resumable(checkpoint, self._trainer.ckpt_path, self.optimizer_settings)
+        if self._is_being_fitted:
+            check_resumable(checkpoint, self.trainer.ckpt_path, self.optimizer_settings)
             checkpoint.setdefault("callbacks", {})  # An imported run has none, and Lightning would then skip ours.

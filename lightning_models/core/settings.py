@@ -6,14 +6,26 @@ import enum
 import inspect
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, Literal, TypeGuard, TypeVar, get_args, get_origin, get_type_hints
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeGuard, TypeVar, get_args, get_origin, get_type_hints
 
 from lightning_models.errors import InputError
 
 _Settings = TypeVar("_Settings")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+if TYPE_CHECKING:
+    OrChanges: TypeAlias = _Settings | Mapping[str, Any]
+else:
+
+    class OrChanges:
+        """To a type checker, a settings dataclass or a dict of changes. The parser must see the dataclass alone."""
+
+        def __class_getitem__(cls, kind: type) -> type:
+            return kind
+
+
 # The scheme, any login and the place, before any query. A place ends where a chained URL begins.
 _URL = re.compile(r"""(\b\w+://)(?:([^\s/?"]*)@)?((?:(?!\b\w+://)[^\s?"'])*)(?:\?[^\s"']*)?""")
 
@@ -187,3 +199,17 @@ def as_nested(group: str, *names: str) -> str:
 def as_list(value: Any) -> list[Any]:
     """The items of a Trainer argument that takes one item, several, or a switch."""
     return [] if value is None or isinstance(value, bool) else list(value) if isinstance(value, Iterable) else [value]
+
+
+def with_keywords(settings: type) -> Callable[[_Function], _Function]:
+    """Show a TypedDict's keys in place of a method's `**settings`, so that notebooks complete them."""
+
+    def decorate(function: _Function) -> _Function:
+        signature, keyword = inspect.signature(function), inspect.Parameter.KEYWORD_ONLY
+        named = [one for one in signature.parameters.values() if one.kind != one.VAR_KEYWORD]
+        hints = get_type_hints(settings).items()
+        more = [inspect.Parameter(name, keyword, default=..., annotation=hint) for name, hint in hints]
+        function.__signature__ = signature.replace(parameters=[*named, *more])  # type: ignore[attr-defined]
+        return function
+
+    return decorate

@@ -1,9 +1,17 @@
 """Every choice of kernel or precision that depends on the device. Models never test for a device themselves."""
 
 from lightning_models.kernels.ascend import avoiding_bfloat16, gelu, leaky_relu_, silu
-from lightning_models.kernels.convolutions import convolve, convolve_image, in_image_layout, max_pool
+from lightning_models.kernels.convolutions import (
+    convolve,
+    convolve_by,
+    convolve_image,
+    in_image_layout,
+    is_plain_convolution,
+    max_pool,
+)
 from lightning_models.kernels.decoding import attend_listed, best_sums, log_softmax_
 from lightning_models.kernels.devices import (
+    as_input_of,
     at_least_float32,
     autocast_for,
     can_pin_memory,
@@ -32,12 +40,14 @@ from lightning_models.kernels.int8 import in_int8
 from lightning_models.kernels.layers import attend, attention, dropout
 from lightning_models.kernels.matmul import Linear, add_linear, add_product_, linear, packing
 from lightning_models.kernels.recurrence import onnx_gru, run_grus
+from lightning_models.kernels.stock import is_stock
 from lightning_models.kernels.threads import deal_to_threads, map_in_threads, side_by_side
 
 __all__ = [
     "Linear",
     "add_linear",
     "add_product_",
+    "as_input_of",
     "at_least_float32",
     "attend",
     "attend_listed",
@@ -48,6 +58,7 @@ __all__ = [
     "can_pin_memory",
     "compute_dtype",
     "convolve",
+    "convolve_by",
     "convolve_image",
     "copy_ahead",
     "deal_to_threads",
@@ -64,6 +75,8 @@ __all__ = [
     "in_image_layout",
     "in_int8",
     "is_eager_float32_on_cpu",
+    "is_plain_convolution",
+    "is_stock",
     "is_traced",
     "leaky_relu_",
     "linear",

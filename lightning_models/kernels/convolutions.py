@@ -2,15 +2,16 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_models.kernels import winograd
 from lightning_models.kernels.devices import has_channels_last, is_eager_float32_on_cpu, is_traced
 from lightning_models.kernels.matmul import add_product_, is_mkl_slow
+from lightning_models.kernels.stock import is_stock
 
 _LONG_SEQUENCE, _LONG_MULTIPLIES = 200, 1 << 22
 _FAR_DILATION = 16  # From here a convolution's taps evict each other from the cache.
@@ -91,6 +92,21 @@ def convolve(
         if sequence.shape[1] >= max(_LONG_SEQUENCE, _LONG_MULTIPLIES / weight[:, :, 0].numel()):
             return _LongConvolution.apply(sequence.contiguous(), weight, bias, padding, dilation)  # type: ignore[no-any-return, no-untyped-call]
     return _convolve_as_image(sequence, weight, bias, padding, dilation)
+
+
+def is_plain_convolution(layer: nn.Module) -> TypeGuard[nn.Conv1d]:
+    """Whether `convolve` of its weights is all that it does."""
+    if not isinstance(layer, nn.Conv1d) or isinstance(layer.padding, str) or not is_stock(layer):
+        return False
+    return (layer.stride, layer.dilation, layer.groups, layer.padding_mode) == ((1,), (1,), 1, "zeros")
+
+
+def convolve_by(layer: nn.Module, sequence: Tensor) -> Tensor:
+    """An `nn.Conv1d`, or whatever has taken its place, on [batch, time, channels]."""
+    if is_plain_convolution(layer):
+        return convolve(sequence, layer.weight, layer.bias, padding=int(layer.padding[0]))
+    result: Tensor = layer(sequence.mT)
+    return result.mT.contiguous()
 
 
 def convolve_image(image: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

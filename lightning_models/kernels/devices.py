@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
-from torch import Tensor
+from torch import Tensor, nn
 
 _Batch = TypeVar("_Batch")
 
@@ -25,9 +25,15 @@ def without_autocast(values: Tensor) -> torch.autocast:
     return torch.autocast(values.device.type, enabled=False)
 
 
-def autocast_for(weight: Tensor) -> AbstractContextManager[object]:
-    """A block in which float32 values may meet a network whose `weight` is in 16 bits."""
+def autocast_for(part: nn.Module) -> AbstractContextManager[object]:
+    """A block in which float32 values may meet a network whose `part` has weights in 16 bits."""
+    weight = min(part.parameters(), key=Tensor.element_size)
     return torch.autocast(weight.device.type, weight.dtype) if weight.element_size() == 2 else nullcontext()
+
+
+def as_input_of(network: nn.Module, values: Tensor) -> Tensor:
+    """In float64 for a network that is, and otherwise in float32."""
+    return values.to(torch.promote_types(next(network.parameters()).dtype, torch.float32))
 
 
 def at_least_float32(values: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_models.errors import InputError
+from lightning_models.kernels.stock import is_stock
 
 _Network = TypeVar("_Network", bound=nn.Module)
 _INPUT_LEVELS, _INPUT_ZERO = 127, 128
@@ -50,6 +51,10 @@ def in_int8(network: _Network) -> _Network:
     state = [(weight.data_ptr(), weight._version, weight.detach().flatten()[:4].tolist()) for weight in weights]
     if network not in _COPIES or _COPIES[network][0] != state:
         shared: dict[int, object] = {id(tensor): tensor for tensor in (*weights, *network.buffers())}
-        shared |= {id(layer): _Int8Linear(layer) for layer in network.modules() if isinstance(layer, nn.Linear)}
+        shared |= {
+            id(layer): _Int8Linear(layer)
+            for layer in network.modules()
+            if isinstance(layer, nn.Linear) and is_stock(layer)
+        }
         _COPIES[network] = state, copy.deepcopy(network, shared).eval()
     return cast(_Network, _COPIES[network][1])

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_models.kernels.devices import compute_dtype, is_eager_float32_on_cpu, is_traced
+from lightning_models.kernels.stock import is_stock
 
 _ONEDNN_MIN_MULTIPLIES = 1 << 23  # Below this, oneDNN's set-up costs more than it saves.
 _USUAL_ROWS = 256
@@ -132,7 +133,9 @@ class Linear(nn.Linear):
 @contextmanager
 def packing(networks: Iterable[nn.Module]) -> Iterator[None]:
     """Inference on weights that stand still, which oneDNN lays out once. Outputs need not be contiguous."""
-    layers = [layer for network in networks for layer in network.modules() if isinstance(layer, Linear)]
+    layers = [
+        layer for network in networks for layer in network.modules() if isinstance(layer, Linear) and is_stock(layer)
+    ]
     with _PACKING:
         for layer in layers:
             layer.packed = layer.packed if _PACKERS[layer] else []

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from lightning_models.kernels.devices import is_eager_float32_on_cpu
 from lightning_models.kernels.matmul import linear
+from lightning_models.kernels.stock import is_stock
 
 _LONG = 100  # From so many steps, it pays to lay the weight out as the product reads it.
 _SMALL_STEP = 1 << 18  # With so few multiplications a step, torch's operators cost more than their work.
@@ -91,11 +92,17 @@ def _exported(gru: nn.GRU, sequence: Tensor) -> Tensor:
     return sequence
 
 
-def run_grus(grus: Sequence[nn.GRU], sequences: Sequence[Tensor]) -> Sequence[Tensor]:
+def _is_plain_gru(gru: nn.Module) -> bool:
+    is_gru = isinstance(gru, nn.GRU) and is_stock(gru)
+    return is_gru and bool(gru.bias) and not (gru.bidirectional or gru.batch_first or gru.dropout)
+
+
+def run_grus(grus: Sequence[Any], sequences: Sequence[Tensor]) -> Sequence[Tensor]:
     """The outputs of one-way GRUs of equal sizes, each on its own [time, batch, inputs], from a state of zero."""
-    if torch.onnx.is_in_onnx_export():
+    are_plain = all(map(_is_plain_gru, grus))
+    if are_plain and torch.onnx.is_in_onnx_export():
         return list(map(_exported, grus, sequences))
-    if not is_eager_float32_on_cpu(sequences[0]):
+    if not (are_plain and is_eager_float32_on_cpu(sequences[0])):
         return [gru(sequence)[0] for gru, sequence in zip(grus, sequences, strict=True)]
     for layers in zip(*(gru.all_weights for gru in grus), strict=True):
         reading, recurring, read_biases, recurring_biases = zip(*layers, strict=True)

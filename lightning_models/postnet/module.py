@@ -1,35 +1,31 @@
 """The post-net's LightningModule."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import chain, tee
-from operator import itemgetter
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from lightning_models.checkpoints.importing import continuation
-from lightning_models.checkpoints.onnx_graphs import Graph, write_onnx
-from lightning_models.core.checks import check_batch
+from lightning_models import kernels
 from lightning_models.core.module import Mode
-from lightning_models.core.network_module import Assets
-from lightning_models.core.settings import check_range, fields_among, plain, with_changes
+from lightning_models.core.settings import OrChanges, check_range, with_changes
+from lightning_models.core.shipped import Assets
 from lightning_models.files.remote import Location
 from lightning_models.optim import OptimizerSettings, ScheduleSettings
 from lightning_models.postnet.architecture import Architecture, Cell
 from lightning_models.postnet.batch import collate_given
-from lightning_models.postnet.convert import original as checkpoint_import
+from lightning_models.postnet.convert.onnx import write_graph
+from lightning_models.postnet.convert.original import read_model
 from lightning_models.postnet.features import PostNetFeatures
+from lightning_models.postnet.inference import Synthesizer
 from lightning_models.postnet.loss import summed_error
 from lightning_models.postnet.network import PostNetNetwork
-from lightning_models.postnet.pieces import Pieces
 from lightning_models.vocoding.batch import Clip, Segments
 from lightning_models.vocoding.formats import OWN_FORMAT, MelFormat
 from lightning_models.vocoding.griffin_lim import GriffinLim
-from lightning_models.vocoding.module import Vocoder, vocoder_evaluation
+from lightning_models.vocoding.module import Vocoder
 
 _FEATURES, _OPTIMIZER = PostNetFeatures(), OptimizerSettings(name="adam", lr=1e-3)
 _SCHEDULE = ScheduleSettings(name="noam", warmup_steps=4000)
@@ -76,8 +72,6 @@ class PostNet(Vocoder[Architecture]):
         "loss_exponent",
         "power",
     )
-    hub_task = "text-to-speech"
-    export_formats = ("onnx", "safetensors")
     adamw_parts = ("output",)
     has_fixed_shapes = False
     network: PostNetNetwork
@@ -85,8 +79,8 @@ class PostNet(Vocoder[Architecture]):
     def __init__(
         self,
         *,
-        features: PostNetFeatures = _FEATURES,
-        mel_format: MelFormat = OWN_FORMAT,
+        features: OrChanges[PostNetFeatures] = _FEATURES,
+        mel_format: OrChanges[MelFormat] = OWN_FORMAT,
         channels: int = Architecture.channels,
         bank_size: int = Architecture.bank_size,
         highway_layers: int = Architecture.highway_layers,
@@ -99,8 +93,8 @@ class PostNet(Vocoder[Architecture]):
         match_mel: bool = False,
         loss_exponent: float | None = None,
         power: float = 1.2,
-        optimizer: OptimizerSettings = _OPTIMIZER,
-        schedule: ScheduleSettings = _SCHEDULE,
+        optimizer: OrChanges[OptimizerSettings] = _OPTIMIZER,
+        schedule: OrChanges[ScheduleSettings] = _SCHEDULE,
         monitor: str = "val/loss",
         monitor_mode: Mode | None = None,
         previews: int = 2,
@@ -108,10 +102,20 @@ class PostNet(Vocoder[Architecture]):
         freeze: Sequence[str] = (),
     ) -> None:
         features = with_changes(_FEATURES, features)
-        architecture = Architecture(**fields_among(Architecture, locals()))
+        architecture = Architecture(
+            features=features,
+            channels=channels,
+            bank_size=bank_size,
+            highway_layers=highway_layers,
+            gru_layers=gru_layers,
+            gru_cell=gru_cell,
+            skip_channels=skip_channels,
+            skip_layers=skip_layers,
+        )
         super().__init__(
             architecture,
             mel_format=mel_format,
+            previews=previews,
             optimizer=with_changes(_OPTIMIZER, optimizer),
             schedule=with_changes(_SCHEDULE, schedule),
             monitor=monitor,
@@ -120,20 +124,75 @@ class PostNet(Vocoder[Architecture]):
             freeze=freeze,
         )
         self.griffin_lim_momentum, self.match_mel, self.loss_exponent = griffin_lim_momentum, match_mel, loss_exponent
-        self.griffin_lim_iterations, self.power, self.previews = griffin_lim_iterations, power, previews
-        check_range(self, "griffin_lim_iterations", "previews", low=0)
+        self.griffin_lim_iterations, self.power = griffin_lim_iterations, power
+        check_range(self, "griffin_lim_iterations", low=0)
         check_range(self, "griffin_lim_momentum", "loss_exponent", low=0, below=1)
         check_range(self, "power", low=0.1, below=4)
-        self.evaluation = vocoder_evaluation()
-        self._build_network({})
+        self.make_network({})
 
-    @classmethod
-    def _import_original(cls, path: str | os.PathLike[str], **settings: Any) -> tuple[Self, dict[str, Any]]:
-        original = checkpoint_import.read(Path(path), settings)
-        model = cls.with_weights(original.settings, {}, original.weights, path)
-        return model, continuation(model.to_checkpoint(), original.position, original.optimizer_states)
+    def forward(self, mel: Tensor, lengths: Any = None) -> Tensor:
+        """Magnitudes [batch, frames, bins] of [batch, frames, bands], as in the originals."""
+        magnitude: Tensor = self.network(mel, None if lengths is None else torch.as_tensor(lengths))
+        return magnitude
 
-    def _create_network(self, assets: Assets, fresh: bool) -> None:
+    def training_step(self, batch: Segments, batch_idx: int) -> Tensor:
+        self._check(batch)
+        # Both have zeros as padding.
+        magnitude, target = kernels.at_least_float32(self.forward(batch.mel.mT, batch.lengths)), batch.target
+        if batch.bins is not None:
+            is_wanted = torch.arange(target.shape[2], device=self.device) < batch.bins[:, None, None]
+            target = torch.where(is_wanted, target, magnitude.detach())
+        frames = target.shape[0] * target.shape[1] if batch.lengths is None else int(batch.lengths.sum())
+        return self.mean_loss(summed_error(magnitude, target, self.architecture.features, self.loss_exponent), frames)
+
+    def validation_step(self, batch: Clip | Segments, batch_idx: int, dataloader_idx: int = 0) -> list[Tensor]:  # type: ignore[override]
+        """Updates the loss and the mel distance, and returns each clip's resynthesis."""
+        results, resyntheses = self.evaluation[dataloader_idx], []
+        for clip in self._clips(batch, results):
+            if (target := clip.magnitude) is None:
+                target = self.features.mel_and_magnitude(torch.as_tensor(clip.audio))[1].T.contiguous().to(self.device)
+            magnitude = kernels.at_least_float32(self.forward(clip.mel.T[None])[0])
+            loss = summed_error(magnitude, target, self.architecture.features, self.loss_exponent) / len(target)
+            resyntheses.append(self._score_clip(clip, loss, len(target), results))
+        results.log(self)
+        return resyntheses
+
+    test_step = validation_step  # type: ignore[assignment]
+
+    def _count_samples(self, frames: int) -> int:
+        return self.features.hop_length * (frames - 1)
+
+    @property
+    def _synthesizer(self) -> Synthesizer:
+        griffin_lim = GriffinLim(self.features, self.griffin_lim_iterations, self.griffin_lim_momentum, self.power)
+        return Synthesizer(self, self.architecture, griffin_lim, self.match_mel)
+
+    def _pieces(self, mel: Tensor) -> Iterable[Tensor]:
+        return self._synthesizer.whole(mel)
+
+    def vocode(self, mel: Any, lengths: Any = None) -> Tensor:
+        """Audio [batch, hop * (frames - 1)] for [batch, bands, frames], or one row of it for one [bands, frames].
+
+        `lengths` gives each clip's frames; its audio is followed by zeros.
+        """
+        clips, frames, is_batch = self.mel_input.clips(mel, lengths)
+        audio = self._joined(clips, frames, lambda _, clip: self._pieces(clip))
+        return audio if is_batch else audio[0]
+
+    def vocode_differentiable(self, mel: Tensor) -> Tensor:
+        """What `vocode` gives, with gradients to the mel and the weights. Griffin-Lim's phase counts as a constant."""
+        audio = torch.stack([*map(self._synthesizer.differentiable, self.mel_input.with_gradient(mel))]).to(self.device)
+        return audio if mel.dim() == 3 else audio[0]
+
+    def stream(self, mel: Any) -> Iterator[Tensor]:
+        """Yield pieces of audio, of up to 256 frames, that join along their last axis without a seam.
+
+        `mel` is a whole mel, or an iterable of its consecutive chunks, which is read only as far as is needed.
+        For a mel of over 31 s they are what `vocode` gives. That takes a shorter one at once, and finds another phase.
+        """
+        return (piece.to(self.device) for piece in self._synthesizer.stream(self.mel_input.chunks(mel)))
+
+    def _create_network(self, assets: Assets, draws_weights: bool) -> None:
         self.network = PostNetNetwork(self.architecture)
 
     def _float32_parts(self) -> list[nn.Module | Tensor]:
@@ -145,84 +204,13 @@ class PostNet(Vocoder[Architecture]):
         """`collate` with this model's features and `mel_format`, for a `DataLoader` of your own."""
         return partial(collate_given, mel_input=self.mel_input)
 
-    def forward(self, mel: Tensor, lengths: Any = None) -> Tensor:
-        """Magnitudes [batch, frames, bins] of [batch, frames, bands], as in the originals."""
-        magnitude: Tensor = self.network(mel, None if lengths is None else torch.as_tensor(lengths))
-        return magnitude
-
-    def _export(self, path: Location) -> None:
-        mel = torch.zeros(2, 20, self.features.n_mels, device=self.device), {0: "batch", 1: "frames"}
-        write_onnx(
-            Graph(self.network, {"mel": mel}, "magnitude", {"features": plain(self.features)}), self.network, path
-        )
-
     def compiled_parts(self) -> list[nn.Module]:
         network = self.network  # The compiler cannot follow a GRU.
         return [*network.bank, network.projection, network.highway, *([network.skip] if network.skip else [])]
 
-    def training_step(self, batch: Segments, batch_idx: int) -> Tensor:
-        check_batch(batch, Segments)
-        # Both have zeros as padding.
-        magnitude, target = self.forward(batch.mel.mT, batch.lengths).float(), batch.target
-        if batch.bins is not None:
-            is_wanted = torch.arange(target.shape[2], device=self.device) < batch.bins[:, None, None]
-            target = torch.where(is_wanted, target, magnitude.detach())
-        frames = target.shape[0] * target.shape[1] if batch.lengths is None else int(batch.lengths.sum())
-        return self.mean_loss(summed_error(magnitude, target, self.architecture.features, self.loss_exponent), frames)
+    @classmethod
+    def read_original(cls, path: Path, settings: dict[str, Any]) -> tuple[Self, dict[str, Any]]:
+        return read_model(cls, path, settings)
 
-    def validation_step(self, batch: Clip | Segments, batch_idx: int, dataloader_idx: int = 0) -> list[Tensor]:  # type: ignore[override]
-        """Updates the loss and the mel distance, and returns each clip's resynthesis."""
-        results, resyntheses = self.evaluation[dataloader_idx], []
-        for clip in self._clips(batch, dataloader_idx):
-            if (target := clip.magnitude) is None:
-                target = self.features.mel_and_magnitude(torch.as_tensor(clip.audio))[1].T.contiguous().to(self.device)
-            magnitude = self.forward(clip.mel.T[None])[0].float()
-            loss = summed_error(magnitude, target, self.architecture.features, self.loss_exponent) / len(target)
-            resyntheses.append(self._score_clip(clip, loss, len(target), results))
-        results.log(self)
-        return resyntheses
-
-    test_step = validation_step  # type: ignore[assignment]
-
-    def _count_samples(self, frames: int) -> int:
-        return self.features.hop_length * (frames - 1)
-
-    def _amplitudes(self, mel: Tensor) -> Tensor:
-        frames = mel.T.clone(memory_format=torch.contiguous_format)  # Rounding depends on the layout.
-        with self.inference():
-            magnitude = self.forward(frames[None].to(self.device))[0].float().cpu().T
-        return self.architecture.features.unscale(magnitude, self.power)
-
-    def _in_pieces(self) -> Pieces:
-        griffin_lim = GriffinLim(self.features, self.griffin_lim_iterations, self.griffin_lim_momentum, self.power)
-        return Pieces(self._amplitudes, self.architecture.context, griffin_lim, self.match_mel)
-
-    def _pieces(self, mel: Tensor) -> Iterable[Tensor]:
-        return self._in_pieces().whole(mel)
-
-    def vocode(self, mel: Any, lengths: Any = None) -> Tensor:
-        """Audio [batch, hop * (frames - 1)] for [batch, bands, frames], or one row of it for one [bands, frames].
-
-        `lengths` gives each clip's frames; its audio is followed by zeros.
-        """
-        clips, frames, is_batch = self._checked_clips(mel, lengths)
-        audio = self._joined(clips, self._count_samples(frames), lambda _, clip: self._pieces(clip))
-        return audio if is_batch else audio[0]
-
-    def stream(self, mel: Any) -> Iterator[Tensor]:
-        """Yield pieces of audio, of up to 256 frames, that join along their last axis without a seam.
-
-        `mel` is a whole mel, or an iterable of its consecutive chunks, which is read only as far as is needed.
-        For a mel of over 31 s they are what `vocode` gives. That takes a shorter one at once, and finds another phase.
-        """
-        return self._stream(self._checked_chunks(mel))
-
-    def _stream(self, chunks: Iterator[Tensor]) -> Iterator[Tensor]:
-        if (first := next(chunks, None)) is None:
-            return
-        pieces, chunks = self._in_pieces(), chain([first], chunks)
-        if first.dim() == 2:
-            yield from (piece.to(self.device) for piece in pieces.stream(chunks))
-        else:
-            rows = [pieces.stream(map(itemgetter(row), copy)) for row, copy in enumerate(tee(chunks, len(first)))]
-            yield from (torch.stack(together).to(self.device) for together in zip(*rows, strict=True))
+    def write_for_runtime(self, path: Location) -> None:
+        write_graph(self.network, path)

@@ -1,5 +1,7 @@
 """The chained CBHG of Transformer-TTS and Parakeet as a plain module. Sequences are [batch, frames, channels]."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor, nn
 
@@ -35,12 +37,11 @@ class _Frames:
 class _NormedConvolution(nn.Module):
     def __init__(self, inputs: int, outputs: int, taps: int) -> None:
         super().__init__()
-        self.convolution, self.norm = nn.Conv1d(inputs, outputs, taps), nn.BatchNorm1d(outputs)
+        self.convolution, self.norm = nn.Conv1d(inputs, outputs, taps, padding=taps // 2), nn.BatchNorm1d(outputs)
 
     def forward(self, sequence: Tensor, frames: _Frames) -> Tensor:
-        weight = self.convolution.weight  # One of an even length sees a frame more of the past than of the future.
-        result = kernels.convolve(sequence, weight, self.convolution.bias, padding=weight.shape[2] // 2)
-        return frames.normalised(self.norm, result[:, : sequence.shape[1]])
+        # A kernel of an even length sees a frame more of the past than of the future.
+        return frames.normalised(self.norm, kernels.convolve_by(self.convolution, sequence)[:, : sequence.shape[1]])
 
 
 class _Highway(nn.Module):
@@ -75,21 +76,27 @@ class PostNetNetwork(nn.Module):
         self.output = _xavier(2 * half, features.bins)
         self.skip = FrameSkip(features, sizes.skip_channels, sizes.skip_layers) if sizes.skip_channels else None
 
-    def _merged_bank(self, sequence: Tensor, frames: _Frames) -> Tensor:
-        """Each layer of the bank reads the one before. Its share of the merge is added at once, so none is stacked."""
-        merge, total = self.merge.convolution, None
-        for layer, share in zip(self.bank, merge.weight.chunk(len(self.bank), dim=1), strict=True):
+    def _pooled_bank(self, sequence: Tensor, frames: _Frames) -> Iterator[Tensor]:
+        """Each layer reads the one before. Its output is pooled over a frame and the one before."""
+        for layer in self.bank:
             sequence = layer(sequence, frames).relu()
-            pooled = kernels.max_pool(sequence, 2, stride=1, padding=1)[:, :-1]  # Over a frame and the one before.
-            part = kernels.convolve(frames.cleared(pooled), share, merge.bias if total is None else None, padding=1)
-            total = part.float() if total is None else total + part
+            yield frames.cleared(kernels.max_pool(sequence, 2, stride=1, padding=1)[:, :-1])
+
+    def _merged_bank(self, sequence: Tensor, frames: _Frames) -> Tensor:
+        """Each layer's share of the merge is added at once, so that their outputs need not be stacked."""
+        outputs, total = self._pooled_bank(sequence, frames), None
+        if not (kernels.is_stock(self.merge) and kernels.is_plain_convolution(merge := self.merge.convolution)):
+            return torch.relu(self.merge(torch.cat(list(outputs), dim=2), frames))
+        for pooled, share in zip(outputs, merge.weight.chunk(len(self.bank), dim=1), strict=True):
+            part = kernels.convolve(pooled, share, merge.bias if total is None else None, padding=1)
+            total = kernels.at_least_float32(part) if total is None else total + part
         assert total is not None
         return frames.normalised(self.merge.norm, total).relu()
 
     def forward(self, mel: Tensor, lengths: Tensor | None = None) -> Tensor:
         """Magnitudes [batch, frames, bins] of [batch, frames, bands]. Past a clip's length they are zero."""
-        with kernels.autocast_for(self.input.weight):
-            return self._magnitudes(kernels.at_least_float32(mel), _Frames(mel, lengths))
+        with kernels.autocast_for(self.input):
+            return self._magnitudes(kernels.as_input_of(self, mel), _Frames(mel, lengths))
 
     def _magnitudes(self, mel: Tensor, frames: _Frames) -> Tensor:
         mel = frames.cleared(mel)

@@ -44,13 +44,13 @@ class BidirectionalGRU(nn.Module):
     def __init__(self, inputs: int, size: int, cell: Cell) -> None:
         super().__init__()
         kind = nn.GRU if cell == "torch" else _ParakeetGRU
-        self.ahead, self.back = kind(inputs, size), kind(inputs, size)
+        self.cell, self.ahead, self.back = cell, kind(inputs, size), kind(inputs, size)
 
     def forward(self, sequence: Tensor, lengths: Tensor | None) -> Tensor:
         """[time, batch, inputs] to [time, batch, 2 * size], in float32 as an NPU wants it."""
         with kernels.without_autocast(sequence):
-            inputs = sequence.float(), _reversed(sequence.float(), lengths)
-            if isinstance(self.ahead, nn.GRU) and isinstance(self.back, nn.GRU):
+            inputs = (sequence := kernels.at_least_float32(sequence)), _reversed(sequence, lengths)
+            if self.cell == "torch":
                 ahead, back = kernels.run_grus([self.ahead, self.back], inputs)
             else:
                 ahead, back = self.ahead(inputs[0]), self.back(inputs[1])

@@ -37,21 +37,23 @@ class FrameSkip(nn.Module):
         # A flat spectrum has bands that are lower than its bins, by the filters' area.
         offset = 20 * filters.sum(1).mean().log10() / features.min_level_db / features.power
         self.register_buffer("levels", offset.expand(features.bins).clone(), persistent=False)
-        self.input = nn.Conv1d(2 * features.n_mels, width, 3)
+        self.input = nn.Conv1d(2 * features.n_mels, width, 3, padding=1)
         self.blocks = nn.Sequential(*(_GatedBlock(width) for _ in range(layers)))
         self.output = nn.Linear(width, features.bins)
         nn.init.zeros_(self.output.weight)
         nn.init.zeros_(self.output.bias)
 
-    def forward(self, mel: Tensor, mask: Tensor | None, context: Tensor, projection: nn.Linear) -> Tensor:
+    def forward(self, mel: Tensor, mask: Tensor | None, context: Tensor, projection: nn.Module) -> Tensor:
         """The whole network's output. The CBHG's own `projection` of `context` joins ours in one product."""
         ripple = mel - torch.cat([mel[..., :1], mel[..., :-1]], dim=2)
         inputs = torch.cat([(mel - _MEL_CENTRE) * _LEVEL_GAIN, ripple * _RIPPLE_GAIN], dim=2)
-        hidden = kernels.convolve(
-            inputs if mask is None else inputs * mask, self.input.weight, self.input.bias, padding=1
-        )
-        weight = torch.cat([self.output.weight, projection.weight], dim=1) * _OUTPUT_GAIN
-        bias = (self.output.bias + projection.bias) * _OUTPUT_GAIN + self.levels
-        detail = kernels.linear(torch.cat([self.blocks(hidden).float(), context], dim=2), weight, bias)
+        hidden = self.blocks(kernels.convolve_by(self.input, inputs if mask is None else inputs * mask))
+        ours, hidden = self.output, kernels.at_least_float32(hidden)
+        if isinstance(ours, nn.Linear) and isinstance(projection, nn.Linear) and kernels.is_stock(ours, projection):
+            weight = torch.cat([ours.weight, projection.weight], dim=1) * _OUTPUT_GAIN
+            bias = (ours.bias + projection.bias) * _OUTPUT_GAIN + self.levels
+            detail = kernels.linear(torch.cat([hidden, context], dim=2), weight, bias)
+        else:
+            detail = (ours(hidden) + projection(context)) * _OUTPUT_GAIN + self.levels
         with kernels.without_autocast(mel):
             return kernels.linear(mel, self.spreading).add_(detail)

@@ -21,6 +21,8 @@ class Crops(NamedTuple):
     """[batch, window], or a list of recordings of any length: training crops them at random, and scoring uses all."""
     labels: Tensor
     """Each speaker's row in the classifier. Speakers who have none, as in validation, have numbers below zero."""
+    made_for: str | None = None
+    """The sample rate and the window, in a datamodule's batch."""
 
     @property
     def counts(self) -> dict[str, int]:
@@ -53,6 +55,7 @@ class Utterances:
     """A number for the training speakers that scoring learns from, and -1 for the recordings of trials."""
     conditions: int = 1
     """How many consecutive entries are one recording, clean at first and then under each further condition."""
+    made_for: str | None = None
 
 
 @runtime_checkable

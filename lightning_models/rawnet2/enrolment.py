@@ -32,7 +32,7 @@ class Identification:
 def _fingerprint(model: "RawNet2") -> str:
     """Of all that an embedding depends on."""
     tensors = [value for name, value in model.network.state_dict().items() if not name.startswith("classifier.")]
-    tensors += [model.calibration[name] for name in ("mean", "within") if model.scoring.whitening is not None]
+    tensors += [model.calibration.measured[name] for name in ("mean", "within") if model.scoring.whitening is not None]
     checksum = hashlib.sha256(repr(model.scoring.whitening).encode() + b" trimmed" * model.trim_silence)
     for tensor in tensors:
         checksum.update(tensor.cpu().float().numpy().tobytes())
@@ -67,12 +67,12 @@ class Enrolments:
         """Compare a recording with each speaker's mean. A `threshold` of minus infinity always names somebody."""
         if not self._embeddings:
             raise InputError("Nobody is enrolled yet. Call `enrol` first.")
-        threshold = self.model.require_threshold(threshold)
+        threshold = self.model.verifier.require_threshold(threshold)
         # Each recording counts alike, and the mean keeps the usual length, which AS-norm's centring assumes.
         means = [unit_rows(rows).mean(0) * np.linalg.norm(rows, axis=1).mean() for rows in self._embeddings.values()]
         embeddings = np.stack([*means, self.model.embed([audio], sample_rate, require_speech=True)[0].cpu().numpy()])
         pairs = np.stack([np.arange(len(means)), np.full(len(means), len(means))], axis=1)
-        scores = zip(self._embeddings, self.model.scorer().scores(embeddings, pairs).tolist(), strict=True)
+        scores = zip(self._embeddings, self.model.verifier.scorer().scores(embeddings, pairs).tolist(), strict=True)
         ranking = sorted(scores, key=lambda item: -item[1])
         name, score = ranking[0]
         return Identification(name if score >= threshold else None, score, dict(ranking))

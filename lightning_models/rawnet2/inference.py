@@ -14,22 +14,23 @@ from torch import Tensor
 
 from lightning_models import kernels
 from lightning_models.audio.files import AUDIO_SUFFIXES
+from lightning_models.core.calibration import Calibration
 from lightning_models.core.evaluation import Samples
-from lightning_models.core.persistent import PersistentModule
+from lightning_models.core.modes import inference
 from lightning_models.core.reporting import first_few, progress_bar, say, warn
-from lightning_models.core.settings import local_path, plain
+from lightning_models.core.settings import local_path
 from lightning_models.datamodules.readers.speakers.layout import TrialFiles, sample_speakers, speaker_set
 from lightning_models.datamodules.readers.speakers.trials import Trials
 from lightning_models.errors import InputError
 from lightning_models.files.listing import find_files
 from lightning_models.files.remote import AnyPath
+from lightning_models.rawnet2.batch import Crops, Utterances
 from lightning_models.rawnet2.evaluation import score_trials, trial_metrics
-from lightning_models.rawnet2.network.architecture import Architecture
 from lightning_models.rawnet2.network.embedder import RawNet2Network
 from lightning_models.rawnet2.recording import Recording
 from lightning_models.rawnet2.scoring import clustering, thresholds
 from lightning_models.rawnet2.scoring.conditions import CONDITIONS, error_table, scores_by_condition, under_conditions
-from lightning_models.rawnet2.scoring.scorer import Calibration, Scorer, Scoring, describe_speakers
+from lightning_models.rawnet2.scoring.scorer import Measured, Scorer, Scoring, describe_speakers
 from lightning_models.rawnet2.windows import cut_windows
 
 _WINDOWS_AT_ONCE = 32
@@ -52,6 +53,10 @@ class Verification:
         return self.same_speaker
 
 
+def _exact(values: Any) -> Tensor:
+    return torch.tensor(values, dtype=torch.float64, device="cpu")
+
+
 def check_rate(false_accept_rate: float | None) -> None:
     if false_accept_rate is not None and not 0 < false_accept_rate < 1:
         raise InputError(f"false_accept_rate is a share, such as 0.01 for 1%, and cannot be {false_accept_rate}.")
@@ -69,72 +74,73 @@ def warn_of_oddities(recordings: Iterable[Recording]) -> None:
         )
 
 
-class VerifyingModule(PersistentModule[Architecture]):
-    """`RawNet2` without its training."""
+@dataclass(frozen=True)
+class Verifier:
+    """A network, what was measured of it, and how it is used. `RawNet2` describes the settings and the methods."""
 
     network: RawNet2Network
+    calibration: Calibration
     scoring: Scoring
-    overlap: int | None
+    windowing: tuple[int, int, int]
     trim_silence: bool
     min_speech: float
-    false_accept_rate: float | None
-    dcf_prior: float
-    previews: int
+    has_training_speakers: bool
+    """If so, a validation measures them. An imported network has none."""
+    may_use_threads: bool
 
     @property
     def sample_rate(self) -> int:
-        return self.architecture.sample_rate
+        return self.windowing[0]
 
     @property
-    def windowing(self) -> tuple[int, int, int]:
-        """The sample rate, the window and the overlap."""
-        window = self.architecture.window
-        overlap = round(window / 5) if self.overlap is None else self.overlap
-        if overlap >= window:
-            raise InputError(
-                f"overlap ({overlap:,}) must be below this network's window ({window:,}). Give a smaller one."
-            )
-        return self.sample_rate, window, overlap
+    def device(self) -> torch.device:
+        return next(self.network.parameters()).device
 
     def _mean_embeddings(self, recordings: Iterable[Iterable[np.ndarray]], count: int) -> np.ndarray:
         """[count, size]: the mean over each recording's windows, of which only a batchful is held."""
-        sums, windows = np.zeros((count, self.architecture.embedding_size)), np.zeros((count, 1))
+        sums, windows = np.zeros((count, self.network.architecture.embedding_size)), np.zeros((count, 1))
         owned = ((owner, window) for owner, recording in enumerate(recordings) for window in recording)
         while batch := list(itertools.islice(owned, _WINDOWS_AT_ONCE)):
             owners = [owner for owner, _ in batch]
             waveform = torch.from_numpy(np.stack([window for _, window in batch])).to(self.device)
-            with kernels.side_by_side(not self._is_being_fitted):
-                np.add.at(sums, owners, self(waveform).float().cpu().numpy())
+            with inference(self.network), kernels.side_by_side(self.may_use_threads):
+                np.add.at(sums, owners, self.network(waveform).float().cpu().numpy())
             np.add.at(windows, owners, 1)
         return (sums / windows).astype(np.float32)
 
     def scorer(self) -> Scorer:
         """A run that stopped before it could measure its training speakers scores by the plain cosine."""
-        is_early = self.assets is not None and self.assets["named"] and "cohort" not in self.calibration
+        is_early = self.has_training_speakers and "cohort" not in self.calibration.measured
         if is_early and self.scoring.needs_speakers:
             say("No validation has measured this model's training speakers, so whitening and as_norm are left out.")
-        return Scorer(Scoring() if is_early else self.scoring, self.calibration)
+        return Scorer(Scoring() if is_early else self.scoring, self.calibration.measured)
 
-    def _described(self, scoring: Scoring) -> dict[str, Any]:
+    def _described(self, scoring: Scoring) -> Tensor:
         """All that a threshold depends on, besides the weights."""
-        described: dict[str, Any] = plain(scoring)
-        return described | {"trim_silence": True} if self.trim_silence else described
+        return _exact([scoring.whitening or 0, scoring.as_norm or 0, self.trim_silence])
 
     def _calibrated(self, name: str) -> Any:
-        return self.calibration.get(name) if self.calibration.get("scoring") == self._described(self.scoring) else None
+        """As plain numbers, if it was measured under the present way of scoring."""
+        measured = self.calibration.measured
+        is_valid = {name, "scoring"} <= measured.keys() and torch.equal(
+            measured["scoring"], self._described(self.scoring)
+        )
+        return measured[name].tolist() if is_valid else None
 
     @property
     def threshold(self) -> float | None:
-        """From validation or calibration, if that scored as the model does now, or as it was set."""
         threshold: float | None = self._calibrated("threshold")
         return threshold
 
-    @threshold.setter
-    def threshold(self, value: float) -> None:
+    def set_threshold(self, value: float) -> None:
         if math.isnan(value := float(value)):
             raise InputError("The threshold cannot be NaN. Give a score.")
-        found = {"threshold": value, "logistic": self._calibrated("logistic"), "scoring": self._described(self.scoring)}
-        self.calibration = self.calibration | found
+        kept = {"logistic": _exact(line)} if (line := self._calibrated("logistic")) else {}
+        found = {"threshold": _exact(value), "scoring": self._described(self.scoring)}
+        self.calibration.measured = self._of_speakers() | kept | found
+
+    def _of_speakers(self) -> Measured:
+        return {name: value for name, value in self.calibration.measured.items() if name not in _OF_TRIALS}
 
     def require_threshold(self, given: float | None) -> float:
         if (threshold := self.threshold if given is None else given) is None:
@@ -157,8 +163,19 @@ class VerifyingModule(PersistentModule[Architecture]):
                         yield cut_windows(blocks, *self.windowing[1:])
                     bar.update()
 
-        with self.inference():
-            return self._mean_embeddings(windows(), len(recordings) * (len(CONDITIONS) if conditions else 1))
+        return self._mean_embeddings(windows(), len(recordings) * (len(CONDITIONS) if conditions else 1))
+
+    def embed_batch(self, batch: Utterances | Crops) -> np.ndarray:
+        """The network's embeddings, of whole recordings."""
+        if isinstance(batch, Utterances):
+            return self._mean_embeddings((one() if callable(one) else one for one in batch.windows), len(batch.numbers))
+        blocks = (
+            Recording(one, None, self.sample_rate).blocks(trim=True)
+            if self.trim_silence
+            else [one.float().cpu().numpy()]
+            for one in batch.waveform
+        )
+        return self._mean_embeddings((cut_windows(own, *self.windowing[1:]) for own in blocks), len(batch.labels))
 
     def _open(self, audio: Iterable[Any], sample_rate: int | None = None) -> list[Recording]:
         return [Recording(one, sample_rate, self.sample_rate) for one in audio]
@@ -174,20 +191,12 @@ class VerifyingModule(PersistentModule[Architecture]):
             warn_of_oddities(recordings)
         return self.scorer().finish(self._raw_embeddings(recordings))
 
-    def embed(self, audio: Any, sample_rate: int | None = None, *, require_speech: bool = False) -> Tensor:
-        """[size] for a path or a waveform, and [n, size] for a list of them. It is not scaled to length one.
-
-        A waveform may have an axis of channels. `sample_rate` is the waveforms', if it is not the model's.
-        """
+    def embed(self, audio: Any, sample_rate: int | None, require_speech: bool) -> Tensor:
         is_list = isinstance(audio, list | tuple) and not (audio and isinstance(audio[0], int | float))
         embeddings = self._finished(self._open(audio if is_list else [audio], sample_rate), require_speech)
         return torch.from_numpy(embeddings if is_list else embeddings[0]).to(self.device)
 
-    def embed_differentiable(self, waveforms: Tensor, lengths: Sequence[int] | Tensor | None = None) -> Tensor:
-        """What `embed` gives for each row of [batch, samples] at the model's rate, with gradients, as for a loss.
-
-        `lengths` are those without padding. Which samples are speech is decided without a gradient.
-        """
+    def embed_differentiable(self, waveforms: Tensor, lengths: Sequence[int] | Tensor | None) -> Tensor:
         if not isinstance(waveforms, Tensor) or waveforms.dim() != 2 or not waveforms.is_floating_point():
             raise InputError(
                 "embed_differentiable takes a tensor of floats, [batch, samples]. For others, use `embed`."
@@ -196,7 +205,7 @@ class VerifyingModule(PersistentModule[Architecture]):
         if not counts or len(counts) != len(waveforms) or not all(0 < count <= waveforms.shape[1] for count in counts):
             raise InputError(f"Give one or more waveforms, each with a length from 1 to {waveforms.shape[1]:,}.")
         windows = []
-        for waveform, count in zip(waveforms.to(self.device, torch.float32), counts, strict=True):
+        for waveform, count in zip(kernels.as_input_of(self.network, waveforms.to(self.device)), counts, strict=True):
             samples, places = waveform[:count], np.arange(count)
             if self.trim_silence and (found := self._open([samples])[0].find_speech()):
                 places = places[found.mask(0, count, self.sample_rate)]
@@ -204,34 +213,21 @@ class VerifyingModule(PersistentModule[Architecture]):
                 self.device, torch.long
             )
             windows.append(samples[chosen] / samples.abs().max().clamp_min(1e-20))
-        with self.inference(torch.is_grad_enabled()):
-            if self.network.gru is not None:
-                self.network.gru.train()  # It has no dropout, and cuDNN gives no gradients in eval mode.
-            parts = self.network(torch.cat(windows)).float().split([len(own) for own in windows])
+        with inference(self.network, torch.is_grad_enabled()):
+            parts = kernels.at_least_float32(self.network(torch.cat(windows))).split([len(own) for own in windows])
         embeddings, whitening = torch.stack([part.mean(0) for part in parts]), self.scorer().whitening()
-        mean, matrix = (torch.from_numpy(x).to(self.device) for x in whitening) if whitening else (None, None)
+        mean, matrix = (torch.from_numpy(x).to(embeddings) for x in whitening) if whitening else (None, None)
         return embeddings if mean is None or matrix is None else (embeddings - mean) @ matrix
 
-    def verify(self, a: Any, b: Any, threshold: float | None = None, sample_rate: int | None = None) -> Verification:
-        """Whether two paths or waveforms have one speaker: whether their score reaches `threshold`, or the model's."""
+    def verify(self, a: Any, b: Any, threshold: float | None, sample_rate: int | None) -> Verification:
         threshold, line = self.require_threshold(threshold), self._calibrated("logistic")
         finished = self._finished(self._open([a, b], sample_rate), require_speech=True)
         score = float(self.scorer().scores(finished, np.array([[0, 1]]))[0])
         return Verification(score, score >= threshold, threshold, line and thresholds.probability(score, line))
 
     def cluster(
-        self,
-        audio: Any,
-        num_speakers: int | None = None,
-        *,
-        threshold: float | None = None,
-        sample_rate: int | None = None,
+        self, audio: Any, num_speakers: int | None, threshold: float | None, sample_rate: int | None
     ) -> dict[Any, int]:
-        """Each recording's speaker as a number from 0, or -1 if it has no speech.
-
-        `audio` is a folder or a list of paths or waveforms, and the keys are relative paths or places in the list.
-        Without `num_speakers`, groups merge while their mean score reaches `threshold`, or the model's.
-        """
         if num_speakers is not None and threshold is not None:
             raise InputError("num_speakers and threshold each decide how many groups there are. Give one of them.")
         named: dict[Any, Any] = dict(enumerate(audio)) if isinstance(audio, list | tuple) else {}
@@ -248,47 +244,40 @@ class VerifyingModule(PersistentModule[Architecture]):
         )
         return dict(zip(named, labels, strict=True))
 
-    def _score_trials(
-        self, metrics: Any, trials: Trials, embeddings: np.ndarray, learnt: Calibration | None, rate: float | None
+    def score_trials(
+        self,
+        metrics: Any,
+        trials: Trials,
+        embeddings: np.ndarray,
+        learnt: Measured | None,
+        rate: float | None,
+        previews: int,
     ) -> Samples:
         """Score [recordings, conditions, size]. Given what was `learnt`, calibrate too, for a false-accept `rate`."""
         # The Trainer's limits may have ended a validation before it came to the training speakers.
         scorer = self.scorer() if learnt is None else Scorer(self.scoring if learnt else Scoring(), learnt)
-        samples, scored = score_trials(metrics, trials, embeddings[:, 0], scorer, self.previews)
+        samples, scored = score_trials(metrics, trials, embeddings[:, 0], scorer, previews)
         if learnt is not None:
-            self.calibration = learnt | {"threshold": None, "scoring": self._described(scorer.scoring)}
+            self.calibration.measured = learnt
         if scored is None or scored.is_target is None:
             return samples
         scores, is_target = scores_by_condition(scored, embeddings, scorer), scored.is_target
         if learnt is not None:
-            self.calibration["threshold"] = thresholds.choose_threshold([*scores.values()], is_target, rate)
-            pooled = np.concatenate([*scores.values()]), np.tile(is_target, len(scores))
-            self.calibration["logistic"] = thresholds.fit_logistic(*pooled)
+            threshold = thresholds.choose_threshold([*scores.values()], is_target, rate)
+            line = thresholds.fit_logistic(np.concatenate([*scores.values()]), np.tile(is_target, len(scores)))
+            found = {
+                "threshold": _exact(threshold),
+                "logistic": _exact(line),
+                "scoring": self._described(scorer.scoring),
+            }
+            self.calibration.measured = learnt | found
         samples.notes |= error_table(scores, is_target, self.threshold) if len(scores) > 1 else {}
         return samples
 
     def calibrate(
-        self,
-        trials: AnyPath,
-        trials_dir: AnyPath | None = None,
-        cohort_dir: AnyPath | None = None,
-        *,
-        false_accept_rate: float | None = None,
-        conditions: bool = False,
+        self, found: TrialFiles, cohort_dir: AnyPath | None, rate: float | None, conditions: bool, dcf_prior: float
     ) -> dict[str, float]:
-        """Set the threshold and the probabilities from a trial list, and give the scores on it.
-
-        Args:
-            trials: The list. `save_checkpoint` keeps the result.
-            trials_dir: Where its recordings are, if not beside it.
-            cohort_dir: Other speakers, laid out like training data, for `whitening` and `as_norm` to learn from.
-            false_accept_rate: The share of strangers to let in. Null means the model's, or else equal errors.
-            conditions: Hold to that under noise, telephone and the other conditions too.
-        """
-        check_rate(rate := self.false_accept_rate if false_accept_rate is None else false_accept_rate)
-        found = TrialFiles.read(local_path(trials), local_path(trials_dir) if trials_dir else None, labelled=True)
-        learnt = {name: value for name, value in self.calibration.items() if name not in _OF_TRIALS}
-        count = len(CONDITIONS) if conditions else 1
+        learnt, count = self._of_speakers(), len(CONDITIONS) if conditions else 1
         if cohort_dir is not None:
             cohort = speaker_set(local_path(cohort_dir))
             chosen = sample_speakers(cohort.labels)
@@ -298,6 +287,6 @@ class VerifyingModule(PersistentModule[Architecture]):
             learnt = describe_speakers(embeddings, cohort.labels[chosen].repeat(count))
         Scorer(self.scoring, learnt)  # If it lacks something, it says so before the work.
         embeddings = self._raw_embeddings(self._open(found.root / name for name in found.files), conditions)
-        metrics = trial_metrics(self.dcf_prior)
-        self._score_trials(metrics, found.trials, embeddings.reshape(len(found.files), count, -1), learnt, rate)
+        metrics = trial_metrics(dcf_prior)
+        self.score_trials(metrics, found.trials, embeddings.reshape(len(found.files), count, -1), learnt, rate, 0)
         return {name: float(metric.compute()) for name, metric in metrics.items()}

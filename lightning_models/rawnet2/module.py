@@ -13,38 +13,32 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_models.checkpoints.fine_tuning import RowNames
-from lightning_models.checkpoints.format import RECORD
-from lightning_models.checkpoints.importing import continuation
-from lightning_models.checkpoints.onnx_graphs import Graph, write_onnx
 from lightning_models.core.checks import check_batch
 from lightning_models.core.evaluation import Evaluation
 from lightning_models.core.module import Mode
-from lightning_models.core.network_module import Assets
-from lightning_models.core.randomness import seeded_cpu
-from lightning_models.core.reporting import first_few, say, warn
-from lightning_models.core.settings import check_range, fields_among, plain, with_changes
+from lightning_models.core.reporting import first_few
+from lightning_models.core.settings import OrChanges, check_range, local_path, with_changes
+from lightning_models.core.shipped import Assets, ShippedModule
+from lightning_models.datamodules.readers.speakers.layout import TrialFiles
 from lightning_models.errors import InputError
 from lightning_models.files.remote import AnyPath, Location
 from lightning_models.optim import OptimizerSettings, ScheduleSettings
+from lightning_models.rawnet2.anonymity import anonymise
 from lightning_models.rawnet2.batch import Crops, SpeakerData, Utterances, collate
-from lightning_models.rawnet2.convert import original as checkpoint_import
+from lightning_models.rawnet2.convert.onnx import write_graph
+from lightning_models.rawnet2.convert.original import read_model
 from lightning_models.rawnet2.evaluation import draw_trials, trial_metrics
-from lightning_models.rawnet2.inference import VerifyingModule, check_rate
+from lightning_models.rawnet2.inference import Verification, Verifier, check_rate
 from lightning_models.rawnet2.network.architecture import Architecture, Loss, Pooling
 from lightning_models.rawnet2.network.embedder import RawNet2Network
-from lightning_models.rawnet2.recording import Recording
-from lightning_models.rawnet2.scoring.scorer import Calibration, Scoring, describe_speakers, with_synthetic_cohort
-from lightning_models.rawnet2.windows import cut_windows, random_window
+from lightning_models.rawnet2.scoring.scorer import Measured, Scoring, describe_speakers
+from lightning_models.rawnet2.windows import describe_windows, random_window
 
 _OPTIMIZER = OptimizerSettings(name="adam", lr=1e-3, weight_decay=1e-4, no_decay=["*norm"], amsgrad=True)
 _SCHEDULE = ScheduleSettings(name="inverse_time")
 
 
-def _unnamed(speakers: int) -> Assets:
-    return {"speakers": [f"#{number}" for number in range(speakers)], "named": False}
-
-
-class RawNet2(VerifyingModule):
+class RawNet2(ShippedModule[Architecture]):
     """Speaker verification from raw audio, after Jung et al. (2020).
 
     Args:
@@ -89,11 +83,12 @@ class RawNet2(VerifyingModule):
     name = "rawnet2"
     usage_settings = ("overlap", "trim_silence", "min_speech", "false_accept_rate", "whitening", "as_norm", "dcf_prior")
     hub_task = "feature-extraction"
-    export_formats = ("onnx", "safetensors")
+    calibrated = ("mean", "within", "cohort", "is_synthetic", "threshold", "logistic", "scoring")
     score_modes = MappingProxyType(dict.fromkeys(("val/eer", "val/min_dcf", "val/gaussian_eer"), "min"))
     loss_name = "val/gaussian_eer"  # Unseen speakers have no class, and so no loss.
     adamw_parts = ("classifier",)
     nominal_count = 100
+    network: RawNet2Network
 
     def __init__(
         self,
@@ -123,16 +118,32 @@ class RawNet2(VerifyingModule):
         whitening: float | None = None,
         as_norm: int | None = None,
         dcf_prior: float = 0.01,
-        optimizer: OptimizerSettings = _OPTIMIZER,
-        schedule: ScheduleSettings = _SCHEDULE,
+        optimizer: OrChanges[OptimizerSettings] = _OPTIMIZER,
+        schedule: OrChanges[ScheduleSettings] = _SCHEDULE,
         monitor: str = "val/eer",
         monitor_mode: Mode | None = None,
         previews: int = 3,
         init_from: str | Path | None = None,
         freeze: Sequence[str] = (),
     ) -> None:
+        architecture = Architecture(
+            sample_rate=sample_rate,
+            window=window,
+            sinc_filters=sinc_filters,
+            sinc_taps=sinc_taps,
+            channels=tuple(channels),
+            gru_size=gru_size,
+            gru_layers=gru_layers,
+            embedding_size=embedding_size,
+            pre_activation=pre_activation,
+            energy_hop=energy_hop,
+            max_frequency=max_frequency,
+            energy_floor=energy_floor,
+            pooling=pooling,
+            loss=loss,
+        )
         super().__init__(
-            Architecture(**fields_among(Architecture, locals())),
+            architecture,
             optimizer=with_changes(_OPTIMIZER, optimizer),
             schedule=with_changes(_SCHEDULE, schedule),
             monitor=monitor,
@@ -159,61 +170,7 @@ class RawNet2(VerifyingModule):
                 raise InputError(
                     f"speakers must be two or more different names, not {first_few(names) or repr(speakers)}."
                 )
-            self._build_network({"speakers": names, "named": True})
-
-    @classmethod
-    def _import_original(cls, path: AnyPath, **settings: Any) -> tuple[Self, dict[str, Any]]:
-        """The settings `trials`, `trials_dir` and `cohort_dir` go to `calibrate`."""
-        places = {name: settings.pop(name) for name in ("trials", "trials_dir", "cohort_dir") if name in settings}
-        original, speakers = checkpoint_import.read(Path(path), settings)
-        model = cls.with_weights(original.settings, _unnamed(speakers), original.weights, path)
-        if "trials" in places:
-            model.calibrate(**places)
-        elif places:
-            raise InputError(f"{min(places)} is for calibrating, so give trials too.")
-        else:
-            say("The model has no threshold until it is calibrated on a trial list: give the setting `trials`.")
-        return model, continuation(model.to_checkpoint(), original.position, original.optimizer_states)
-
-    def _assets_from_data(self, datamodule: Any) -> Assets | None:
-        names = datamodule.class_names() if isinstance(datamodule, SpeakerData) else None
-        return None if names is None else {"speakers": names, "named": True}
-
-    def _create_network(self, assets: Assets, fresh: bool) -> None:
-        self.network = RawNet2Network(self.architecture, len(assets["speakers"]))
-
-    def _row_names(self, assets: Assets) -> RowNames:
-        parts = ("weight", "bias") if self.architecture.loss == "softmax" else ("weight",)
-        return {f"network.classifier.{part}": assets["speakers"] for part in parts}
-
-    def _float32_parts(self) -> list[nn.Module | Tensor]:
-        network = self.network  # All but the blocks' products.
-        norms = (part for part in network.blocks.modules() if isinstance(part, nn.BatchNorm1d))
-        return [*(part for part in network.children() if part is not network.blocks), *norms]
-
-    def _anonymise(self, checkpoint: dict[str, Any]) -> None:
-        record = checkpoint[RECORD]
-        record["assets"] = _unnamed(speakers := len(record["assets"]["speakers"]))
-        checkpoint["hyper_parameters"] |= {"speakers": None} | plain(self.scorer().scoring)
-        with seeded_cpu(0):  # A trained row is its speaker's voiceprint.
-            untrained = nn.Linear(self.architecture.embedding_size, speakers).state_dict(prefix="network.classifier.")
-        weights = checkpoint["state_dict"]
-        weights |= {name: untrained[name].to(weights[name].dtype) for name in untrained.keys() & weights.keys()}
-        if "cohort" in (learnt := record["calibration"]) and not learnt.get("is_synthetic"):  # An earlier release's.
-            record["calibration"] = with_synthetic_cohort(learnt)
-            if self.scoring.as_norm and self.threshold is not None:
-                record["calibration"] |= {"threshold": None, "logistic": None}
-                warn(
-                    "This model's cohort holds voiceprints. The export has a synthetic one, which shifts the scores, "
-                    "and so it has no threshold. Load the export, call `calibrate`, and export that."
-                )
-
-    @property
-    def collate_fn(self) -> Callable[[Sequence[Any]], Crops]:
-        """`collate` with this model's speakers and sample rate, for a `DataLoader` of your own."""
-        self.require_network()
-        rows = {name: row for row, name in enumerate((self.assets or {})["speakers"])}
-        return partial(collate, speakers=rows, sample_rate=self.sample_rate)
+            self.make_network({"speakers": names, "named": True})
 
     def forward(self, waveform: Tensor) -> Tensor:
         """The network's embeddings of [batch, window]."""
@@ -221,54 +178,23 @@ class RawNet2(VerifyingModule):
         embeddings: Tensor = self.network(waveform)
         return embeddings
 
-    def _export(self, path: Location) -> None:
-        (rate, window, overlap), whitening = self.windowing, self.scorer().whitening()
-        parts = [torch.from_numpy(part).to(self.device) for part in whitening or ()]
-
-        def embed(waveform: Tensor) -> Tensor:
-            embeddings: Tensor = self.network(waveform)
-            return (embeddings - parts[0]) @ parts[1] if parts else embeddings
-
-        axes = {0: "batch", 1: "samples"} if self.architecture.energy_hop else {0: "batch"}
-        threshold = None if self.scoring.as_norm else self.threshold  # Under AS-norm it is not one of cosines.
-        facts = {"sample_rate": rate, "window": window, "overlap": overlap, "threshold": threshold}
-        facts |= {"trim_silence": True} if self.trim_silence else {}
-        graph = Graph(embed, {"waveform": (torch.zeros(2, window, device=self.device), axes)}, "embedding", facts)
-        write_onnx(graph, self.network, path)
-
-    def compiled_parts(self) -> list[nn.Module]:
-        return [self.network.front, *self.network.blocks]  # The compiler cannot follow a GRU.
-
-    def _crops(self, batch: Crops) -> Tensor:
-        check_batch(batch, Crops)
-        if isinstance(batch.waveform, Tensor):
-            return batch.waveform
-        if batch.labels.min() < 0:
-            raise InputError("A training item's speaker is not among the model's `speakers`. Add all of them there.")
-        return torch.stack([random_window(recording, self.architecture.window) for recording in batch.waveform])
-
     def training_step(self, batch: Crops, batch_idx: int) -> Tensor:
-        (first, last), step = self.margin_steps, self.global_step
+        self._check(batch)
+        (first, last), step, crops = self.margin_steps, self.global_step, batch.waveform
+        if not isinstance(crops, Tensor):
+            if batch.labels.min() < 0:
+                raise InputError(
+                    "A training item's speaker is not among the model's `speakers`. Add all of them there."
+                )
+            crops = torch.stack([random_window(recording, self.architecture.window) for recording in crops])
         margin = self.margin * (1 if step >= last else max(step - first, 0) / max(last - first, 1))
-        logits = self.network.logits(self.network(self._crops(batch)), batch.labels, margin, self.aam_scale)
+        logits = self.network.logits(self.network(crops), batch.labels, margin, self.aam_scale)
         return self.mean_loss(F.cross_entropy(logits, batch.labels, reduction="sum"), len(batch.labels))
-
-    def _embed_batch(self, batch: Utterances | Crops) -> np.ndarray:
-        if isinstance(batch, Utterances):
-            return self._mean_embeddings((one() if callable(one) else one for one in batch.windows), len(batch.numbers))
-        check_batch(batch, Crops)
-        blocks = (
-            Recording(one, None, self.sample_rate).blocks(trim=True)
-            if self.trim_silence
-            else [one.float().cpu().numpy()]
-            for one in batch.waveform
-        )
-        windows = (cut_windows(own, *self.windowing[1:]) for own in blocks)
-        return self._mean_embeddings(windows, len(batch.labels))
 
     def validation_step(self, batch: Utterances | Crops, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         """Returns the network's embeddings, and keeps them: trials are scored once all recordings are embedded."""
-        results, embeddings = self.evaluation[dataloader_idx], self._embed_batch(batch)
+        self._check(batch)
+        results, embeddings = self.evaluation[dataloader_idx], self.verifier.embed_batch(batch)
         if isinstance(batch, Utterances):
             numbers, speakers = batch.numbers, batch.speakers
         else:
@@ -284,8 +210,7 @@ class RawNet2(VerifyingModule):
             if not (outputs := results.gather_outputs()):
                 continue
             embeddings, speakers, counts = map(np.array, zip(*outputs, strict=True))
-            learnt: Calibration = {}
-            calibrates = self.trainer.state.fn == "fit" and index == 0
+            learnt: Measured = {}
             if conditions := int(counts.min()):  # The datamodule's: the recordings of trials, then training speakers'.
                 trials = self.trainer.datamodule.trials("test" if self.trainer.testing else "val")  # type: ignore[attr-defined]
                 if (is_known := speakers >= 0).any():
@@ -294,8 +219,9 @@ class RawNet2(VerifyingModule):
             else:
                 chosen, trials = draw_trials([f"item-{n}" for n in range(len(speakers))], speakers, None)
                 embeddings = embeddings[chosen, None]
-            results.samples = self._score_trials(
-                results.metrics, trials, embeddings, learnt if calibrates else None, self.false_accept_rate
+            calibration = learnt if self._is_being_fitted and index == 0 else None
+            results.samples = self.verifier.score_trials(
+                results.metrics, trials, embeddings, calibration, self.false_accept_rate, self.previews
             )
             for name, metric in results.metrics.items():
                 results.log(self, name, metric)
@@ -304,5 +230,145 @@ class RawNet2(VerifyingModule):
 
     def predict_step(self, batch: Utterances | Crops, batch_idx: int, dataloader_idx: int = 0) -> np.ndarray | Tensor:
         """For `Crops`, what `embed` gives. For `Utterances`, whitening is left to the writer, which does it once."""
-        embeddings = self._embed_batch(batch)
-        return embeddings if isinstance(batch, Utterances) else torch.from_numpy(self.scorer().finish(embeddings))
+        self._check(batch)
+        embeddings = self.verifier.embed_batch(batch)
+        return (
+            embeddings if isinstance(batch, Utterances) else torch.from_numpy(self.verifier.scorer().finish(embeddings))
+        )
+
+    def _check(self, batch: Utterances | Crops) -> None:
+        self.require_network()
+        check_batch(batch, Utterances if isinstance(batch, Utterances) else Crops, describe_windows(self.windowing))
+
+    # Inference.
+
+    @property
+    def sample_rate(self) -> int:
+        return self.architecture.sample_rate
+
+    @property
+    def windowing(self) -> tuple[int, int, int]:
+        """The sample rate, the window and the overlap."""
+        window = self.architecture.window
+        overlap = round(window / 5) if self.overlap is None else self.overlap
+        if overlap >= window:
+            raise InputError(
+                f"overlap ({overlap:,}) must be below this network's window ({window:,}). Give a smaller one."
+            )
+        return self.sample_rate, window, overlap
+
+    @property
+    def verifier(self) -> Verifier:
+        self.require_network()
+        return Verifier(
+            self.network,
+            self.calibration,
+            self.scoring,
+            self.windowing,
+            self.trim_silence,
+            self.min_speech,
+            has_training_speakers=bool(self.assets and self.assets["named"]),
+            may_use_threads=not self._is_being_fitted,
+        )
+
+    @property
+    def threshold(self) -> float | None:
+        """From validation or calibration, if that scored as the model does now, or as it was set."""
+        return None if self.assets is None else self.verifier.threshold
+
+    @threshold.setter
+    def threshold(self, value: float) -> None:
+        self.verifier.set_threshold(value)
+
+    def embed(self, audio: Any, sample_rate: int | None = None, *, require_speech: bool = False) -> Tensor:
+        """[size] for a path or a waveform, and [n, size] for a list of them. It is not scaled to length one.
+
+        A waveform may have an axis of channels. `sample_rate` is the waveforms', if it is not the model's.
+        """
+        return self.verifier.embed(audio, sample_rate, require_speech)
+
+    def embed_differentiable(self, waveforms: Tensor, lengths: Sequence[int] | Tensor | None = None) -> Tensor:
+        """What `embed` gives for each row of [batch, samples] at the model's rate, with gradients, as for a loss.
+
+        `lengths` are those without padding. Which samples are speech is decided without a gradient.
+        """
+        return self.verifier.embed_differentiable(waveforms, lengths)
+
+    def verify(self, a: Any, b: Any, threshold: float | None = None, sample_rate: int | None = None) -> Verification:
+        """Whether two paths or waveforms have one speaker: whether their score reaches `threshold`, or the model's."""
+        return self.verifier.verify(a, b, threshold, sample_rate)
+
+    def cluster(
+        self,
+        audio: Any,
+        num_speakers: int | None = None,
+        *,
+        threshold: float | None = None,
+        sample_rate: int | None = None,
+    ) -> dict[Any, int]:
+        """Each recording's speaker as a number from 0, or -1 if it has no speech.
+
+        `audio` is a folder or a list of paths or waveforms, and the keys are relative paths or places in the list.
+        Without `num_speakers`, groups merge while their mean score reaches `threshold`, or the model's.
+        """
+        return self.verifier.cluster(audio, num_speakers, threshold, sample_rate)
+
+    def calibrate(
+        self,
+        trials: AnyPath,
+        trials_dir: AnyPath | None = None,
+        cohort_dir: AnyPath | None = None,
+        *,
+        false_accept_rate: float | None = None,
+        conditions: bool = False,
+    ) -> dict[str, float]:
+        """Set the threshold and the probabilities from a trial list, and give the scores on it.
+
+        Args:
+            trials: The list. `save_checkpoint` keeps the result.
+            trials_dir: Where its recordings are, if not beside it.
+            cohort_dir: Other speakers, laid out like training data, for `whitening` and `as_norm` to learn from.
+            false_accept_rate: The share of strangers to let in. Null means the model's, or else equal errors.
+            conditions: Hold to that under noise, telephone and the other conditions too.
+        """
+        check_rate(rate := self.false_accept_rate if false_accept_rate is None else false_accept_rate)
+        found = TrialFiles.read(local_path(trials), local_path(trials_dir) if trials_dir else None, labelled=True)
+        return self.verifier.calibrate(found, cohort_dir, rate, conditions, self.dcf_prior)
+
+    # The network and its speakers.
+
+    def _assets_from_data(self, data: Any) -> Assets | None:
+        names = data.class_names() if isinstance(data, SpeakerData) else None
+        return None if names is None else {"speakers": names, "named": True}
+
+    def _create_network(self, assets: Assets, draws_weights: bool) -> None:
+        self.network = RawNet2Network(self.architecture, len(assets["speakers"]))
+
+    def _row_names(self, assets: Assets) -> RowNames:
+        names: list[str] = assets["speakers"]
+        return dict.fromkeys(("network.classifier.weight", "network.classifier.bias"), names)
+
+    def _float32_parts(self) -> list[nn.Module | Tensor]:
+        network = self.network  # All but the blocks' products.
+        norms = (part for part in network.blocks.modules() if isinstance(part, nn.BatchNorm1d))
+        return [*(part for part in network.children() if part is not network.blocks), *norms]
+
+    @property
+    def collate_fn(self) -> Callable[[Sequence[Any]], Crops]:
+        """`collate` with this model's speakers and sample rate, for a `DataLoader` of your own."""
+        self.require_network()
+        rows = {name: row for row, name in enumerate((self.assets or {})["speakers"])}
+        return partial(collate, speakers=rows, sample_rate=self.sample_rate)
+
+    def compiled_parts(self) -> list[nn.Module]:
+        return [self.network.front, *self.network.blocks]  # The compiler cannot follow a GRU.
+
+    @classmethod
+    def read_original(cls, path: Path, settings: dict[str, Any]) -> tuple[Self, dict[str, Any]]:
+        return read_model(cls, path, settings)
+
+    def write_for_runtime(self, path: Location) -> None:
+        write_graph(self.verifier, path)
+
+    def anonymise(self, checkpoint: dict[str, Any]) -> None:
+        anonymise(checkpoint, self.verifier)

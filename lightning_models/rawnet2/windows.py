@@ -52,3 +52,7 @@ def random_window(waveform: Tensor, window: int) -> Tensor:
     """Drawn by torch's generator. A short recording is repeated end to end."""
     start = int(torch.randint(max(len(waveform) - window, 0) + 1, ()))
     return waveform.repeat(-(-window // len(waveform)))[start : start + window]
+
+
+def describe_windows(windowing: tuple[int, int, int]) -> str:
+    return "{:,} Hz, in windows of {:,} samples that overlap by {:,}".format(*windowing)

@@ -34,13 +34,17 @@ class Pairs(NamedTuple):
     source: Tensor
     target: Tensor
     target_tokens: int
+    made_for: str | None = None
+    """The vocabulary, in a datamodule's batch."""
 
     @classmethod
     def of(cls, sources: Sequence[Ids], targets: Sequence[Ids]) -> "Pairs":
         return cls(pad(sources), pad(targets), sum(map(len, targets)))
 
     def to(self, device: torch.device) -> "Pairs":
-        return Pairs(kernels.to_device(self.source, device), kernels.to_device(self.target, device), self.target_tokens)
+        return self._replace(
+            source=kernels.to_device(self.source, device), target=kernels.to_device(self.target, device)
+        )
 
     @property
     def counts(self) -> dict[str, int]:
@@ -125,11 +129,6 @@ class ParallelData(Protocol):
 
     def largest_batches(self) -> list[Pairs]:
         """Batches that need as much memory as any in training."""
-
-
-@runtime_checkable
-class DirectedData(Protocol):
-    """What a datamodule with tags or several directions tells the model besides."""
 
     @property
     def directions(self) -> list[Direction]:

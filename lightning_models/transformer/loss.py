@@ -1,9 +1,11 @@
 """The output projection and label-smoothed cross-entropy in one pass, keeping no logits for the backward pass."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from lightning_models import kernels
 from lightning_models.transformer.batch import Pairs
@@ -84,6 +86,13 @@ class _ProjectedCrossEntropy(torch.autograd.Function):
 
 def pair_losses(network: TransformerNetwork, pairs: Pairs, smoothing: float) -> Losses:
     """The losses of each target token, given the ones before it."""
+    if not (kernels.is_stock(network) and isinstance(network.output, nn.Linear)):
+        logits = kernels.at_least_float32(network(pairs.source, pairs.previous))
+        entropy = partial(
+            F.cross_entropy, logits.flatten(0, 1), pairs.target.flatten(), ignore_index=PAD, reduction="none"
+        )
+        smoothed = entropy(label_smoothing=smoothing).view_as(pairs.target)
+        return Losses(smoothed.sum(), smoothed.detach(), entropy().detach().view_as(pairs.target))
     packing, output = Packing.if_it_pays(pairs.target), network.output
     states = network.decoder(pairs.previous, network.start(pairs.source, Packing.if_it_pays(pairs.source)), packing)
     total, *each = projected_cross_entropy(states, output.weight, pack(pairs.target, packing), smoothing, output.bias)

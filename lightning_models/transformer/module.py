@@ -1,43 +1,48 @@
 """The Transformer's LightningModule."""
 
-import math
-import os
-from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
-import torch
 from torch import Tensor, nn
 
+from lightning_models import kernels
+from lightning_models.callbacks.steps import AccumulationByEpoch
 from lightning_models.checkpoints.fine_tuning import RowNames
-from lightning_models.checkpoints.format import RECORD, RUN_SETTINGS
-from lightning_models.checkpoints.importing import continuation
-from lightning_models.core.callbacks import AccumulationByEpoch
 from lightning_models.core.checks import check_batch
 from lightning_models.core.distributed import all_ranks_together, from_all_ranks
-from lightning_models.core.evaluation import Evaluation, Samples
-from lightning_models.core.framework import Callback
-from lightning_models.core.loops import Position
+from lightning_models.core.evaluation import Evaluation
+from lightning_models.core.framework import Callback, LightningDataModule
 from lightning_models.core.memory_check import fits_in_memory
+from lightning_models.core.modes import inference
 from lightning_models.core.module import Mode
-from lightning_models.core.network_module import Assets
-from lightning_models.core.reporting import first_few, say, warn
-from lightning_models.core.settings import check_range, fields_among, with_changes
+from lightning_models.core.reporting import say
+from lightning_models.core.settings import OrChanges, check_range, fields_among, with_changes, with_keywords
+from lightning_models.core.shipped import Assets, ShippedModule
 from lightning_models.errors import InputError
 from lightning_models.files.atomic import atomic_folder
 from lightning_models.files.remote import Location
 from lightning_models.metrics import BLEU, CHRF, WeightedMean
 from lightning_models.optim import OptimizerSettings, ScheduleSettings
-from lightning_models.transformer.batch import DirectedData, Lines, Pairs, ParallelData, collate
-from lightning_models.transformer.convert import fairseq, huggingface
+from lightning_models.transformer.assets import assets_for, described, directions_in, grown, row_names
+from lightning_models.transformer.batch import Lines, Pairs, ParallelData, collate
 from lightning_models.transformer.convert.ctranslate import write_ctranslate2
-from lightning_models.transformer.documents.lines import Line
+from lightning_models.transformer.convert.original import read_model
 from lightning_models.transformer.documents.protection import Documents
-from lightning_models.transformer.inference import TranslatingModule
-from lightning_models.transformer.loss import Losses, pair_losses
+from lightning_models.transformer.documents.terms import Glossary, Terms
+from lightning_models.transformer.evaluation import NATS_PER_BIT, finish_set, update_losses, update_scores
+from lightning_models.transformer.inference import (
+    ScoringSettings,
+    SearchSettings,
+    TextSettings,
+    Translator,
+    checked_settings,
+    ensemble_members,
+)
+from lightning_models.transformer.loss import pair_losses
 from lightning_models.transformer.network.architecture import (
     Architecture,
     FinalNorm,
@@ -48,18 +53,17 @@ from lightning_models.transformer.network.architecture import (
     Variant,
 )
 from lightning_models.transformer.network.encoder_decoder import TransformerNetwork
-from lightning_models.transformer.search.decoding import BeamRules, Search
-from lightning_models.transformer.search.searcher import Speed, Translation, report_limits
-from lightning_models.transformer.text.directions import Direction, Directions, tag_symbol
-from lightning_models.transformer.text.vocabulary import PAD, Vocabulary
+from lightning_models.transformer.search.decoding import BeamRules, Hypothesis, Search
+from lightning_models.transformer.search.searcher import Searcher, Speed, Translation
+from lightning_models.transformer.text.directions import Direction
+from lightning_models.transformer.text.vocabulary import PAD, SIDES, Vocabulary
 
 _OPTIMIZER = OptimizerSettings(name="adamw", lr=5e-4, betas=(0.9, 0.98))
 _SCHEDULE = ScheduleSettings(name="inverse_sqrt", warmup_steps=4000)
 _VARIANT, _BEAM_RULES, _DOCUMENTS = Variant(), BeamRules(), Documents()
-_WHOLE_LINES = Documents(split_sentences=False, protect_spans=False)
 
 
-class Transformer(TranslatingModule):
+class Transformer(ShippedModule[Architecture]):
     """Translation with the Transformer of Vaswani et al. (2017).
 
     Args:
@@ -127,7 +131,9 @@ class Transformer(TranslatingModule):
     score_modes = MappingProxyType({"val/bleu": "max", "val/chrf": "max", "val/loss": "min", "val/nll": "min"})
     adamw_parts = ("embedding", "output")
     has_fixed_shapes = False
-    loss_unit = math.log(2)  # Bits per token, as the originals report it.
+    loss_unit = NATS_PER_BIT  # The originals report bits a token.
+    network: TransformerNetwork
+    vocabulary: Vocabulary
 
     def __init__(
         self,
@@ -148,12 +154,12 @@ class Transformer(TranslatingModule):
         positions: Positions | None = None,
         max_positions: int | None = None,
         attention_bias: bool | None = None,
-        variant: Variant = _VARIANT,
+        variant: OrChanges[Variant] = _VARIANT,
         vocabulary: Vocabulary | None = None,
         # Training
         label_smoothing: float = 0.1,
-        optimizer: OptimizerSettings = _OPTIMIZER,
-        schedule: ScheduleSettings = _SCHEDULE,
+        optimizer: OrChanges[OptimizerSettings] = _OPTIMIZER,
+        schedule: OrChanges[ScheduleSettings] = _SCHEDULE,
         update_freq: Sequence[int] = (),
         monitor: str = "val/bleu",
         monitor_mode: Mode | None = None,
@@ -171,7 +177,7 @@ class Transformer(TranslatingModule):
         max_len_b: int = Search.max_len_b,
         no_early_stop: bool = Search.no_early_stop,
         no_repeat_ngram_size: int = Search.no_repeat_ngram_size,
-        beam_rules: BeamRules = _BEAM_RULES,
+        beam_rules: OrChanges[BeamRules] = _BEAM_RULES,
         sampling: bool = Search.sampling,
         sampling_topk: int | None = Search.sampling_topk,
         sampling_topp: float = Search.sampling_topp,
@@ -180,7 +186,7 @@ class Transformer(TranslatingModule):
         ensemble: Sequence[str | Path] = (),
         int8: bool = False,
         # Text
-        documents: Documents = _DOCUMENTS,
+        documents: OrChanges[Documents] = _DOCUMENTS,
         glossary: str | Path | None = None,
         # Scores
         prefix_size: int = 0,
@@ -188,11 +194,45 @@ class Transformer(TranslatingModule):
         bleu_tokenizer: str | None = None,
         previews: int = 5,
     ) -> None:
-        variant, beam_rules = with_changes(_VARIANT, variant), with_changes(_BEAM_RULES, beam_rules)
+        architecture = Architecture.from_preset(
+            preset,
+            dim=dim,
+            ffn_dim=ffn_dim,
+            heads=heads,
+            encoder_layers=encoder_layers,
+            decoder_layers=decoder_layers,
+            dropout=dropout,
+            attention_dropout=attention_dropout,
+            activation_dropout=activation_dropout,
+            norm=norm,
+            final_norm=final_norm,
+            tie_embeddings=tie_embeddings,
+            positions=positions,
+            max_positions=max_positions,
+            attention_bias=attention_bias,
+            variant=(variant := with_changes(_VARIANT, variant)),
+        )
+        search = Search(
+            beam=beam,
+            nbest=nbest,
+            lenpen=lenpen,
+            unkpen=unkpen,
+            unnormalized=unnormalized,
+            min_len=min_len,
+            max_len_a=max_len_a,
+            max_len_b=max_len_b,
+            no_early_stop=no_early_stop,
+            no_repeat_ngram_size=no_repeat_ngram_size,
+            beam_rules=(beam_rules := with_changes(_BEAM_RULES, beam_rules)),
+            sampling=sampling,
+            sampling_topk=sampling_topk,
+            sampling_topp=sampling_topp,
+            sampling_temperature=sampling_temperature,
+            sampling_seed=sampling_seed,
+        )
         documents = with_changes(_DOCUMENTS, documents)
-        arguments = dict(locals())
         super().__init__(
-            Architecture.from_preset(preset, **fields_among(Architecture, arguments)),
+            architecture,
             optimizer=with_changes(_OPTIMIZER, optimizer),
             schedule=with_changes(_SCHEDULE, schedule),
             monitor=monitor,
@@ -201,14 +241,13 @@ class Transformer(TranslatingModule):
             keep_assets=not new_vocabulary and vocabulary is None,
             freeze=freeze,
         )
-        self.label_smoothing = label_smoothing
+        self.search, self.documents = search, documents
+        self.label_smoothing, self.int8, self.prefix_size, self.previews = label_smoothing, int8, prefix_size, previews
         check_range(self, "label_smoothing", low=0, below=1)
-        self._accumulation = [AccumulationByEpoch(update_freq)] if update_freq else []
-        self.search, self.documents = Search(**fields_among(Search, arguments)), documents
-        self._glossary, self._read_glossaries = glossary, {}
-        self.int8, self.prefix_size, self.previews, self._speed = int8, prefix_size, previews, Speed()
         check_range(self, "prefix_size", "previews", low=0)
-        self._ensemble = self._members(ensemble)  # In a plain list, so that they stay out of the state dict.
+        self._accumulation = [AccumulationByEpoch(update_freq)] if update_freq else []
+        self._terms, self._glossaries, self._speed = glossary, dict[object, Glossary](), Speed()
+        self._ensemble = ensemble_members(type(self), ensemble)  # In a plain list, and so not in the state dict.
         self.pin_hparams(ensemble=[], glossary=None, vocabulary=None)  # A checkpoint needs no other file.
         self.evaluation = Evaluation(
             bleu=BLEU(tokenizer=bleu_tokenizer, lowercase=bleu_lowercase),
@@ -217,105 +256,7 @@ class Transformer(TranslatingModule):
             nll=WeightedMean(),
         )
         if vocabulary is not None:
-            self._build_network({"vocabulary": vocabulary.to_plain(), "languages": None})
-
-    @classmethod
-    def _import_original(cls, path: str | os.PathLike[str], **settings: Any) -> tuple[Self, dict[str, Any]]:
-        if (files := huggingface.locate(path, settings)) is not None:
-            published = huggingface.read(files, settings)
-            model = cls.with_weights(published.settings, published.assets, published.weights, path)
-            return model, continuation(model.to_checkpoint(), Position(), {})
-        original = fairseq.read(Path(path), settings)
-        model = cls.with_weights(original.settings, original.assets, original.weights, path)
-        checkpoint = continuation(model.to_checkpoint(), original.run.position, original.optimizer_states)
-        checkpoint[RECORD] |= {"plateau": asdict(original.run.plateau), RUN_SETTINGS: original.run.run_settings()}
-        return model, checkpoint | {"datamodule_hyper_parameters": original.run.data_settings()}
-
-    def _assets_from_data(self, datamodule: Any) -> Assets | None:
-        if not isinstance(datamodule, ParallelData) or (vocabulary := datamodule.learn_vocabulary()) is None:
-            return None
-        return _assets_for(vocabulary, datamodule)
-
-    def configure_model(self) -> None:
-        super().configure_model()
-        trainer = self.attached_trainer
-        if self.assets is None or trainer is None or trainer.state.fn != "fit":
-            return
-        if isinstance(datamodule := getattr(trainer, "datamodule", None), ParallelData):
-            # Fine-tuning may bring other languages, and new tags.
-            assets, weights = _assets_for(self.vocabulary, datamodule), self.network.state_dict()
-            if assets["vocabulary"]["source_symbols"] != self.vocabulary.source_symbols:
-                self._build_network(assets)
-                self.network.load_state_dict(_grown(weights, self.network.state_dict()))
-
-    def _read_assets(self, assets: Assets) -> None:
-        trained = _trained_directions(assets)
-        self._directions = Directions(Vocabulary.from_plain(assets["vocabulary"]), trained)
-        self.vocabulary = self._directions.vocabulary_for(trained[0] if trained else Direction())
-
-    def _create_network(self, assets: Assets, fresh: bool) -> None:
-        self._read_assets(assets)
-        source, target = self.vocabulary.source_symbols, self.vocabulary.target_symbols
-        if self.architecture.tie_embeddings == "all" and source != target:
-            raise InputError(
-                "tie_embeddings 'all' needs one dictionary, but the two languages have different ones. "
-                "Set --model.tie_embeddings decoder, or run the preprocessing with a joined dictionary."
-            )
-        self.network = TransformerNetwork(self.architecture, len(source), len(target))
-
-    def _row_names(self, assets: Assets) -> RowNames:
-        vocabulary = Vocabulary.from_plain(assets["vocabulary"])
-        return {
-            "network.encoder.embedding.tokens.weight": vocabulary.source_symbols,
-            "network.decoder.embedding.tokens.weight": vocabulary.target_symbols,
-            "network.output.weight": vocabulary.target_symbols,
-        } | ({"network.output.bias": vocabulary.target_symbols} if self.architecture.variant.output_bias else {})
-
-    @classmethod
-    def describe_assets(cls, assets: Assets) -> dict[str, str]:
-        vocabulary = Vocabulary.from_plain(assets["vocabulary"])
-        sizes = f"{len(vocabulary.source_symbols):,} source and {len(vocabulary.target_symbols):,} target tokens"
-        languages = first_few(_trained_directions(assets)) or "not recorded"
-        if tokens := vocabulary.language_symbols.get("source"):
-            languages += f", with tokens for {first_few([*tokens], 5)}"
-        return {"languages": languages, "vocabulary": sizes}
-
-    @property
-    def collate_fn(self) -> Callable[[Sequence[Any]], Pairs]:
-        """`collate` with this model's vocabulary, for a `DataLoader` of your own."""
-        self.require_network()
-        return partial(collate, vocabulary=self.vocabulary)
-
-    def configure_callbacks(self) -> list[Callback]:
-        return [*super().configure_callbacks(), *self._accumulation]
-
-    def on_fit_start(self) -> None:
-        if self._ensemble:
-            raise InputError("An ensemble translates, and cannot be trained. Leave out --model.ensemble.")
-        if self.assets is not None and isinstance(data := getattr(self.trainer, "datamodule", None), ParallelData):
-            self.assets = _assets_for(self.vocabulary, data)
-            self._read_assets(self.assets)
-
-    def on_train_start(self) -> None:
-        datamodule = getattr(self.trainer, "datamodule", None)
-        with all_ranks_together():
-            for pairs in datamodule.largest_batches() if isinstance(datamodule, ParallelData) else ():
-                if not fits_in_memory(self.trainer, self._loss_per_token, pairs.to(self.device)):
-                    rows, length = len(pairs.source), max(pairs.source.shape[1], pairs.target.shape[1])
-                    raise InputError(
-                        f"Out of memory on the largest batch, of {rows:,} pairs of {length:,} tokens, which is tried "
-                        "first. Lower --data.max_tokens, and raise --trainer.accumulate_grad_batches to keep the total."
-                    )
-
-    def _export(self, path: Location) -> None:
-        with atomic_folder(path) as folder:
-            write_ctranslate2(self.network, self.vocabulary, self.search, folder)
-
-    def compiled_parts(self) -> list[nn.Module]:
-        return [*self.network.encoder.layers, *self.network.decoder.layers]
-
-    def _loss_per_token(self, pairs: Pairs) -> Tensor:
-        return self._losses(pairs).total / pairs.target_tokens
+            self.make_network({"vocabulary": vocabulary.to_plain(), "languages": None})
 
     def forward(self, source: Tensor, previous: Tensor) -> Tensor:
         """Logits [batch, target length, target ids]; see `TransformerNetwork.forward`."""
@@ -323,108 +264,231 @@ class Transformer(TranslatingModule):
         logits: Tensor = self.network(source, previous)
         return logits
 
-    def _losses(self, pairs: Pairs) -> Losses:
-        return pair_losses(self.network, pairs, self.label_smoothing)
-
     def training_step(self, batch: Pairs, batch_idx: int) -> Tensor:
-        check_batch(batch, Pairs)
-        return self.mean_loss(self._losses(batch).total, (batch.target != PAD).sum())
+        self.require_network()
+        check_batch(batch, Pairs, self.vocabulary.description)
+        return self.mean_loss(pair_losses(self.network, batch, self.label_smoothing).total, (batch.target != PAD).sum())
 
     def validation_step(self, batch: Lines | Pairs, batch_idx: int, dataloader_idx: int = 0) -> list[str]:  # type: ignore[override]
         """Updates BLEU, chrF and the losses, and returns the translations."""
-        self.require_network()
         results, lines = self.evaluation[dataloader_idx], self._as_lines(batch, dataloader_idx)
         direction = self._directions.choose(lines.direction, names_files=True)
-        sources, targets = lines.ids_in(self._directions.vocabulary_for(direction))
-
-        limit = self.architecture.max_positions  # The loss of a longer line is that of its beginning.
-        losses = self._losses(Pairs.of(*([ids[:limit] for ids in side] for side in (sources, targets))).to(self.device))
-        lengths = torch.tensor(
-            [[len(source), min(len(target), limit)] for source, target in zip(sources, targets, strict=True)]
-        )
-        tokens = lengths[:, 1] * (lengths > 1).any(1)  # A pair of blank lines does not count.
-        for name, values in (("loss", losses.smoothed), ("nll", losses.nll)):
-            results.metrics[name].update(
-                values.sum(1).cpu().double() / lengths[:, 1] / self.loss_unit, tokens, lines.numbers
-            )
-
-        with self._translator(direction, {"nbest": 1}, self._speed) as translator:
-            starts = (translator.vocabulary.split_start(ids, "target") for ids in targets)
-            prefixes = [ids[: min(self.prefix_size, limit - len(start))] for start, ids in starts]
-            if self._glossary is None:
-                lists = translator.translate(sources, prefixes)
-            else:
-                text = map(Line, lines.sources, prefixes, self._glossaries(None, direction, len(sources)))
-                lists = self._translate_text(translator, direction, list(text), _WHOLE_LINES)
-        translations = [found[0] for found in lists]
-        texts = [translation.text for translation in translations]
-        results.metrics.bleu.language = lines.direction.target_lang or self._target_language() or direction.target_lang
-        for name in ("bleu", "chrf"):
-            results.metrics[name].update(texts, lines.all_references, lines.numbers)
+        sides = lines.ids_in(self._directions.vocabulary_for(direction))
+        update_losses(results, self.network, sides, self.label_smoothing, lines.numbers)
+        with self._translator({"nbest": 1}, direction) as translator:
+            translations = translator.translate_for_scoring(lines, sides, self.prefix_size)
+        update_scores(results, lines, translations, lines.direction.target_lang or direction.target_lang)
         results.log(self)
-        shown = zip(lines.numbers, lines.sources, translations, lines.references, strict=True)
-        results.outputs |= dict(zip(lines.numbers, shown, strict=True))
-        return texts
+        return [translation.text for translation in translations]
 
     test_step = validation_step  # type: ignore[assignment]
 
     def on_validation_epoch_end(self) -> None:
         for results in self.evaluation:
-            if not (outputs := results.gather_outputs()):
-                continue
-            numbers, _, translations, _ = zip(*outputs, strict=True)
-            if not self.trainer.sanity_checking:
-                report_limits(translations, numbers, warn)
-            results.samples = Samples(predictions=[translation.text for translation in translations])
-            results.samples.preview = "\n\n".join(
-                f"source:      {source}\ntranslation: {translation.text}\nreference:   {reference}"
-                for _, source, translation, reference in outputs[: self.previews]
-            )
-            for name in ("bleu", "chrf"):
-                results.metrics[name].compute()
-                results.samples.notes[f"{name}_signature"] = results.metrics[name].signature
+            finish_set(results, self.previews, reports_limits=not self.trainer.sanity_checking)
 
     on_test_epoch_end = on_validation_epoch_end
-
-    def _target_language(self) -> str | None:
-        datamodule = getattr(self.attached_trainer, "datamodule", None)
-        return datamodule.languages[1] if isinstance(datamodule, ParallelData) else None
-
-    def on_predict_start(self) -> None:
-        """Wrong languages or a bad glossary fail now, and not when the first line has been typed."""
-        if isinstance(datamodule := getattr(self.trainer, "datamodule", None), DirectedData):
-            direction = self._directions.choose(datamodule.asked_direction)
-            self._directions.vocabulary_for(direction)
-            self._glossaries(None, direction, 0)
 
     def predict_step(
         self, batch: Lines | Pairs, batch_idx: int, dataloader_idx: int = 0
     ) -> list[str] | list[list[Translation]] | list[float]:
         """For each line its translation or, with `nbest` above 1, a list of them with scores."""
-        self.require_network()
-        lines = self._as_lines(batch, dataloader_idx)
-        if not lines.numbers:
+        if not (lines := self._as_lines(batch, dataloader_idx)).numbers:
             return []
-        direction = self._directions.choose(lines.direction)
-        with self._translator(direction, {}, self._speed) as translator:
-            if lines.wanted == "score":
-                return self._score_text(translator, lines.sources, lines.references, lines.numbers)
-            if lines.source_ids and self._glossary is None:
-                lists = translator.translate(lines.source_ids)
-            else:
-                sources = lines.sources or [self.vocabulary.decode(ids, "source") for ids in lines.source_ids]
-                glossaries = self._glossaries(None, direction, len(sources))
-                text = [Line(source, [], glossary) for source, glossary in zip(sources, glossaries, strict=True)]
-                lists = self._translate_text(translator, direction, text, self.documents)
-        self._report(lines.sources, lists, lines.numbers)
-        return lists if lines.wanted == "nbest" or self.search.nbest > 1 else [found[0].text for found in lists]
+        with self._translator({}, self._directions.choose(lines.direction)) as translator:
+            return translator.predict(lines)
 
     def _as_lines(self, batch: Lines | Pairs, dataloader_idx: int) -> Lines:
+        self.require_network()
         if isinstance(batch, Lines):
             return batch
-        check_batch(batch, Pairs)
+        check_batch(batch, Pairs, self.vocabulary.description)
         numbers, _ = self.evaluation[dataloader_idx].number_items(len(batch.source))
         return Lines.of(batch, numbers, self.vocabulary)
+
+    # Inference. Each method's `settings` override the model's own, for that call.
+
+    @with_keywords(TextSettings)
+    def translate(
+        self,
+        sentences: Iterable[str],
+        *,
+        prefixes: Iterable[str] | None = None,
+        pre_split: bool = False,
+        terms: Terms | Sequence[Terms] | None = None,
+        **settings: Unpack[TextSettings],
+    ) -> list[str]:
+        """One translation for each line of text, in order.
+
+        Args:
+            sentences: Lines of one sentence or several.
+            prefixes: For each line, the words that its translation begins with.
+            pre_split: The text is subwords, with spaces between them.
+            terms: What must stand for each source term: a dict, a list with one for each line, or a glossary file.
+            settings: `beam` and the other search settings, those of `documents`, `source_lang`, `target_lang`, `tag`.
+        """
+        if settings.setdefault("nbest", 1) != 1:
+            raise InputError(
+                "`translate` gives one translation a line. For lists, use `translate_nbest` or `generate`."
+            )
+        lists = self.translate_nbest(sentences, prefixes=prefixes, pre_split=pre_split, terms=terms, **settings)
+        return [found[0].text for found in lists]
+
+    @with_keywords(TextSettings)
+    def translate_nbest(
+        self,
+        sentences: Iterable[str],
+        *,
+        prefixes: Iterable[str] | None = None,
+        pre_split: bool = False,
+        terms: Terms | Sequence[Terms] | None = None,
+        **settings: Unpack[TextSettings],
+    ) -> list[list[Translation]]:
+        """Like `translate`, but the `nbest` best translations of each line, best first, with `.text` and `.score`."""
+        with self._translator(checked_settings(settings, TextSettings)) as translator:
+            return translator.translate(sentences, prefixes, pre_split, terms)
+
+    @with_keywords(SearchSettings)
+    def generate(
+        self, source_ids: Iterable[Any], *, prefixes: Iterable[Any] | None = None, **settings: Unpack[SearchSettings]
+    ) -> list[list[Hypothesis]]:
+        """The `nbest` best hypotheses for each list of ids, which must end in `</s>`, each beginning with its prefix.
+
+        `settings` are those of the search, and `target_lang`. Here `ensemble` takes models as well as paths.
+        """
+        with self._translator(checked_settings(settings, SearchSettings)) as translator:
+            return translator.searcher.generate(source_ids, prefixes)
+
+    @with_keywords(ScoringSettings)
+    def score_pairs(
+        self, sources: Iterable[str], targets: Iterable[str], **settings: Unpack[ScoringSettings]
+    ) -> list[float]:
+        """Each target's mean log-probability a token, `</s>` included, in nats. Higher is likelier."""
+        with self._translator(checked_settings(settings, ScoringSettings)) as translator:
+            return translator.score(sources, targets)
+
+    @contextmanager
+    def _translator(self, settings: Mapping[str, Any], of_batch: Direction | None = None) -> Iterator[Translator]:
+        """The searches for a Trainer's batches bring their direction, and are timed."""
+        self.require_network()
+        direction = of_batch or self._directions.choose(Direction(*map(settings.get, Direction._fields)))
+        others = ensemble_members(type(self), settings.get("ensemble", self._ensemble))
+        for number, model in enumerate(others):
+            model.require_network()
+            if any(model.vocabulary.symbols(side) != self.vocabulary.symbols(side) for side in SIDES):
+                raise InputError(f"ensemble[{number}] has other dictionaries than this model. Leave it out.")
+        networks = [self.network, *(model.to(self.device).network for model in others)]
+        search = with_changes(self.search, fields_among(Search, settings))
+        documents = with_changes(self.documents, fields_among(Documents, settings))
+        with ExitStack() as modes:
+            for network in networks:
+                modes.enter_context(inference(network))
+            modes.enter_context(kernels.side_by_side(not self._is_being_fitted))
+            networks = [*map(kernels.in_int8, networks)] if settings.get("int8", self.int8) else networks
+            vocabulary, speed = self._directions.vocabulary_for(direction), self._speed if of_batch else Speed()
+            searcher = Searcher(networks, vocabulary, search, speed)
+            yield Translator(searcher, self._directions, direction, documents, self._glossary(direction))
+
+    def _glossary(self, direction: Direction) -> Glossary | None:
+        if self._terms is not None and direction[:2] not in self._glossaries:
+            self._glossaries[direction[:2]] = Glossary.of(self._terms, direction[:2])
+        return self._glossaries.get(direction[:2])
+
+    @property
+    def languages(self) -> tuple[str, str] | None:
+        """The source and target language that the model translates unless told otherwise, if they are known."""
+        return tuple(self.assets["languages"]) if self.assets and self.assets["languages"] else None
+
+    @property
+    def collate_fn(self) -> Callable[[Sequence[Any]], Pairs]:
+        """`collate` with this model's vocabulary, for a `DataLoader` of your own."""
+        self.require_network()
+        return partial(collate, vocabulary=self.vocabulary)
+
+    # The network and its vocabulary.
+
+    def build(self, data: LightningDataModule | None = None, stage: str = "fit") -> Self:
+        """Fine-tuning may bring other languages, and tags that the vocabulary grows by."""
+        super().build(data, stage)
+        if self.assets is not None and stage == "fit" and isinstance(data, ParallelData):
+            assets, weights = assets_for(self.vocabulary, data), self.network.state_dict()
+            if assets["vocabulary"]["source_symbols"] != self.vocabulary.source_symbols:
+                self._take_assets(assets)
+                self.network.load_state_dict(grown(weights, self.network.state_dict()))
+            if not self._is_running:  # A Trainer may yet load a checkpoint, so there `on_fit_start` does this.
+                self._read_assets(assets)
+        return self
+
+    def _assets_from_data(self, data: Any) -> Assets | None:
+        vocabulary = data.learn_vocabulary() if isinstance(data, ParallelData) else None
+        return None if vocabulary is None else assets_for(vocabulary, data)
+
+    def _read_assets(self, assets: Assets) -> None:
+        self.assets, self._directions = assets, directions_in(assets)
+        self.vocabulary = self._directions.vocabulary_for(next(iter(self._directions.trained), Direction()))
+
+    def _create_network(self, assets: Assets, draws_weights: bool) -> None:
+        source, target = (assets["vocabulary"][f"{side}_symbols"] for side in SIDES)
+        if self.architecture.tie_embeddings == "all" and source != target:
+            raise InputError(
+                "tie_embeddings 'all' needs one dictionary, but the two languages have different ones. "
+                "Set --model.tie_embeddings decoder, or run the preprocessing with a joined dictionary."
+            )
+        self.network = TransformerNetwork(self.architecture, len(source), len(target))
+        self._read_assets(assets)
+
+    def _row_names(self, assets: Assets) -> RowNames:
+        return row_names(assets)
+
+    @classmethod
+    def describe_assets(cls, assets: Assets) -> dict[str, str]:
+        return described(assets)
+
+    def compiled_parts(self) -> list[nn.Module]:
+        return [*self.network.encoder.layers, *self.network.decoder.layers]
+
+    @classmethod
+    def read_original(cls, path: Path, settings: dict[str, Any]) -> tuple[Self, dict[str, Any]]:
+        return read_model(cls, path, settings)
+
+    def write_for_runtime(self, path: Location) -> None:
+        with atomic_folder(path) as folder:
+            write_ctranslate2(self.network, self.vocabulary, self.search, folder)
+
+    # The Trainer's other hooks.
+
+    def configure_callbacks(self) -> list[Callback]:
+        return [*super().configure_callbacks(), *self._accumulation]
+
+    @property
+    def _data(self) -> ParallelData | None:
+        data = getattr(self.trainer, "datamodule", None)
+        return data if isinstance(data, ParallelData) else None
+
+    def on_fit_start(self) -> None:
+        if self._ensemble:
+            raise InputError("An ensemble translates, and cannot be trained. Leave out --model.ensemble.")
+        if self.assets is not None and (data := self._data):
+            self._read_assets(assets_for(self.vocabulary, data))
+
+    def on_train_start(self) -> None:
+        def loss(pairs: Pairs) -> Tensor:
+            return pair_losses(self.network, pairs, self.label_smoothing).total / pairs.target_tokens
+
+        with all_ranks_together():
+            for pairs in data.largest_batches() if (data := self._data) else ():
+                if not fits_in_memory(self.trainer, loss, pairs.to(self.device)):
+                    rows, length = len(pairs.source), max(pairs.source.shape[1], pairs.target.shape[1])
+                    raise InputError(
+                        f"Out of memory on the largest batch, of {rows:,} pairs of {length:,} tokens, which is tried "
+                        "first. Lower --data.max_tokens, and raise --trainer.accumulate_grad_batches to keep the total."
+                    )
+
+    def on_predict_start(self) -> None:
+        """Wrong languages or a bad glossary fail now, and not when the first line has been typed."""
+        if data := self._data:
+            self._directions.vocabulary_for(direction := self._directions.choose(data.asked_direction))
+            self._glossary(direction)
 
     def _report_speed(self) -> None:
         speed, self._speed = Speed.over_ranks(from_all_ranks(self._speed)), Speed()
@@ -432,21 +496,3 @@ class Transformer(TranslatingModule):
             say(str(speed))
 
     on_validation_end = on_test_end = on_predict_end = _report_speed
-
-
-def _trained_directions(assets: Assets) -> list[Direction]:
-    return [Direction(*one) for one in assets.get("directions") or filter(None, [assets["languages"]])]
-
-
-def _assets_for(vocabulary: Vocabulary, data: ParallelData) -> Assets:
-    directions = data.directions if isinstance(data, DirectedData) else []
-    tags = [tag_symbol(one.tag) for one in directions if one.tag]
-    assets: Assets = {"vocabulary": vocabulary.with_tags(tags).to_plain(), "languages": list(data.languages)}
-    return assets | {"directions": [*map(list, directions)]} if tags or len(directions) > 1 else assets
-
-
-def _grown(weights: dict[str, Tensor], larger: dict[str, Tensor]) -> dict[str, Tensor]:
-    """A new token starts as the mean of the others, which disturbs a trained model least."""
-    means = {name: x.mean(0, keepdim=True) for name, x in weights.items() if len(x) < len(larger[name])}
-    more = {name: mean.repeat_interleave(len(larger[name]) - len(weights[name]), 0) for name, mean in means.items()}
-    return weights | {name: torch.cat([weights[name], rows]) for name, rows in more.items()}

@@ -32,6 +32,8 @@ class Segments(NamedTuple):
     """How much sound the batch stands for."""
     bins: Tensor | None = None
     """How many of each item's lowest bins are to be learnt from, if not all are."""
+    made_for: str | None = None
+    """The features, in a datamodule's batch."""
 
     @property
     def counts(self) -> dict[str, int]:
@@ -100,6 +102,7 @@ class Clip:
     """How long the result should be, when the mel was made from a recording."""
     magnitude: Tensor | None = None
     """[frames, bins], where a batch for the post-net brings that in place of the recording."""
+    made_for: str | None = None
 
 
 class Vocoded(NamedTuple):

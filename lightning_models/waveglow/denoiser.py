@@ -7,17 +7,6 @@ from torch import Tensor
 
 from lightning_models.audio.spectra import amplitude
 from lightning_models.waveglow.features import WaveGlowFeatures
-from lightning_models.waveglow.synthesis import FoldedNetwork, Synthesis, seeded_noise
-
-_PROBE_FRAMES = 88
-
-
-def bias_spectrum(network: FoldedNetwork) -> Tensor:
-    """[bins, 1]: the first frame of what the network makes of an all-zero mel without noise, as in the original."""
-    features = network.architecture.features
-    synthesis = Synthesis(network, seeded_noise(0, 0.0, network.architecture.group))
-    audio = synthesis.push(torch.zeros(1, features.n_mels, _PROBE_FRAMES), is_last=True)
-    return amplitude(features.stft(audio[0].cpu()))[:, :1]
 
 
 class Denoiser:
@@ -36,7 +25,7 @@ class Denoiser:
         stop = length if is_last else (length - self.margin) // hop * hop
         if stop <= self.given:
             return audio[:, :0]
-        spectrum = self.features.stft(held)
+        spectrum = self.features.stft(held.float())
         kept = (1 - self.bias / amplitude(spectrum).clamp_min(1e-18)).clamp_min(0)
         clean = self.features.istft(spectrum * kept, length)[:, self.given : stop]
         self.given = min(stop, self.margin)

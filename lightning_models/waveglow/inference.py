@@ -1,20 +1,32 @@
 """Inference from mel to finished audio: the noise, the flows and the denoiser, a block at a time."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_models import kernels
+from lightning_models.audio.spectra import amplitude
+from lightning_models.core.modes import inference
 from lightning_models.core.reporting import progress_bar
 from lightning_models.core.settings import check_range
-from lightning_models.waveglow.denoiser import Denoiser, bias_spectrum
+from lightning_models.errors import InputError
+from lightning_models.waveglow.denoiser import Denoiser
 from lightning_models.waveglow.network.flows import WaveGlowNetwork
-from lightning_models.waveglow.synthesis import FoldedNetwork, Synthesis, given_noise, seeded_noise
+from lightning_models.waveglow.synthesis import (
+    FoldedNetwork,
+    Noise,
+    PlainSynthesis,
+    Synthesis,
+    given_noise,
+    seeded_noise,
+    whole_audio,
+)
 
-_GROWTH = 4
+_GROWTH, _PROBE_FRAMES = 4, 88
 
 
 @dataclass(frozen=True)
@@ -31,23 +43,50 @@ class Synthesizer:
     """A network as it stands now, ready to vocode any number of mels."""
 
     def __init__(self, network: WaveGlowNetwork) -> None:
-        self.network, self.architecture = FoldedNetwork(network), network.architecture
+        self.network, self.architecture, self.device = network, network.architecture, next(network.parameters()).device
         widest = max(2 * self.architecture.channels, network.conditioner.channels)
-        self.block = max(
-            kernels.scratch_elements(self.network.device) // widest // self.architecture.groups_per_frame, 1
-        )
+        self.block = max(kernels.scratch_elements(self.device) // widest // self.architecture.groups_per_frame, 1)
+
+    @cached_property
+    def _synthesis(self) -> Callable[[Noise], Synthesis | PlainSynthesis]:
+        if self.network.is_foldable():
+            return partial(Synthesis, FoldedNetwork(self.network))
+        return partial(PlainSynthesis, self.network)
 
     @cached_property
     def _bias(self) -> Tensor:
-        return bias_spectrum(self.network)
+        """[bins, 1]: the first frame of what the network makes of an all-zero mel without noise, as in the original."""
+        features, silent = self.architecture.features, self._synthesis(seeded_noise(0, 0.0, self.architecture.group))
+        audio = silent.push(torch.zeros(1, features.n_mels, _PROBE_FRAMES), is_last=True)
+        return amplitude(features.stft(audio[0].cpu()))[:, :1]
+
+    def _denoiser(self, sampling: Sampling) -> Callable[[Tensor, bool], Tensor]:
+        if not sampling.denoise:
+            return lambda audio, is_last: audio
+        return Denoiser(self.architecture.features, sampling.denoise * self._bias).push
 
     def _start(self, sampling: Sampling, z: Tensor | None = None) -> Callable[[Tensor, bool], Tensor]:
         seeded = seeded_noise(sampling.seed, sampling.sigma, self.architecture.group)
-        synthesis = Synthesis(self.network, seeded if z is None else given_noise(sampling.sigma * z[None]))
-        if not sampling.denoise:
-            return synthesis.push
-        denoiser = Denoiser(self.architecture.features, sampling.denoise * self._bias)
-        return lambda mel, is_last: denoiser.push(synthesis.push(mel, is_last), is_last)
+        synthesis = self._synthesis(seeded if z is None else given_noise(sampling.sigma * z[None]))
+        denoise = self._denoiser(sampling)
+        return lambda mel, is_last: denoise(synthesis.push(mel, is_last), is_last)
+
+    def differentiable(self, mel: Tensor, sampling: Sampling) -> Tensor:
+        """[batch, samples] for [batch, bands, frames]."""
+        noise = seeded_noise(sampling.seed, sampling.sigma, self.architecture.group)
+        with inference(self.network, torch.is_grad_enabled()):
+            return self._denoiser(sampling)(whole_audio(self.network, mel.to(self.device), noise), True)
+
+    def as_z(self, noise: Sequence[Any], clips: int, frames: int) -> Tensor:
+        """[batch, groups, group] of the original's draws; see `WaveGlow.vocode`."""
+        widths, groups = self.architecture.widths, frames * self.architecture.groups_per_frame
+        counts = [widths[-1], *[self.architecture.early_size] * (len(set(widths)) - 1)]
+        draws = [torch.as_tensor(draw, dtype=torch.float32).cpu() for draw in noise]
+        draws = [draw[None] if draw.dim() == 2 else draw for draw in draws]
+        wanted, found = [[clips, count, groups] for count in counts], [list(draw.shape) for draw in draws]
+        if found != wanted:
+            raise InputError(f"noise must be tensors of the shapes {wanted}, but they are {found}.")
+        return torch.cat(draws[::-1], dim=1).mT
 
     def whole(self, mel: Tensor, sampling: Sampling, z: Tensor | None = None) -> Iterator[Tensor]:
         """The pieces of [samples] for one [bands, frames]. `z` is unit noise [groups, group] in place of the seed's."""

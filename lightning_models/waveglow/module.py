@@ -1,6 +1,5 @@
 """WaveGlow's LightningModule."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -9,26 +8,24 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
-from lightning_models.checkpoints.importing import continuation
-from lightning_models.checkpoints.onnx_graphs import Graph, write_onnx
-from lightning_models.core.checks import check_batch
 from lightning_models.core.module import Mode
-from lightning_models.core.network_module import Assets
-from lightning_models.core.settings import check_range, fields_among, plain, with_changes
+from lightning_models.core.settings import OrChanges, check_range, with_changes
+from lightning_models.core.shipped import Assets
 from lightning_models.errors import InputError
 from lightning_models.files.remote import Location
 from lightning_models.optim import OptimizerSettings, ScheduleSettings
 from lightning_models.vocoding.batch import Clip, Segments
 from lightning_models.vocoding.formats import OWN_FORMAT, MelFormat
-from lightning_models.vocoding.module import Vocoder, vocoder_evaluation
+from lightning_models.vocoding.module import Vocoder
 from lightning_models.waveglow.batch import collate_given
-from lightning_models.waveglow.convert import original as checkpoint_import
+from lightning_models.waveglow.convert.onnx import write_graph
+from lightning_models.waveglow.convert.original import read_model
 from lightning_models.waveglow.features import WaveGlowFeatures
 from lightning_models.waveglow.inference import Sampling, Synthesizer
 from lightning_models.waveglow.loss import energy_distance
 from lightning_models.waveglow.network.architecture import Architecture
 from lightning_models.waveglow.network.flows import Encoded, WaveGlowNetwork
-from lightning_models.waveglow.synthesis import FoldedNetwork, seeded_noise
+from lightning_models.waveglow.synthesis import seeded_noise
 
 _FEATURES, _OPTIMIZER, _SCHEDULE = WaveGlowFeatures(), OptimizerSettings(name="adam", lr=1e-4), ScheduleSettings()
 
@@ -73,8 +70,6 @@ class WaveGlow(Vocoder[Architecture]):
 
     name = "waveglow"
     usage_settings = ("mel_format", "objective", "training_sigma", "sigma", "denoise")
-    hub_task = "text-to-speech"
-    export_formats = ("onnx", "safetensors")
     adamw_parts = ("mix", "start", "end")
     nominal_count = 12
     network: WaveGlowNetwork
@@ -82,8 +77,8 @@ class WaveGlow(Vocoder[Architecture]):
     def __init__(
         self,
         *,
-        features: WaveGlowFeatures = _FEATURES,
-        mel_format: MelFormat = OWN_FORMAT,
+        features: OrChanges[WaveGlowFeatures] = _FEATURES,
+        mel_format: OrChanges[MelFormat] = OWN_FORMAT,
         flows: int = Architecture.flows,
         layers: int = Architecture.layers,
         channels: int = Architecture.channels,
@@ -100,8 +95,8 @@ class WaveGlow(Vocoder[Architecture]):
         sigma: float = Sampling.sigma,
         denoise: float = Sampling.denoise,
         sampling_seed: int = Sampling.seed,
-        optimizer: OptimizerSettings = _OPTIMIZER,
-        schedule: ScheduleSettings = _SCHEDULE,
+        optimizer: OrChanges[OptimizerSettings] = _OPTIMIZER,
+        schedule: OrChanges[ScheduleSettings] = _SCHEDULE,
         monitor: str = "val/loss",
         monitor_mode: Mode | None = None,
         previews: int = 2,
@@ -109,10 +104,23 @@ class WaveGlow(Vocoder[Architecture]):
         freeze: Sequence[str] = (),
     ) -> None:
         features = with_changes(_FEATURES, features)
-        architecture = Architecture(**fields_among(Architecture, locals()))
+        architecture = Architecture(
+            features=features,
+            flows=flows,
+            layers=layers,
+            channels=channels,
+            kernel_size=kernel_size,
+            group=group,
+            early_every=early_every,
+            early_size=early_size,
+            upsample_kernel=upsample_kernel,
+            encoder_channels=encoder_channels,
+            shaping=shaping,
+        )
         super().__init__(
             architecture,
             mel_format=mel_format,
+            previews=previews,
             optimizer=with_changes(_OPTIMIZER, optimizer),
             schedule=with_changes(_SCHEDULE, schedule),
             monitor=monitor,
@@ -121,50 +129,19 @@ class WaveGlow(Vocoder[Architecture]):
             freeze=freeze,
         )
         self.pin_hparams(group=self.architecture.group)
-        self.recompute, self.training_sigma, self.previews = recompute, training_sigma, previews
+        self.recompute, self.training_sigma = recompute, training_sigma
         if objective not in ("likelihood", "energy"):
             raise InputError(f"objective must be likelihood or energy, not {objective!r}.")
         self.objective = objective
         check_range(self, "training_sigma", low=1e-6)
-        check_range(self, "previews", low=0)
         self.sampling = Sampling(sigma=sigma, denoise=denoise, seed=sampling_seed)
         self._synthesizer: Synthesizer | None = None
-        self.evaluation = vocoder_evaluation()
-        self._build_network({})
-
-    @classmethod
-    def _import_original(cls, path: str | os.PathLike[str], **settings: Any) -> tuple[Self, dict[str, Any]]:
-        original = checkpoint_import.read(Path(path), settings)
-        model = cls.with_weights(original.settings, {}, original.weights, path)
-        return model, continuation(model.to_checkpoint(), original.position, original.optimizer_states)
-
-    def _create_network(self, assets: Assets, fresh: bool) -> None:
-        self.network = WaveGlowNetwork(self.architecture, recompute=self.recompute)
-
-    def _float32_parts(self) -> list[nn.Module | Tensor]:
-        flows = self.network.each_flow()  # Rounding in these goes straight into the audio.
-        return [*(part for flow in flows for part in (flow.mix, flow.wavenet.end)), *self.network.buffers()]
-
-    @property
-    def collate_fn(self) -> Callable[[Sequence[Any]], Segments]:
-        """`collate` with this model's features and `mel_format`, for a `DataLoader` of your own."""
-        return partial(collate_given, mel_input=self.mel_input)
+        self.make_network({})
 
     def forward(self, audio: Tensor, mel: Tensor) -> Encoded:
         """The noise `z` for [batch, samples] and [batch, bands, frames], with `log_det` and `loss(sigma)`."""
         encoded: Encoded = self.network(audio, mel)
         return encoded
-
-    def _export(self, path: Location) -> None:
-        inputs = {
-            "mel": (torch.zeros(2, self.features.n_mels, 9, device=self.device), {0: "batch", 2: "frames"}),
-            "noise": (torch.zeros(2, 9, self.features.hop_length, device=self.device), {0: "batch", 1: "frames"}),
-        }
-        graph = Graph(FoldedNetwork(self.network).at_once, inputs, "audio", {"features": plain(self.features)})
-        write_onnx(graph, self.network, path)
-
-    def compiled_parts(self) -> list[nn.Module]:
-        return [flow.wavenet for flow in self.network.each_flow()]
 
     def _loss(self, audio: Tensor, mel: Tensor) -> Tensor:
         if self.objective == "likelihood":
@@ -179,13 +156,13 @@ class WaveGlow(Vocoder[Architecture]):
         return energy_distance(draws, audio[:, : draws.shape[2]], self.architecture.features).mean()
 
     def training_step(self, batch: Segments, batch_idx: int) -> Tensor:
-        check_batch(batch, Segments)
+        self._check(batch)
         return self.mean_loss(self._loss(batch.target, batch.mel) * len(batch.mel), len(batch.mel))
 
     def validation_step(self, batch: Clip | Segments, batch_idx: int, dataloader_idx: int = 0) -> list[Tensor]:  # type: ignore[override]
         """Updates the loss and the mel distance, and returns each clip's resynthesis."""
         results, resyntheses = self.evaluation[dataloader_idx], []
-        for clip in self._clips(batch, dataloader_idx):
+        for clip in self._clips(batch, results):
             audio = torch.as_tensor(clip.audio, device=self.device)
             loss = self._loss(audio[None], clip.mel[None])
             resyntheses.append(self._score_clip(clip, loss, len(audio), results))
@@ -227,25 +204,20 @@ class WaveGlow(Vocoder[Architecture]):
         [batch, channels, groups], and then each early output's, from the last to the first.
         """
         sampling = self._sampling(sigma=sigma, denoise=denoise, seed=seed)
-        clips, frames, is_batch = self._checked_clips(mel, lengths)
-        z, synthesizer = None if noise is None else self._as_z(noise, len(clips), frames), Synthesizer(self.network)
+        (clips, frames, is_batch), synthesizer = self.mel_input.clips(mel, lengths), Synthesizer(self.network)
+        z = None if noise is None else synthesizer.as_z(noise, len(clips), frames)
         audio = self._joined(
-            clips,
-            self._count_samples(frames),
-            lambda row, clip: synthesizer.whole(clip, sampling, None if z is None else z[row]),
+            clips, frames, lambda row, clip: synthesizer.whole(clip, sampling, None if z is None else z[row])
         )
         return audio if is_batch else audio[0]
 
-    def _as_z(self, noise: Sequence[Any], clips: int, frames: int) -> Tensor:
-        """[batch, groups, group]"""
-        widths, groups = self.architecture.widths, frames * self.architecture.groups_per_frame
-        counts = [widths[-1], *[self.architecture.early_size] * (len(set(widths)) - 1)]
-        draws = [torch.as_tensor(draw, dtype=torch.float32).cpu() for draw in noise]
-        draws = [draw[None] if draw.dim() == 2 else draw for draw in draws]
-        wanted, found = [[clips, count, groups] for count in counts], [list(draw.shape) for draw in draws]
-        if found != wanted:
-            raise InputError(f"noise must be tensors of the shapes {wanted}, but they are {found}.")
-        return torch.cat(draws[::-1], dim=1).mT
+    def vocode_differentiable(
+        self, mel: Tensor, *, sigma: float | None = None, denoise: float | None = None, seed: int | None = None
+    ) -> Tensor:
+        """What `vocode` gives, with gradients to the mel and the weights. All activations are held at once."""
+        sampling = self._sampling(sigma=sigma, denoise=denoise, seed=seed)
+        audio = Synthesizer(self.network).differentiable(self.mel_input.with_gradient(mel), sampling)
+        return audio if mel.dim() == 3 else audio[0]
 
     def stream(
         self,
@@ -262,4 +234,26 @@ class WaveGlow(Vocoder[Architecture]):
         chunks are gathered, up to `gather` frames, which is much faster; 1 suits a source that only just keeps up.
         """
         sampling = self._sampling(sigma=sigma, denoise=denoise, seed=seed)
-        return Synthesizer(self.network).stream(self._checked_chunks(mel), sampling, gather)
+        return Synthesizer(self.network).stream(self.mel_input.chunks(mel), sampling, gather)
+
+    def _create_network(self, assets: Assets, draws_weights: bool) -> None:
+        self.network = WaveGlowNetwork(self.architecture, recompute=self.recompute)
+
+    def _float32_parts(self) -> list[nn.Module | Tensor]:
+        flows = self.network.each_flow()  # Rounding in these goes straight into the audio.
+        return [*(part for flow in flows for part in (flow.mix, flow.wavenet.end)), *self.network.buffers()]
+
+    @property
+    def collate_fn(self) -> Callable[[Sequence[Any]], Segments]:
+        """`collate` with this model's features and `mel_format`, for a `DataLoader` of your own."""
+        return partial(collate_given, mel_input=self.mel_input)
+
+    def compiled_parts(self) -> list[nn.Module]:
+        return [flow.wavenet for flow in self.network.each_flow()]
+
+    @classmethod
+    def read_original(cls, path: Path, settings: dict[str, Any]) -> tuple[Self, dict[str, Any]]:
+        return read_model(cls, path, settings)
+
+    def write_for_runtime(self, path: Location) -> None:
+        write_graph(self.network, path)

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_models import kernels
+from lightning_models.core.modes import inference
 from lightning_models.waveglow.network.flows import Flow, WaveGlowNetwork, mixed
 from lightning_models.waveglow.network.shaping import GAIN_CONTEXT, REACH, filter_hops, filtered, with_context
 from lightning_models.waveglow.network.wavenet import FoldedWaveNet, with_ones
@@ -110,7 +111,7 @@ class FoldedNetwork:
         self.log_gains = network.log_gains
         self.condition, self.autocast = network.conditioner.folded(), network.autocast
         mixes, flows = network.mixes(), network.each_flow()
-        self.device = mixes.device
+        self.device, self.dtype = mixes.device, mixes.dtype
         unmixes = torch.linalg.inv(mixes.cpu().double()).to(mixes)
         self.flows = [(flow, flow.wavenet.folded(), unmix) for flow, unmix in zip(flows, unmixes, strict=True)][::-1]
 
@@ -139,7 +140,7 @@ class Synthesis:
     def push(self, mel: Tensor, is_last: bool) -> Tensor:
         """Take [batch, bands, frames], and give all the [batch, samples] that later frames cannot change."""
         with self.network.autocast():
-            return self._push(mel.to(self.network.device).mT, is_last)
+            return self._push(mel.to(self.network.device, self.network.dtype).mT, is_last).float()
 
     def _push(self, frames: Tensor, is_last: bool) -> Tensor:
         conditioner = self.network.conditioner
@@ -160,3 +161,23 @@ class Synthesis:
         if signal.shape[1]:
             signal = signal * conditioner.log_gain(self.conditions.pop(signal.shape[1])).exp()
         return (signal if gains is None else self.output_filter.push(signal, gains.output, is_last)).flatten(1)
+
+
+class PlainSynthesis:
+    """For a network with hooks or parts of its own. Its reach is not known, so it takes the whole mel at once."""
+
+    def __init__(self, network: WaveGlowNetwork, noise: Noise) -> None:
+        self.network, self.noise, self.mels = network, noise, list[Tensor]()
+
+    def push(self, mel: Tensor, is_last: bool) -> Tensor:
+        self.mels.append(mel := mel.to(next(self.network.parameters()).device))
+        if not is_last:
+            return mel.new_zeros(len(mel), 0)
+        with inference(self.network):
+            return whole_audio(self.network, torch.cat(self.mels, dim=2), self.noise).float()
+
+
+def whole_audio(network: WaveGlowNetwork, mel: Tensor, noise: Noise) -> Tensor:
+    """[batch, samples] of [batch, bands, frames], through the network's own calls."""
+    z = noise(mel.shape[2] * network.architecture.groups_per_frame).to(mel.device).expand(len(mel), -1, -1)
+    return network.inverse(z.mT, mel)

@@ -27,8 +27,7 @@ def _continue(contents):
         (CLEAN + b"3,", False),
         (CLEAN[:-10], False),
         (b"\xef\xbb\xbf" + CLEAN.replace(b"\n", b"\r\n"), False),
-        (CLEAN.replace(b",", b", "), False),
-        (CLEAN.replace(b"\n1,", b"\n1.0,"), False),
+        (CLEAN.replace(b"\n1,", b"\n1.0,"), True),
         (CLEAN + b'"1,500",1,0.5\n', True),
         (CLEAN.replace(b",", b";").replace(b".", b","), True),
         (CLEAN.replace(b",", b"\t"), True),
@@ -37,8 +36,8 @@ def _continue(contents):
         (CLEAN + b'\xff"\0\n', True),
     ],
 )
-def test_a_table_goes_on_however_it_was_saved(contents, is_kept):
-    assert _continue(contents) == CONTINUED
+def test_a_table_goes_on_or_is_kept_beside_a_new_one(contents, is_kept):
+    assert _continue(contents) == ("step,epoch,loss\n2,1,7\n" if is_kept else CONTINUED)
     assert [path.read_bytes() for path in Path().glob("metrics.*.csv")] == [contents] * is_kept
 
 

@@ -12,6 +12,7 @@ import sentencepiece
 import torch
 
 from lightning_models import BigGAN, InputError, PostNet, RawNet2, Transformer, WaveGlow, kernels
+from lightning_models.checkpoints.loading import with_weights
 from lightning_models.datamodules.transformer.builtin import number_words
 from lightning_models.rawnet2 import RawNet2Network
 from lightning_models.transformer import TransformerNetwork, Vocabulary
@@ -69,7 +70,7 @@ def test_the_postnet_in_onnx_runtime(options, caplog):
 def test_rawnet2_in_onnx_runtime(options):
     settings = {"window": 800, "overlap": 0, "sinc_filters": 8, "sinc_taps": 65, "channels": [8, 12], "gru_size": 8}
     weights = RawNet2Network(RawNet2(**settings | options).architecture).state_dict(prefix="network.")
-    model = _shaken(RawNet2.with_weights(settings | options, {"speakers": [], "named": False}, weights, ""))
+    model = _shaken(with_weights(RawNet2, settings | options, {"speakers": [], "named": False}, weights, ""))
     embed, facts = _in_onnx_runtime(model)
     for windows in (torch.randn(1, 800), torch.randn(5, 800)):
         _assert_close(embed(waveform=windows), model.embed(list(windows)))
@@ -105,7 +106,7 @@ def test_the_transformer_in_ctranslate2_with_its_tokenizer(options, tmp_path):
     settings = {"dim": 16, "ffn_dim": 32, "heads": 2, "encoder_layers": 2, "decoder_layers": 2, "beam": 1, **options}
     network = TransformerNetwork(Transformer(**settings).architecture, *[len(vocabulary.source_symbols)] * 2)
     assets = {"vocabulary": vocabulary.to_plain(), "languages": None}
-    model = _shaken(Transformer.with_weights(settings, assets, network.state_dict(prefix="network."), ""))
+    model = _shaken(with_weights(Transformer, settings, assets, network.state_dict(prefix="network."), ""))
     model.export("exported", "ctranslate2")
 
     translator = ctranslate2.Translator("exported")

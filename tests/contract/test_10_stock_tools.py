@@ -251,7 +251,7 @@ def test_a_fine_tune_that_does_harm_says_so_and_keeps_its_starting_weights(kit, 
 def test_a_loaded_model_that_is_fitted_is_a_fine_tune_too(kit, best, data, tmp_path):
     model = catalog.model_class(kit.name).load_from_checkpoint(best)
     _trainer(model, tmp_path, max_steps=1).fit(model, kit.build(data)[1])
-    before = torch.load(best)["callbacks"]["RunReport"]["latest"]["scores"][model.monitor]
+    before = torch.load(best)["callbacks"]["Scores"]["latest"]["scores"][model.monitor]
     assert json.loads((tmp_path / "summary.json").read_text())["start_scores"][model.monitor] == pytest.approx(before)
     assert load(tmp_path)["lightning_models"]["fine_tuned_from"] == str(best)
 

@@ -14,6 +14,7 @@ from pytorch_lightning import Trainer
 from lightning_models import load_recipe
 from lightning_models.callbacks import trainer_arguments
 from lightning_models.core import catalog
+from lightning_models.core.modes import inference
 from lightning_models.core.settings import plain
 from tests.commands import load, run, snapshot
 from tests.faults import FAULT_FLAGS, fault
@@ -40,13 +41,13 @@ def test_a_thread_that_ends_first_leaves_the_other_in_eval_mode(kit, best):
     )
 
     def infer():
-        with model.inference():
+        with inference(model):
             entered.set()
             leave.wait()
 
     (first := threading.Thread(target=infer)).start()
-    entered.wait()
-    with model.inference():
+    assert entered.wait(60)
+    with inference(model):
         leave.set()
         first.join()
         assert not any(part.training for part in model.modules())
@@ -94,7 +95,7 @@ def test_another_validation_set_is_scored_afresh(kit, fit, data):
         (shutil.rmtree if (old := own / path.name).is_dir() else lambda file: file.unlink(missing_ok=True))(old)
         path.rename(old)
     fit("run", steps=2, data_dir=own).succeeded()
-    old, new = (load("run", name)["callbacks"]["RunReport"]["best"] for name in ("best.1", "best"))
+    old, new = (load("run", name)["callbacks"]["Scores"]["best"] for name in ("best.1", "best"))
     assert old["step"] == new["step"] and old["scores"] != new["scores"]
 
 

@@ -71,7 +71,7 @@ def test_a_damaged_cache_changes_nothing(fit):
         path.write_bytes(bytes(path.stat().st_size))
     fit("second", "--data.cache_dir=cache").succeeded()
     assert_same_weights(load("first"), load("second"))
-    assert load("first")["callbacks"]["RunReport"] == load("second")["callbacks"]["RunReport"]
+    assert load("first")["callbacks"]["Scores"] == load("second")["callbacks"]["Scores"]
 
 
 @pytest.mark.slow

@@ -21,7 +21,7 @@ def test_the_demo_shrinks_to_a_few_dozen_items(kit, tmp_path):
     kit.write_data(tmp_path / "few", items=24)
     flags = ["--data.data_dir", "few", "--trainer.max_steps", 2, "--trainer.default_root_dir", "run"]
     run("fit", "--config", f"{kit.name}/demo", *flags).succeeded()
-    assert load(tmp_path / "run", "best")["callbacks"]["RunReport"]["best"]["step"] == 2
+    assert load(tmp_path / "run", "best")["callbacks"]["Scores"]["best"]["step"] == 2
 
 
 @on_each_datamodule

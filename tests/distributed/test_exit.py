@@ -79,7 +79,7 @@ def test_a_devices_group_is_left_to_its_owner():
 
 _OPEN_LOADER = """
 import multiprocessing, os
-from lightning_models.datamodules.loader import ResumableLoader
+from lightning_models.datamodules.loader import BatchDataset, ResumableLoader
 
 class Batches(list):
     load = slice  # A worker finds this without importing anything.
@@ -88,7 +88,7 @@ class Batches(list):
         return self
 
 multiprocessing.set_start_method("forkserver")
-loader = ResumableLoader(Batches(range(9)), training=True, num_workers=1)
+loader = ResumableLoader.of(BatchDataset(Batches(range(9))), training=True, num_workers=1)
 next(iter(loader))
 """
 

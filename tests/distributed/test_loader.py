@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from lightning_models.datamodules.loader import ResumableLoader
+from lightning_models.datamodules.loader import BatchDataset, ResumableLoader
 from lightning_models.datamodules.transformer.indexed import IndexedFile
 from lightning_models.transformer.text.vocabulary import EOS
 from tests.transformer.test_binary import write_indexed
@@ -38,7 +38,7 @@ def test_ranks_share_each_epoch_evenly_and_resume_anywhere(seed):
     count, world = draw.randint(1, 20), draw.randint(1, 4)
 
     def loader(rank):
-        return ResumableLoader(_Noisy(count), training=True, seed=seed, rank=rank, world_size=world)
+        return ResumableLoader.of(BatchDataset(_Noisy(count), seed), training=True, rank=rank, world_size=world)
 
     shares = [list(loader(rank)) for rank in range(world)]
     assert {len(share) for share in shares} == {len(loader(0))}
@@ -55,14 +55,16 @@ def test_ranks_share_each_epoch_evenly_and_resume_anywhere(seed):
 
 
 def test_workers_change_nothing_and_their_head_start_is_not_counted():
-    plain, parallel = (ResumableLoader(_Noisy(9), training=True, num_workers=workers) for workers in (0, 2))
+    plain, parallel = (
+        ResumableLoader.of(BatchDataset(_Noisy(9)), training=True, num_workers=workers) for workers in (0, 2)
+    )
     assert next(iter(parallel)) == next(iter(plain))
     assert parallel.state_dict() == {"epoch": 0, "position": 1}
     assert list(parallel) == list(plain)
 
 
 def test_evaluation_repeats_itself_even_after_an_unfinished_pass():
-    loader = ResumableLoader(_Noisy(5), training=False)
+    loader = ResumableLoader.of(BatchDataset(_Noisy(5)), training=False)
     whole = list(loader)
     next(iter(loader))
     loader.sampler.set_epoch(3)
@@ -75,7 +77,9 @@ class _Signed(_Noisy):
 
 
 def test_training_workers_serve_on_through_epochs_and_follow_a_seek():
-    plain, parallel = (ResumableLoader(_Signed(3), training=True, num_workers=workers) for workers in (0, 1))
+    plain, parallel = (
+        ResumableLoader.of(BatchDataset(_Signed(3)), training=True, num_workers=workers) for workers in (0, 1)
+    )
     ours, theirs = (list(itertools.islice(_endless(loader), 8)) for loader in (parallel, plain))
     assert [batch[:2] for batch in ours] == [batch[:2] for batch in theirs]
     assert len({batch[2] for batch in ours}) == 1

@@ -21,6 +21,7 @@ from lightning_models import InputError, load_recipe
 from lightning_models.audio import layouts
 from lightning_models.audio.arrays import read_mel
 from lightning_models.audio.files import AUDIO_SUFFIXES, examine, read_crop
+from lightning_models.checkpoints.loading import with_weights
 from lightning_models.checkpoints.pickles import read_inert
 from lightning_models.core import catalog
 from lightning_models.datamodules.readers.images.packed import read_cifar
@@ -212,4 +213,4 @@ def test_a_few_bytes_cannot_ask_for_gigabytes(reference, tmp_path):
 
     weights = {"network.input.weight": torch.zeros(2, 80)}
     with pytest.raises(InputError, match=r"old.pt"):
-        catalog.model_class("postnet").with_weights({"bank_size": 10**6}, {}, weights, "old.pt")
+        with_weights(catalog.model_class("postnet"), {"bank_size": 10**6}, {}, weights, "old.pt")

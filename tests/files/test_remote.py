@@ -19,6 +19,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from lightning_models import InputError, LightningModelsError, PostNet
 from lightning_models.callbacks import trainer_arguments
+from lightning_models.checkpoints.saving import to_checkpoint
 from lightning_models.core import catalog
 from lightning_models.core.settings import without_credentials
 from lightning_models.files import lease, remote
@@ -214,7 +215,7 @@ def test_only_credentials_are_cut_from_text(text, expected):
 
 
 def test_a_checkpoint_makes_us_open_no_other_place(url):
-    checkpoint = PostNet(channels=8, bank_size=2).to_checkpoint()
+    checkpoint = to_checkpoint(PostNet(channels=8, bank_size=2))
     checkpoint["hyper_parameters"]["init_from"] = f"{url}/missing.ckpt"
     torch.save(checkpoint, "edited.ckpt")
     assert PostNet.load_from_checkpoint("edited.ckpt").hparams.init_from is None

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from PIL import Image
 
 from lightning_models import InputError, RawNet2
+from lightning_models.core.modes import inference
 from lightning_models.datamodules.rawnet2 import batches
 from lightning_models.datamodules.rawnet2.prediction import Inputs
 from lightning_models.datamodules.rawnet2.synthetic import utterance
@@ -90,7 +91,7 @@ def test_tables_hold_no_formula_and_can_be_read_back(model, tmp_path, suffix, di
     def table(source, name, groups):
         inputs, output = Inputs(source, None, tmp_path / "cache", groups), tmp_path / f"{name}.{suffix}"
         embeddings = np.random.default_rng(0).normal(size=(len(names), 48)).astype(np.float32)
-        inputs.write(output, embeddings, model, model.scorer())
+        inputs.write(output, embeddings, model.verifier, model.verifier.scorer())
         with output.open(newline="") as file:
             return list(csv.DictReader(file, dialect=dialect))
 
@@ -168,7 +169,7 @@ def test_a_long_recording_is_never_held_whole(best, tmp_path):
     save(tmp_path / "long", np.tile(utterance(0, 0), 150), 16_000)
     recordings = Recordings.checked(tmp_path, ["long.wav"], tmp_path / "cache")
     tracemalloc.start()
-    with model.inference():
+    with inference(model):
         embedding = model.predict_step(batches.UtteranceBatches(recordings, model.windowing).load(range(1), None), 0)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -182,7 +183,10 @@ def _closest(rows, voiceprints):
 
 def _voiceprints(model, folder):
     """Of the training speakers, before whitening."""
-    own = [model._raw_embeddings(model._open(one.rglob("*.wav"))).mean(0) for one in (folder / "data/train").iterdir()]
+    own = [
+        model.verifier._raw_embeddings(model.verifier._open(one.rglob("*.wav"))).mean(0)
+        for one in (folder / "data/train").iterdir()
+    ]
     return torch.from_numpy(np.stack(own))
 
 
@@ -194,18 +198,21 @@ def test_an_export_scores_alike_and_holds_no_training_speaker(model, folder, nam
     assert not set(exported.assets["speakers"]) & set(model.assets["speakers"])
     assert b"s11" not in Path(name, "model.safetensors" * (name == "shared")).read_bytes().partition(b"}}")[0]
     assert _closest(exported.network.classifier.weight.detach(), model.network.classifier.weight.detach()) < 0.8
-    whiten = exported.scorer().finish
-    rows = (torch.from_numpy(whiten(x.numpy())) for x in (exported.calibration["cohort"], _voiceprints(model, folder)))
+    whiten = exported.verifier.scorer().finish
+    rows = (
+        torch.from_numpy(whiten(x.numpy()))
+        for x in (exported.calibration.measured["cohort"], _voiceprints(model, folder))
+    )
     assert _closest(*rows) < 0.9
 
 
 def test_an_earlier_cohort_of_voiceprints_stays_out_of_an_export_with_its_threshold(model, folder):
-    del model.calibration["is_synthetic"]
-    model.calibration["cohort"] = own = _voiceprints(model, folder)
+    del model.calibration.measured["is_synthetic"]
+    model.calibration.measured["cohort"] = own = _voiceprints(model, folder)
     model.export("old.safetensors", "safetensors")
     exported = RawNet2.load_from_checkpoint("old.safetensors")
-    assert torch.cdist(exported.calibration["cohort"], own).min() > 0 and exported.threshold is None
-    assert model.calibration["cohort"] is own and model.threshold is not None
+    assert torch.cdist(exported.calibration.measured["cohort"], own).min() > 0 and exported.threshold is None
+    assert model.calibration.measured["cohort"] is own and model.threshold is not None
     exported.calibrate(folder / "data/test_trials.txt")
     exported.export("new.safetensors", "safetensors")
     assert RawNet2.load_from_checkpoint("new.safetensors").threshold == exported.threshold is not None

@@ -119,7 +119,7 @@ def test_the_margin_widens_only_the_labels_angle_and_never_turns_back():
 
 def test_the_margin_rises_between_its_steps(monkeypatch):
     model, margins, logits = RawNet2(**TINY, loss="aam", margin=0.4, margin_steps=(1, 3)), [], RawNet2Network.logits
-    model._build_network({"speakers": ["a", "b"], "named": True})
+    model.make_network({"speakers": ["a", "b"], "named": True})
     monkeypatch.setattr(RawNet2Network, "logits", lambda *args: margins.append(args[3]) or logits(*args))
     Trainer(max_steps=5, **QUIET).fit(model, iter([Crops(torch.randn(2, 400), torch.arange(2))] * 5))
     assert margins == [0, 0, 0.2, 0.4, 0.4]

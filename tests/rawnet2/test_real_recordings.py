@@ -12,6 +12,7 @@ from lightning_models import InputError, PostNet, RawNet2
 from lightning_models.audio import degradations
 from lightning_models.audio.files import mixed, read_audio, read_crop, resample
 from lightning_models.checkpoints.importing import only_parameters
+from lightning_models.checkpoints.loading import import_original
 from lightning_models.datamodules import RawNet2DataModule
 from lightning_models.datamodules.rawnet2.augmentation import AugmentationSettings, Augmenter
 from lightning_models.datamodules.rawnet2.synthetic import utterance
@@ -138,7 +139,7 @@ def test_a_run_under_conditions_resumes_and_reports_a_table(ranks):
         flags = ["--trainer.default_root_dir", folder, "--trainer.max_steps", steps, "--model.schedule.name=fixed"]
         said = run(*fit, *flags, ranks=ranks).succeeded()
     assert_same_weights(load("parts"), load("whole"))
-    assert load("whole")["callbacks"]["RunReport"]["best"]["scores"]["val/trials"].startswith("8 ")
+    assert load("whole")["callbacks"]["Scores"]["best"]["scores"]["val/trials"].startswith("8 ")
     assert "Warning" in said.err and "false-accept" in said.err
     test = ["test", "--ckpt_path", "whole/checkpoints/last.ckpt", "--data.test_path", "data"]
     table, alone = run(*test, ranks=ranks).succeeded().out, run(*test, "--data.conditions=false").succeeded().out
@@ -201,7 +202,7 @@ def test_groups_follow_the_count_or_the_threshold():
 @pytest.mark.parametrize("settings", [{"trim_silence": True, "whitening": 0.5}, {"energy_hop": None, "pooling": "gru"}])
 def test_the_differentiable_embedding_is_embeds(settings):
     model = _model(gru_size=8, **settings)
-    model.calibration |= describe_speakers(np.random.default_rng(0).normal(size=(30, 12)), np.arange(30) % 3)
+    model.calibration.measured |= describe_speakers(np.random.default_rng(0).normal(size=(30, 12)), np.arange(30) % 3)
     lengths = [len(SPEECH), 20_000, 1500]
     batch = torch.from_numpy(np.stack([SPEECH * (np.arange(len(SPEECH)) > 6000), SPEECH / 3, SPEECH])).requires_grad_()
     found = model.embed_differentiable(batch, lengths)
@@ -250,7 +251,9 @@ def test_the_optimiser_beside_the_latest_weights_is_read(reference, messages):
     torch.save(optimizer.state_dict(), "best_opt_eval.pt")
     for name in ("TA_9_0.0400.pt", "TA_10_0.0300.pt"):
         torch.save(weights, name)
-    earlier, latest = (RawNet2.import_original(name, **UNRECORDED)[1] for name in ("TA_9_0.0400.pt", "TA_10_0.0300.pt"))
+    earlier, latest = (
+        import_original(RawNet2, name, **UNRECORDED)[1] for name in ("TA_9_0.0400.pt", "TA_10_0.0300.pt")
+    )
     assert not earlier["optimizer_states"][0]["state"] and any("best_opt_eval.pt" in message for message in messages)
     assert (latest["global_step"], latest["epoch"]) == (1, 11)
     assert all(

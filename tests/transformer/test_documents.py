@@ -25,7 +25,7 @@ from lightning_models.metrics import BLEU, CHRF
 from lightning_models.transformer.documents.sentences import joined, sentence_ranges
 from lightning_models.transformer.documents.spans import count_whole, find_spans
 from lightning_models.transformer.documents.terms import read_glossary
-from lightning_models.transformer.search.searcher import Translator
+from lightning_models.transformer.search.searcher import Searcher
 from tests.commands import run
 from tests.frozen.test_frozen import FORMAT_1
 
@@ -133,7 +133,7 @@ def test_a_small_number_may_be_a_word_only_if_it_is_the_right_one(fairseq_model,
     assert fairseq_model.translate([line.replace("2", "5")], protect_spans=False)[0].startswith("Zwei ")
     assert fairseq_model.translate([line.replace("2", "5")])[0].startswith("5 ")
     # This model reads every digit as <unk>. One that knows them finds "Zwei" likeliest for the source as it is.
-    monkeypatch.setattr(Translator, "token_scores", lambda _, sources, targets: [[-1]] + [[-9]] * (len(sources) - 1))
+    monkeypatch.setattr(Searcher, "token_scores", lambda _, sources, targets: [[-1]] + [[-9]] * (len(sources) - 1))
     assert [fairseq_model.translate([line], spell_numbers=on)[0].split()[0] for on in (True, False)] == ["Zwei", "2"]
 
 

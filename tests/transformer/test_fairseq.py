@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from lightning_models import InputError, Transformer
+from lightning_models.checkpoints.loading import import_original
 from lightning_models.optim.schedules import Plateau, learning_rate
 from lightning_models.transformer import Variant
 from tests.commands import load, run
@@ -102,7 +103,7 @@ def test_untied_pre_norm_weights_with_learned_positions_are_recognised(copy):
     model = Transformer.from_original(copy / "checkpoint.pt")
     found = model.architecture
     assert (found.norm, found.tie_embeddings, found.positions, found.max_positions) == ("pre", "none", "learned", 50)
-    assert torch.equal(model.network.decoder.embedding.positions, weights["decoder.embed_positions.weight"])
+    assert torch.equal(model.network.decoder.embedding.positions.weight, weights["decoder.embed_positions.weight"])
 
 
 @pytest.mark.slow
@@ -205,7 +206,7 @@ def test_a_setting_that_we_do_not_compute_is_refused_by_name(copy, name, value):
 
 def test_stored_sinusoids_are_left_aside(copy, fairseq_model):
     tables = {f"{stack}.embed_positions.weights": torch.zeros(1026, 48) for stack in ("encoder", "decoder")}
-    model, checkpoint = Transformer.import_original(_edited(copy, lambda old: old["model"].update(tables)))
+    model, checkpoint = import_original(Transformer, _edited(copy, lambda old: old["model"].update(tables)))
     assert model.translate(["A dog runs."]) == fairseq_model.translate(["A dog runs."])
     assert checkpoint["optimizer_states"][0]["state"]
 
@@ -247,7 +248,7 @@ def test_a_narrower_decoder_with_its_own_heads_opens_trains_and_exports(copy):
 
 
 def _states(path):
-    (optimizer,) = Transformer.import_original(path)[1]["optimizer_states"]
+    (optimizer,) = import_original(Transformer, path)[1]["optimizer_states"]
     return dict(zip(optimizer["param_groups"][0]["param_names"], optimizer["state"].values(), strict=True))
 
 

@@ -43,7 +43,7 @@ def test_every_variant_equals_torchs_own_layers(norm, bias):
         parameter.data += 0.1 * torch.randn_like(parameter)
 
     def embed(stack, ids):
-        return 4 * stack.embedding.tokens(ids) + stack.embedding.positions[2 : 2 + ids.shape[1]]
+        return 4 * stack.embedding.tokens(ids) + stack.embedding.positions.weight[2 : 2 + ids.shape[1]]
 
     padding, memory, states = (
         PAIRS.source == 1,
@@ -61,7 +61,7 @@ def test_every_variant_equals_torchs_own_layers(norm, bias):
 
 
 def test_sinusoids_are_two_halves_from_position_two_and_an_odd_width_ends_in_zero():
-    table = tiny_network(dim=7, heads=1).encoder.embedding.positions
+    table = tiny_network(dim=7, heads=1).encoder.embedding.positions.weight
     angles = [2 * 10000 ** (-i / 2) for i in range(3)]
     torch.testing.assert_close(table[2], torch.tensor([*map(math.sin, angles), *map(math.cos, angles), 0]))
 

@@ -145,7 +145,7 @@ def test_positions_that_training_has_changed_are_kept(written, tmp_path):
     (folder / "model.safetensors").unlink()
     weights["model.encoder.embed_positions.weight"] = changed = weights["model.encoder.embed_positions.weight"] + 0.1
     torch.save(weights, folder / "pytorch_model.bin")
-    assert torch.equal(_ours(theirs, folder).network.encoder.embedding.positions[2:], changed)
+    assert torch.equal(_ours(theirs, folder).network.encoder.embedding.positions.weight[2:], changed)
 
 
 def test_the_export_for_ctranslate2_translates_alike(theirs):

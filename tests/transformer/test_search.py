@@ -137,9 +137,10 @@ def test_stragglers_that_join_later_batches_get_what_they_get_alone(seed):
 
 
 @torch.no_grad()
-def test_long_sentences_of_several_batches_share_their_steps():
+def test_long_sentences_of_several_batches_share_their_steps(monkeypatch):
     network, rows = tiny_network(12, max_positions=64), []
-    network.decoder.register_forward_hook(lambda _, inputs, output: rows.append(len(output)))
+    forward = type(network.decoder).forward  # A hook would turn the tuned search off.
+    monkeypatch.setattr(type(network.decoder), "forward", lambda *given: rows.append(len(given[1])) or forward(*given))
     search = Search(beam=2, min_len=60, max_len_a=2, max_len_b=0)
     batch = pad([[*[5] * 19, EOS], *[[EOS]] * 3])
     found = beam_search(Decoding([network], batch, search) for _ in range(3))

@@ -10,6 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from lightning_models import InputError, Transformer
 from lightning_models.callbacks import ExactResume, trainer_arguments
+from lightning_models.checkpoints.saving import to_checkpoint
 from lightning_models.datamodules import TransformerDataModule
 from lightning_models.transformer import TransformerNetwork
 from lightning_models.transformer.search import searcher
@@ -72,7 +73,7 @@ def test_a_checkpoints_vocabulary_wins_over_the_datas(tmp_path):
 
 
 def test_a_new_vocabulary_keeps_the_rows_of_shared_tokens(fairseq_model, messages):
-    torch.save(fairseq_model.to_checkpoint(), "start.ckpt")
+    torch.save(to_checkpoint(fairseq_model), "start.ckpt")
     model = Transformer(init_from="start.ckpt", new_vocabulary=True)
     Trainer(max_steps=0, limit_val_batches=0, **QUIET).fit(model, TransformerDataModule(train_pairs=PAIRS))
     old, new = fairseq_model.vocabulary.target_symbols, model.vocabulary.target_symbols
@@ -115,7 +116,7 @@ def test_test_scores_are_sacrebleus_on_the_predicted_file(fairseq_folder, tmp_pa
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_predict_writes_one_line_for_each_line(fairseq_model, tmp_path, ranks):
-    torch.save(fairseq_model.to_checkpoint(), "a.ckpt")
+    torch.save(to_checkpoint(fairseq_model), "a.ckpt")
     lines = [""] * 2003  # Three batches, so that two ranks share them unevenly.
     lines[0], lines[1500], lines[2001] = "A dog runs.", "A man\u2028sits\x0c\x85down.", "Two girls."
     (tmp_path / "in").write_bytes(b"\xef\xbb\xbf" + "".join(f"{line}\r\n" for line in lines).encode())
@@ -125,7 +126,7 @@ def test_predict_writes_one_line_for_each_line(fairseq_model, tmp_path, ranks):
 
 @pytest.mark.slow
 def test_predict_on_empty_and_on_broken_input(fairseq_model, tmp_path):
-    torch.save(fairseq_model.to_checkpoint(), "a.ckpt")
+    torch.save(to_checkpoint(fairseq_model), "a.ckpt")
     command = ["predict", "--ckpt_path", "a.ckpt", "--input", "-", "--output", "out", "--overwrite"]
     run(*command).succeeded()
     assert (tmp_path / "out").read_bytes() == b""

@@ -118,7 +118,7 @@ def test_the_energy_objective_learns_and_resumes_exactly(flags):
     losses = []
     for steps in (1, 30):
         run("fit", *flags, "parts", "--trainer.max_steps", steps).succeeded()
-        losses.append(load("parts")["callbacks"]["RunReport"]["latest"]["scores"]["val/loss"])
+        losses.append(load("parts")["callbacks"]["Scores"]["latest"]["scores"]["val/loss"])
     assert_same_weights(load("whole"), load("parts"))
     assert losses[1] < 0.96 * losses[0]
 
@@ -135,7 +135,7 @@ def test_the_energy_objective_learns_and_resumes_exactly(flags):
 def test_it_trains_on_other_devices_and_precisions(flags, device, more):
     run("fit", *flags, "plain", "--trainer.max_steps", 2).succeeded()
     run("fit", *flags, "other", "--trainer.max_steps", 2, *more, device=device).succeeded()
-    plain, other = (load(name)["callbacks"]["RunReport"]["latest"]["scores"]["val/loss"] for name in ("plain", "other"))
+    plain, other = (load(name)["callbacks"]["Scores"]["latest"]["scores"]["val/loss"] for name in ("plain", "other"))
     assert other == pytest.approx(plain, rel=0.1)
 
 

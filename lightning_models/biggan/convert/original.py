@@ -16,9 +16,13 @@ from lightning_models.biggan.convert.original_weights import (
     generator_sizes,
     parameters_of,
 )
-from lightning_models.checkpoints.importing import OptimizerStates, adam_states, named_tensors, settle
+from lightning_models.biggan.network.discriminator import Discriminator
+from lightning_models.biggan.sampling import class_assets
+from lightning_models.checkpoints.importing import OptimizerStates, adam_states, continuation, named_tensors, settle
+from lightning_models.checkpoints.loading import Model, with_weights
 from lightning_models.checkpoints.pickles import read_inert
 from lightning_models.core.loops import Position
+from lightning_models.core.randomness import seeded_cpu
 from lightning_models.core.reporting import say
 from lightning_models.errors import InputError
 from lightning_models.files.text import read_lines
@@ -142,3 +146,21 @@ def read(path: Path, given: Mapping[str, Any], suffix: str | None) -> Run:
     optimizers = states("G", generator, "generator"), states("D", discriminator, "discriminator")
     position = Position(_whole_number(state.get("itr")), _whole_number(state.get("epoch")))
     return Run(settings, classes, weights | convert(discriminator, "discriminator"), position, optimizers)
+
+
+def read_model(kind: type[Model], path: Path, settings: dict[str, Any]) -> tuple[Model, dict[str, Any]]:
+    """The setting `suffix` picks a save, such as `best0`. `classes` names the classes: a list, or a text file."""
+    suffix, names = settings.pop("suffix", None), settings.pop("classes", None)
+    run = read(path, settings, suffix)
+    assets = class_assets(run.classes if names is None else names)
+    if len(assets["classes"]) != run.classes:
+        raise InputError(f"{path} has {run.classes:,} classes, but `classes` names {len(assets['classes']):,}.")
+    weights = run.weights
+    if "discriminator.output.weight" not in weights:
+        with seeded_cpu(0):
+            blank: Any = kind(**run.settings)
+            weights = weights | Discriminator(blank.architecture, run.classes, blank.init).state_dict(
+                prefix="discriminator."
+            )
+    model = with_weights(kind, run.settings, assets, weights, path)
+    return model, continuation(model, run.position, *run.optimizer_states)

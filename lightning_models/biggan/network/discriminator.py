@@ -75,7 +75,7 @@ class Discriminator(nn.Module):
         """With `patches`, [batch, places]: a logit for each place of the last feature map, from the same weights."""
         hidden = self.blocks(self.input(kernels.in_image_layout(pictures)))
         with kernels.without_autocast(hidden):  # The hinges need the logits' small differences.
-            features = activate(hidden, self.architecture.d_activation).to(self.output.weight.dtype)
+            features = activate(hidden, self.architecture.d_activation).to(next(self.output.parameters()).dtype)
             features = features.flatten(2).mT * _PATCH_GAIN if patches else features.sum((2, 3))
             logits: Tensor = self.output(features)[..., 0]
             classes: Tensor = self.embedding(labels)

@@ -31,7 +31,7 @@ class BatchNorm(nn.Module):
     def normalise(self, image: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
         """`gain` and `shift` are [batch or 1, channels]."""
         if self.seen is not None:
-            variance, mean = torch.var_mean(image.float(), _PIXELS, correction=0)
+            variance, mean = torch.var_mean(kernels.at_least_float32(image), _PIXELS, correction=0)
             self.seen.append(torch.stack([mean, variance]))
         elif not self.training:
             mean, variance = self.running_mean, self.running_var
@@ -45,7 +45,9 @@ class BatchNorm(nn.Module):
         return _modulated(image, gain, shift - mean * gain)
 
     def _statistics_of_all_ranks(self, image: Tensor) -> tuple[Tensor, Tensor]:
-        variances, means = stack_over_ranks(torch.stack(torch.var_mean(image.float(), _PIXELS, correction=0))).unbind(1)
+        variances, means = stack_over_ranks(
+            torch.stack(torch.var_mean(kernels.at_least_float32(image), _PIXELS, correction=0))
+        ).unbind(1)
         between, mean = torch.var_mean(means, 0, correction=0)
         variance, count = variances.mean(0) + between, len(means) * image[:, 0].numel()
         self.running_mean.lerp_(mean.detach(), _MOMENTUM)
@@ -72,4 +74,4 @@ class ConditionalNorm(BatchNorm):
         self.gain, self.shift = gain, shift
 
     def forward(self, image: Tensor, condition: Tensor) -> Tensor:
-        return self.normalise(image, 1 + self.gain(condition).float(), self.shift(condition))
+        return self.normalise(image, 1 + kernels.at_least_float32(self.gain(condition)), self.shift(condition))

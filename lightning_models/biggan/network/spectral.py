@@ -86,7 +86,9 @@ _FIXED = _Fixed()
 def fixed_weights(network: nn.Module) -> Iterator[None]:
     """For eval mode: normalise the weights once, for all of this thread's calls in the block."""
     before = _FIXED.weights
-    _FIXED.weights = {x: x.prepared_weight().detach() for x in network.modules() if isinstance(x, Spectral)}
+    _FIXED.weights = {
+        x: x.prepared_weight().detach() for x in network.modules() if isinstance(x, Spectral) and kernels.is_stock(x)
+    }
     try:
         yield
     finally:

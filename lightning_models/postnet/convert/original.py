@@ -11,12 +11,14 @@ from torch import Tensor
 from lightning_models.checkpoints.importing import (
     Original,
     adam_states,
+    continuation,
     count_numbered,
     named_tensors,
     only_parameters,
     renamed,
     settle,
 )
+from lightning_models.checkpoints.loading import Model, with_weights
 from lightning_models.checkpoints.pickles import read_inert
 from lightning_models.core.loops import Position
 from lightning_models.core.settings import as_nested, plain
@@ -110,3 +112,9 @@ def read(path: Path, given: Mapping[str, Any]) -> Original:
     states, step = adam_states(fields.get("optimizer"), only_parameters(tensors), _from_transformer_tts)
     named_step = re.fullmatch(r"(?:checkpoint_postnet_|step-)?(\d{1,9})\.(?:pdparams|pth\.tar)", path.name)
     return Original(settings, weights, Position(step or (int(named_step[1]) if named_step else 0)), states)
+
+
+def read_model(kind: type[Model], path: Path, settings: dict[str, Any]) -> tuple[Model, dict[str, Any]]:
+    original = read(path, settings)
+    model = with_weights(kind, original.settings, {}, original.weights, path)
+    return model, continuation(model, original.position, original.optimizer_states)

@@ -10,16 +10,19 @@ from torch import Tensor
 from lightning_models.checkpoints.importing import (
     Original,
     adam_states,
+    continuation,
     count_numbered,
     named_tensors,
     only_parameters,
     renamed,
     settle,
 )
+from lightning_models.checkpoints.loading import Model, with_weights
 from lightning_models.checkpoints.pickles import read_inert
 from lightning_models.core.loops import Position
 from lightning_models.core.reporting import say
 from lightning_models.errors import InputError
+from lightning_models.rawnet2.anonymity import unnamed_speakers
 from lightning_models.rawnet2.network.architecture import Architecture
 
 _RENAMES = {
@@ -103,3 +106,17 @@ def read(path: Path, given: Mapping[str, Any]) -> tuple[Original, int]:
     position = Position(step, epoch if isinstance(epoch, int) and step else 0)
     settings = settle(path, determined=determined, assumed=_ASSUMED, given=given)
     return Original(settings, convert(weights), position, states), len(weights.get("fc2_gru.weight", ()))
+
+
+def read_model(kind: type[Model], path: Path, settings: dict[str, Any]) -> tuple[Model, dict[str, Any]]:
+    """The settings `trials`, `trials_dir` and `cohort_dir` go to `calibrate`."""
+    places = {name: settings.pop(name) for name in ("trials", "trials_dir", "cohort_dir") if name in settings}
+    original, speakers = read(path, settings)
+    model: Any = with_weights(kind, original.settings, unnamed_speakers(speakers), original.weights, path)
+    if "trials" in places:
+        model.calibrate(**places)
+    elif places:
+        raise InputError(f"{min(places)} is for calibrating, so give trials too.")
+    else:
+        say("The model has no threshold until it is calibrated on a trial list: give the setting `trials`.")
+    return model, continuation(model, original.position, original.optimizer_states)

@@ -2,6 +2,8 @@
 
 import itertools
 import math
+from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -20,16 +22,19 @@ def _activated(norm: nn.Module, sequence: Tensor) -> Tensor:
     return kernels.leaky_relu_(kernels.avoiding_bfloat16(norm, sequence.flatten(0, 1)), _SLOPE).view(sequence.shape)
 
 
-def _convolved(layer: nn.Conv1d, sequence: Tensor) -> Tensor:
-    return kernels.convolve(sequence, layer.weight, layer.bias, padding=layer.kernel_size[0] // 2)
-
-
-def _convolved_and_activated(layer: nn.Conv1d, norm: nn.BatchNorm1d, sequence: Tensor) -> Tensor:
-    if norm.training or norm.running_var is None or norm.running_mean is None or layer.bias is None:
-        return _activated(norm, _convolved(layer, sequence))
-    gains = norm.weight * (norm.running_var + norm.eps).rsqrt()  # Fixed statistics go into the weights.
+def _convolved_and_activated(layer: nn.Module, norm: Any, sequence: Tensor) -> Tensor:
+    has_fixed_statistics = isinstance(norm, nn.BatchNorm1d) and not norm.training and norm.track_running_stats
+    is_foldable = has_fixed_statistics and norm.affine and kernels.is_stock(norm)
+    if not (is_foldable and kernels.is_plain_convolution(layer) and layer.bias is not None):
+        return _activated(norm, kernels.convolve_by(layer, sequence))
+    gains = norm.weight * (norm.running_var + norm.eps).rsqrt()  # They go into the weights.
     weight, bias = layer.weight * gains[:, None, None], (layer.bias - norm.running_mean) * gains + norm.bias
-    return kernels.leaky_relu_(kernels.convolve(sequence, weight, bias, padding=layer.kernel_size[0] // 2), _SLOPE)
+    return kernels.leaky_relu_(kernels.convolve(sequence, weight, bias, padding=int(layer.padding[0])), _SLOPE)
+
+
+class _CosineClassifier(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return F.linear(input, F.normalize(self.weight))
 
 
 class _Block(nn.Module):
@@ -39,16 +44,16 @@ class _Block(nn.Module):
         super().__init__()
         self.pool = pool
         self.input_norm = nn.BatchNorm1d(inputs) if pre_activation else None
-        self.first = nn.Conv1d(inputs, outputs, 3)
+        self.first = nn.Conv1d(inputs, outputs, 3, padding=1)
         self.inner_norm = nn.BatchNorm1d(outputs)
-        self.second = nn.Conv1d(outputs, outputs, 3)
+        self.second = nn.Conv1d(outputs, outputs, 3, padding=1)
         self.shortcut = nn.Conv1d(inputs, outputs, 1) if inputs != outputs else None
         self.scaling = nn.Linear(outputs, outputs)
 
     def forward(self, sequence: Tensor) -> Tensor:
         hidden = _activated(self.input_norm, sequence) if self.input_norm else sequence
-        hidden = _convolved(self.second, _convolved_and_activated(self.first, self.inner_norm, hidden))
-        kept = _convolved(self.shortcut, sequence) if self.shortcut else sequence
+        hidden = kernels.convolve_by(self.second, _convolved_and_activated(self.first, self.inner_norm, hidden))
+        kept = kernels.convolve_by(self.shortcut, sequence) if self.shortcut else sequence
         hidden = hidden + kept if hidden.requires_grad else hidden.add_(kept)
         if self.pool > 1:
             hidden = kernels.max_pool(hidden, self.pool, stride=self.pool)
@@ -73,7 +78,8 @@ class RawNet2Network(nn.Module):
         pooled = sizes.gru_size if self.gru else 2 * (sizes.sinc_filters + sizes.channels[-1])
         self.pooled_norm = None if self.gru else nn.BatchNorm1d(pooled)
         self.embedding = nn.Linear(pooled, sizes.embedding_size)
-        self.classifier = nn.Linear(sizes.embedding_size, speakers, bias=sizes.loss == "softmax") if speakers else None
+        classifier = nn.Linear if sizes.loss == "softmax" else partial(_CosineClassifier, bias=False)
+        self.classifier = classifier(sizes.embedding_size, speakers) if speakers else None
         for module in self.modules():
             if isinstance(module, nn.Conv1d):
                 nn.init.kaiming_normal_(module.weight, a=0.01)
@@ -97,18 +103,22 @@ class RawNet2Network(nn.Module):
             raise InputError(f"The network takes [batch, {sizes.window}], not {list(waveform.shape)}. Use `embed`.")
         # Where windows do not meet in batch statistics, the early layers take as many as stay in the cache.
         size = sizes.window * sizes.sinc_filters // (sizes.energy_hop or 1)
-        waveform = kernels.at_least_float32(waveform)
-        with kernels.autocast_for(self.blocks.get_parameter("0.first.weight")):
-            if kernels.is_traced() or any(module.training for module in self.modules()):
+        waveform = kernels.as_input_of(self, waveform)
+        with kernels.autocast_for(self.blocks[0]):
+            is_training = any(module.training for module in self.modules())
+            if kernels.is_traced() or is_training or not kernels.is_stock(*self.children()):
                 frames = self._frames(waveform)
             else:
                 together = max(kernels.scratch_elements(waveform.device) // size, 1)
                 frames = torch.cat(kernels.map_in_threads(self._frames, waveform.split(together), waveform.device))
         with kernels.without_autocast(frames):  # An NPU's GRU wants float32.
             if self.gru is not None:
-                return self.embedding(kernels.run_grus([self.gru], [frames.float().transpose(0, 1)])[0][-1])  # type: ignore[no-any-return]
-            assert self.pooled_norm is not None
-            return self.embedding(kernels.avoiding_bfloat16(self.pooled_norm, frames))  # type: ignore[no-any-return]
+                pooled = kernels.run_grus([self.gru], [kernels.at_least_float32(frames).transpose(0, 1)])[0][-1]
+            else:
+                assert self.pooled_norm is not None
+                pooled = kernels.avoiding_bfloat16(self.pooled_norm, frames)
+            embeddings: Tensor = self.embedding(pooled)
+        return embeddings
 
     def logits(
         self, embeddings: Tensor, labels: Tensor | None = None, margin: float = 0.0, scale: float = 32.0
@@ -117,9 +127,9 @@ class RawNet2Network(nn.Module):
         if self.classifier is None:
             raise InputError("This network has no classifier, since it was built without speakers.")
         if self.architecture.loss == "softmax":
-            return self.classifier(F.normalize(embeddings) * _SOFTMAX_LENGTH).float()  # type: ignore[no-any-return]
+            return kernels.at_least_float32(self.classifier(F.normalize(embeddings) * _SOFTMAX_LENGTH))
         with kernels.without_autocast(embeddings):
-            cosines = F.linear(F.normalize(embeddings), F.normalize(self.classifier.weight))
+            cosines: Tensor = self.classifier(F.normalize(embeddings))
         if labels is None:
             return scale * cosines
         own = cosines.gather(1, labels[:, None])
@@ -130,5 +140,5 @@ class RawNet2Network(nn.Module):
 
 
 def _statistics(sequence: Tensor) -> Tensor:
-    mean = sequence.float().mean(1)
+    mean = kernels.at_least_float32(sequence).mean(1)
     return torch.cat([mean, ((sequence - mean[:, None]).square().mean(1) + 1e-5).sqrt()], dim=1)

@@ -36,8 +36,8 @@ class SincFilters(nn.Module):
         They are designed in float32 under any precision: in bfloat16 they would be about 8% wrong.
         """
         half, device = self.taps // 2, self.low.device
-        low = self.least + self.low.float().abs()[:, None]
-        high = (low + self.least + self.band.float().abs()[:, None]).clamp(self.least, self.top)
+        low = self.least + kernels.at_least_float32(self.low).abs()[:, None]
+        high = (low + self.least + kernels.at_least_float32(self.band).abs()[:, None]).clamp(self.least, self.top)
         angles = torch.arange(-half, 0, device=device) * (2 * math.pi / self.rate)
         # The original's points are not quite those of `torch.hamming_window`.
         rise = torch.sin(torch.linspace(0, self.taps / 2 - 1, half, device=device) * (math.pi / self.taps)).square()

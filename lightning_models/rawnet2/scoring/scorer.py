@@ -1,16 +1,17 @@
 """From the network's embeddings to scores, with what is learnt from the training speakers for that."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from lightning_models.core.settings import check_range
 from lightning_models.errors import InputError
 from lightning_models.rawnet2.scoring.cosine import as_norm, cosine_scores, unit_rows
 
-Calibration = dict[str, Any]
+Measured = dict[str, Tensor]
 """Perhaps `threshold`, `logistic` and their `scoring`; and what `describe_speakers` gives."""
 _COHORT_SIZE = 1000
 _COHORT_FLOOR = 1e-3  # For speakers of one recording each, who have no variance.
@@ -26,14 +27,15 @@ def _root(covariance: np.ndarray, floor: float, exponent: float) -> np.ndarray:
     return root.astype(np.float32)
 
 
-def with_synthetic_cohort(found: Calibration) -> Calibration:
+def with_synthetic_cohort(found: Measured) -> Measured:
     """Normal draws round the `mean`, shaped by `within`. They serve as the speakers' own means do, and are nobody's."""
     mean, within = (found[name].cpu().numpy() for name in ("mean", "within"))
     draws = np.random.default_rng(0).standard_normal((_COHORT_SIZE, len(mean)), np.float32)
-    return found | {"cohort": torch.from_numpy(mean + draws @ _root(within, _COHORT_FLOOR, 0.5)), "is_synthetic": True}
+    cohort = torch.from_numpy(mean + draws @ _root(within, _COHORT_FLOOR, 0.5))
+    return found | {"cohort": cohort, "is_synthetic": torch.tensor(True)}
 
 
-def describe_speakers(embeddings: np.ndarray, speakers: np.ndarray) -> Calibration:
+def describe_speakers(embeddings: np.ndarray, speakers: np.ndarray) -> Measured:
     """The `mean`, the covariance `within` a speaker, and a `cohort`.
 
     A recording may have a row for each condition. Whitening then shrinks whatever those change.
@@ -62,7 +64,7 @@ class Scoring:
 
 
 class Scorer:
-    def __init__(self, scoring: Scoring, calibration: Calibration) -> None:
+    def __init__(self, scoring: Scoring, calibration: Mapping[str, Tensor]) -> None:
         if scoring.needs_speakers and "cohort" not in calibration:
             raise InputError(
                 "whitening and as_norm need the training speakers' embeddings, which this model does not have. Set "

@@ -5,12 +5,15 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from lightning_models import kernels
 from lightning_models.core.extras import require
+from lightning_models.errors import InputError
 from lightning_models.transformer.network.encoder_decoder import Decoder, Encoder, TransformerNetwork
 from lightning_models.transformer.search.decoding import Search
-from lightning_models.transformer.text.vocabulary import BOS, EOS, PAD, SPECIAL_SYMBOLS, Vocabulary
+from lightning_models.transformer.text.vocabulary import BOS, EOS, PAD, SIDES, SPECIAL_SYMBOLS, Vocabulary
 
 _ACTIVATIONS = {"relu": "RELU", "gelu": "GELU", "gelu_tanh": "GELUTanh", "swish": "SWISH"}
 _STARTS = {"eos": EOS, "bos": BOS, "pad": PAD}
@@ -40,7 +43,7 @@ def _stack(specs: Any, stack: Encoder | Decoder) -> Any:
     spec.scale_embeddings = sizes.variant.scale_embedding
     embeddings = spec.embeddings[0] if isinstance(stack, Encoder) else spec.embeddings
     embeddings.weight = _array(stack.embedding.tokens.weight)
-    spec.position_encodings.encodings = _array(stack.embedding.positions[PAD + 1 :])
+    spec.position_encodings.encodings = _array(stack.embedding.positions.weight[PAD + 1 :])  # type: ignore[index, union-attr]
     if isinstance(stack.norm, nn.LayerNorm):
         _fill_norm(spec.layer_norm, stack.norm)
     layer: Any
@@ -70,6 +73,13 @@ def _tokenizer_files(vocabulary: Vocabulary) -> dict[str, bytes | str]:
 
 def write_ctranslate2(network: TransformerNetwork, vocabulary: Vocabulary, search: Search, folder: Path) -> None:
     """Fill `folder` with the model, its tokenizer's files, and `settings.json` with how to use both."""
+    with torch.device("meta"):
+        stock = TransformerNetwork(network.architecture, *(len(vocabulary.symbols(side)) for side in SIDES))
+    if not kernels.is_stock(network) or [*map(type, network.modules())] != [*map(type, stock.modules())]:
+        raise InputError(
+            "CTranslate2 runs the stock network, and this one has hooks or parts of its own. Merge its adapters, make "
+            "its pruning permanent, or export it as safetensors."
+        )
     specs = require("ctranslate2.specs", "ctranslate2")
     decoder, variant = _stack(specs, network.decoder), network.architecture.variant
     _fill_linears([decoder.projection], network.output)

@@ -23,7 +23,7 @@ _RENAMES = {
     r"^decoder\.embed_out$": "decoder.output_projection.weight",
     # And those to ours.
     r"\.embed_tokens\.": ".embedding.tokens.",
-    r"\.embed_positions\.weight": ".embedding.positions",
+    r"\.embed_positions\.weight": ".embedding.positions.weight",
     r"\.self_attn_layer_norm\.": ".self_attention_norm.",
     r"\.encoder_attn_layer_norm\.": ".cross_attention_norm.",
     r"\.final_layer_norm\.": ".feed_forward_norm.",
@@ -101,6 +101,6 @@ def architecture_settings(weights: Mapping[str, Tensor], norms_first: bool | Non
     }
     if settings["norm"] == "pre":
         settings["final_norm"] = ("none", *normed[:1], "both")[len(normed)]
-    if (positions := weights.get("network.encoder.embedding.positions")) is not None:
+    if (positions := weights.get("network.encoder.embedding.positions.weight")) is not None:
         settings |= {"positions": "learned", "max_positions": len(positions) - 2}
     return settings

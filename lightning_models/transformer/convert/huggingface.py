@@ -144,7 +144,7 @@ def _reorder_rows(weights: dict[str, Tensor], tokenizer: Tokenizer) -> None:
 def _architecture(weights: dict[str, Tensor], config: Mapping[str, Any], kind: str) -> dict[str, Any]:
     """Tables of positions are taken out of `weights`, unless training has changed them."""
     layout_name, dim = "marian" if kind == "marian" else "sinusoidal", weights[layout.SOURCE_TABLE].shape[1]
-    names = [f"network.{stack}.embedding.positions" for stack in ("encoder", "decoder")]
+    names = [f"network.{stack}.embedding.positions.weight" for stack in ("encoder", "decoder")]
     tables = {name: F.pad(weights.pop(name), (0, 0, 2 * (kind == "marian"), 0)) for name in names if name in weights}
     is_fixed = all(
         torch.allclose(table[2:], position_table(layout_name, len(table) - 2, dim)[2:], rtol=0, atol=4e-3)

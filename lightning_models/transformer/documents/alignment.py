@@ -13,7 +13,7 @@ import regex
 from numpy.typing import NDArray
 
 from lightning_models.files.characters import SPACED_LETTER
-from lightning_models.transformer.search.searcher import Translator
+from lightning_models.transformer.search.searcher import Searcher
 
 Range = tuple[int, int]
 Values = NDArray[np.float64]
@@ -38,8 +38,8 @@ def _overlapping(words: list[Range], place: Range) -> range:
 class Alignment:
     """The network is asked only once `links` are needed. Punctuation marks count as words."""
 
-    def __init__(self, translator: Translator, source: str, target: str) -> None:
-        self._translator, self.source, self.target = translator, source, target
+    def __init__(self, searcher: Searcher, source: str, target: str) -> None:
+        self._searcher, self.source, self.target = searcher, source, target
         self.source_words, self.target_words = ([x.span() for x in _WORD.finditer(text)] for text in (source, target))
 
     def target_range(self, place: Range) -> range:
@@ -62,10 +62,10 @@ class Alignment:
         return links + drops
 
     def _drops(self) -> Values:
-        translator, source, vocabulary = self._translator, self.source, self._translator.vocabulary
+        searcher, source, vocabulary = self._searcher, self.source, self._searcher.vocabulary
         shortened = (" ".join((source[:start] + source[end:]).split()) for start, end in self.source_words)
-        sources, (ids,) = translator.encode([source, *shortened]), vocabulary.encode([self.target], "target")
-        scores = np.array(translator.token_scores(sources, [ids] * len(sources)))
+        sources, (ids,) = searcher.encode([source, *shortened]), vocabulary.encode([self.target], "target")
+        scores = np.array(searcher.token_scores(sources, [ids] * len(sources)))
         ids = ids[len(vocabulary.starts.get("target", ())) : -1][: scores.shape[1]]
         # Tokens are matched to words by counting the characters other than spaces, which tokenizers keep.
         word_ends = list(itertools.accumulate(end - start for start, end in self.target_words))

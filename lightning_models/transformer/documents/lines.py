@@ -10,7 +10,7 @@ from lightning_models.transformer.documents.protection import Documents, Protect
 from lightning_models.transformer.documents.sentences import joined, lone_quote, sentence_ranges
 from lightning_models.transformer.documents.spans import Span, find_spans, has_words
 from lightning_models.transformer.documents.terms import Glossary
-from lightning_models.transformer.search.searcher import Translation, Translator, best_combinations
+from lightning_models.transformer.search.searcher import Searcher, Translation, best_combinations
 from lightning_models.transformer.text.directions import Direction
 
 
@@ -23,7 +23,7 @@ class Line:
 
 @dataclass
 class DocumentTranslator:
-    translator: Translator
+    searcher: Searcher
     settings: Documents
     direction: Direction
 
@@ -31,8 +31,8 @@ class DocumentTranslator:
         """An n-best list for each line."""
         cut = [self._sentences(line) for line in lines]
         sentences = [sentence for own, _ in cut for sentence in own]
-        results = iter(Protector(self.translator, self.settings).translate(sentences))
-        count = self.translator.search.nbest
+        results = iter(Protector(self.searcher, self.settings).translate(sentences))
+        count = self.searcher.search.nbest
         return [
             best_combinations([next(results) for _ in own], count, partial(joined, were_spaced=were_spaced))
             if own

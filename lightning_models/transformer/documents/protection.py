@@ -23,7 +23,7 @@ from lightning_models.transformer.documents.alignment import Alignment, Range
 from lightning_models.transformer.documents.marks import Mark, is_separator, mark_edits
 from lightning_models.transformer.documents.spans import Kind, Span, count_whole, find_spans, has_words, whole
 from lightning_models.transformer.search.constraints import Phrase
-from lightning_models.transformer.search.searcher import Translation, Translator
+from lightning_models.transformer.search.searcher import Searcher, Translation
 from lightning_models.transformer.text.tokenizers import WORD_START
 from lightning_models.transformer.text.vocabulary import UNK
 
@@ -130,8 +130,8 @@ class _Prepared:
 
 
 class Protector:
-    def __init__(self, translator: Translator, settings: Documents) -> None:
-        self.translator, self.vocabulary, self.settings = translator, translator.vocabulary.starting(), settings
+    def __init__(self, searcher: Searcher, settings: Documents) -> None:
+        self.searcher, self.vocabulary, self.settings = searcher, searcher.vocabulary.starting(), settings
 
     def translate(self, sentences: Sequence[Sentence]) -> list[list[Translation]]:
         """An n-best list for each sentence, in which every span and term is there."""
@@ -165,16 +165,16 @@ class Protector:
     def _is_spelt(self, source: str, number: Span, translation: str) -> bool:
         """Whether this number explains the translation better than any other would."""
         others = (source[: number.start] + other + source[number.end :] for other in _SPELT if other != number.text)
-        sources = self.translator.encode([source, *others])
-        targets = self.translator.vocabulary.encode([translation], "target") * len(sources)
-        own, *rivals = map(sum, self.translator.token_scores(sources, targets))
+        sources = self.searcher.encode([source, *others])
+        targets = self.searcher.vocabulary.encode([translation], "target") * len(sources)
+        own, *rivals = map(sum, self.searcher.token_scores(sources, targets))
         return own > max(rivals) + _CLEAR_NATS
 
     def _plainly(self, sources: dict[int, str], sentences: Sequence[Sentence]) -> dict[int, list[Translation]]:
         if not sources:
             return {}
-        ids, prefixes = self.translator.encode([*sources.values()]), [sentences[number].prefix for number in sources]
-        return dict(zip(sources, self.translator.translate(ids, prefixes), strict=True))
+        ids, prefixes = self.searcher.encode([*sources.values()]), [sentences[number].prefix for number in sources]
+        return dict(zip(sources, self.searcher.translate(ids, prefixes), strict=True))
 
     def _prepare(self, sentence: Sentence) -> _Prepared:
         spans = [span for span in sentence.spans if span.kind != "mark"]
@@ -191,18 +191,18 @@ class Protector:
         self, prepared: dict[int, _Prepared], plain: dict[int, list[Translation]], sentences: Sequence[Sentence]
     ) -> dict[int, list[Translation]]:
         rivals: dict[int, list[str]] = {}
-        for number, one in prepared.items() if not self.translator.search.sampling else ():
+        for number, one in prepared.items() if not self.searcher.search.sampling else ():
             text = plain[number][0].text
             is_feasible = len(one.wanted) <= _MOST_PHRASES and all(self._can_spell(x.written) for x in one.wanted)
             if is_feasible and None in (places := one.places_in(text)):
-                own = self._own_words(one, Alignment(self.translator, one.source, text), places)
+                own = self._own_words(one, Alignment(self.searcher, one.source, text), places)
                 if any(one.wanted[index].is_term or place is None for index, place in own.items()):
                     rivals[number] = [text[slice(*place)] for place in own.values() if place]
         if not rivals:
             return {}
-        sources = self.translator.encode([prepared[number].source for number in rivals])
+        sources = self.searcher.encode([prepared[number].source for number in rivals])
         phrases = [[self._phrase(one.written) for one in prepared[number].wanted] for number in rivals]
-        lists = self.translator.translate_with(sources, [sentences[number].prefix for number in rivals], phrases)
+        lists = self.searcher.translate_with(sources, [sentences[number].prefix for number in rivals], phrases)
 
         def is_natural(number: int, text: str) -> bool:
             before, wanted = plain[number][0].text, "".join(one.written for one in prepared[number].wanted)
@@ -224,7 +224,7 @@ class Protector:
 
     def _restored(self, prepared: _Prepared, translation: Translation) -> Translation:
         text, marks = translation.text, list(prepared.marks)
-        alignment, places = Alignment(self.translator, prepared.source, text), prepared.places_in(text)
+        alignment, places = Alignment(self.searcher, prepared.source, text), prepared.places_in(text)
         own, edits = self._own_words(prepared, alignment, places), []
         for index, one in enumerate(prepared.wanted):
             if place := places[index] or own[index]:

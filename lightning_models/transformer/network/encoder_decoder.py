@@ -82,7 +82,7 @@ class Encoder(_Stack):
         states, mask = pack(self.embedding(source), packing), _key_mask(source)
         for layer in self.layers:
             states = layer(states, mask, packing)
-        return self.norm.forward(states)
+        return cast(Tensor, self.norm(states))
 
 
 class Decoder(_Stack):
@@ -95,7 +95,7 @@ class Decoder(_Stack):
         for layer, cache in zip(self.layers, state.layers, strict=True):
             states = layer(states, state.source_mask, cache, packing)
         state.length += previous.shape[1]
-        return self.norm.forward(states)
+        return cast(Tensor, self.norm(states))
 
 
 class TransformerNetwork(nn.Module):
@@ -134,7 +134,8 @@ class TransformerNetwork(nn.Module):
 
     def start_search(self, source: Tensor) -> DecoderState:
         """As `start`, for a decoder that gets one token at a time, and no gradient."""
-        if self.training or not kernels.is_eager_float32_on_cpu(self.decoder.embedding.tokens.weight):
+        is_tuned = kernels.is_eager_float32_on_cpu(next(self.parameters())) and kernels.is_stock(self.decoder)
+        if self.training or not is_tuned:  # The tuned caches do the attention themselves.
             return self.start(source)
         memory, heads = self.encoder(source), self.decoder.architecture.heads
         caches = [ListedCache(one.key_value(memory), source != PAD, heads) for one in self._cross_attentions()]
@@ -147,4 +148,4 @@ class TransformerNetwork(nn.Module):
 
     def forward(self, source: Tensor, previous: Tensor) -> Tensor:
         """Logits [batch, target length, target ids]. `previous` is `</s>` and then the target, padded on the right."""
-        return self.output.forward(self.features(source, previous))
+        return cast(Tensor, self.output(self.features(source, previous)))

@@ -53,22 +53,37 @@ def position_table(kind: str, max_positions: int, dim: int) -> Tensor:
     return (_marian_sinusoids if kind == "marian" else _sinusoids)(max_positions + _FIRST_POSITION, dim)
 
 
-class InputEmbedding(nn.Module):
-    """Scaled token vectors plus position vectors."""
+class Sinusoids(nn.Module):
+    """Fixed position vectors."""
 
-    positions: Tensor
+    weight: Tensor
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        table = position_table(architecture.positions, architecture.max_positions, architecture.dim)
+        self.register_buffer("weight", table, persistent=False)
+
+    def forward(self, places: Tensor) -> Tensor:
+        return F.embedding(places, self.weight)
+
+
+class InputEmbedding(nn.Module):
+    """Scaled token vectors plus position vectors.
+
+    `positions` takes places [batch, length] to [batch, length, dim], and may be None. A sentence's first token has
+    place 2, and padding has 1.
+    """
 
     def __init__(self, tokens: nn.Embedding, architecture: Architecture) -> None:
         super().__init__()
-        self.tokens = tokens
-        self.dropout = architecture.dropout
-        self.max_positions = architecture.max_positions
+        self.dropout, self.max_positions = architecture.dropout, architecture.max_positions
         self.scale = architecture.dim**0.5 if architecture.variant.scale_embedding else 1.0
-        if architecture.positions == "learned":
-            self.positions = token_embedding(self.max_positions + _FIRST_POSITION, architecture.dim).weight
-        else:
-            table = position_table(architecture.positions, self.max_positions, architecture.dim)
-            self.register_buffer("positions", table, persistent=False)
+        self.positions: nn.Module | None = (
+            token_embedding(self.max_positions + _FIRST_POSITION, architecture.dim)
+            if architecture.positions == "learned"
+            else Sinusoids(architecture)
+        )
+        self.tokens = tokens
 
     def forward(self, ids: Tensor, start: int = 0, first: int | None = None, leads: Tensor | None = None) -> Tensor:
         """[batch, length], padded on either side, to [batch, length, dim].
@@ -82,7 +97,10 @@ class InputEmbedding(nn.Module):
         if first is not None:
             ids, real = F.pad(ids[:, 1:], (1, 0), value=first), F.pad(real[:, 1:], (1, 0), value=True)
         places = (real.cumsum(1) + (start if leads is None else start + leads)) * real + PAD
-        vectors = F.embedding(places, self.positions, PAD).add(self.tokens(ids), alpha=self.scale)
+        vectors = self.tokens(ids)
+        vectors = (
+            vectors * self.scale if self.positions is None else self.positions(places).add(vectors, alpha=self.scale)
+        )
         return kernels.dropout(vectors, self.dropout, self.training)
 
 
@@ -109,9 +127,21 @@ class _Attention(nn.Module):
         parts = projected.unflatten(2, (-1, heads, self.architecture.dim // heads)).unbind(2)
         return [part.transpose(1, 2) for part in parts]
 
-    def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
+        """All are [rows, heads, length, head_dim], and so is the result. A subclass overrides this.
+
+        In a search, self-attention gets the newest token's query, with the keys and values of all tokens so far.
+        """
         dropout = self.architecture.attention_dropout if self.training else 0.0
-        return kernels.attention(queries, keys, values, mask, dropout, causal).transpose(1, 2).flatten(2)
+        return kernels.attention(queries, keys, values, mask, dropout, causal)
+
+    def _project(self, mixed: Tensor) -> Tensor:
+        states: Tensor = self.out(mixed)
+        return states
+
+
+def _joined(heads: Tensor) -> Tensor:
+    return heads.transpose(1, 2).flatten(2)
 
 
 class SelfAttention(_Attention):
@@ -129,14 +159,14 @@ class SelfAttention(_Attention):
         """Attend to the keys that `mask` allows or, given a decoder's `cache`, to the past."""
         projected = self.query_key_value(states)
         if isinstance(cache, ListedCache):
-            return self.out.forward(cache.attend_to_past(projected))
+            return self._project(cache.attend_to_past(projected))
         queries, keys, values = self._heads(unpack(projected, packing))
         causal = cache is not None and cache.keys is None
         if cache is not None:
             if cache.keys is not None and cache.values is not None:
                 keys, values = torch.cat([cache.keys, keys], dim=2), torch.cat([cache.values, values], dim=2)
             cache.keys, cache.values = keys, values
-        return self.out.forward(pack(self._attend(queries, keys, values, mask, causal), packing))
+        return self._project(pack(_joined(self.attend(queries, keys, values, mask, causal)), packing))
 
 
 class CrossAttention(_Attention):
@@ -153,11 +183,11 @@ class CrossAttention(_Attention):
     ) -> Tensor:
         projected = unpack(self.query(states), packing)
         if isinstance(cache, ListedCache):
-            return self.out.forward(cache.attend_to_source(projected))
+            return self._project(cache.attend_to_source(projected))
         # A sentence's hypotheses become one sequence of queries, so its keys are never copied per beam.
         (queries,) = self._heads(projected.reshape(len(mask), -1, projected.shape[2]))
-        mixed = self._attend(queries, cache.source_keys, cache.source_values, mask, causal=False)
-        return self.out.forward(pack(mixed.reshape_as(projected), packing))
+        mixed = _joined(self.attend(queries, cache.source_keys, cache.source_values, mask, False))
+        return self._project(pack(mixed.reshape_as(projected), packing))
 
 
 class FeedForward(nn.Module):
@@ -168,9 +198,11 @@ class FeedForward(nn.Module):
         self.dropout, self.activation = architecture.activation_dropout, architecture.variant.activation
 
     def forward(self, states: Tensor) -> Tensor:
-        # Flat, since changing a view in place costs a copy.
-        hidden = _ACTIVATIONS[self.activation](self.expand(states.flatten(0, 1)))
-        return self.contract.forward(kernels.dropout(hidden, self.dropout, self.training)).view_as(states)
+        # Flat, since changing a view in place costs a copy. A hook may keep what it has seen, which must not change.
+        hidden = self.expand(states.flatten(0, 1))
+        hidden = _ACTIVATIONS[self.activation](hidden if kernels.is_stock(self.expand) else hidden.clone())
+        change: Tensor = self.contract(kernels.dropout(hidden, self.dropout, self.training))
+        return change.view_as(states)
 
 
 class _Layer(nn.Module):
@@ -183,10 +215,12 @@ class _Layer(nn.Module):
         self.feed_forward = FeedForward(architecture)
         self.feed_forward_norm = nn.LayerNorm(architecture.dim)
 
-    def _residual(self, states: Tensor, norm: nn.LayerNorm, block: Callable[..., Tensor], *context: object) -> Tensor:
+    def _residual(
+        self, states: Tensor, norm: Callable[[Tensor], Tensor], block: Callable[..., Tensor], *context: object
+    ) -> Tensor:
         change = block(norm(states) if self.pre_norm else states, *context)
         states = states + kernels.dropout(change, self.dropout, self.training)
-        return states if self.pre_norm else norm.forward(states)
+        return states if self.pre_norm else norm(states)
 
 
 class EncoderLayer(_Layer):

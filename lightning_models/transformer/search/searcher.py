@@ -110,7 +110,7 @@ def _checked_ids(lists: Iterable[Any], name: str, size: int, limit: int) -> _Ids
 
 
 @dataclass
-class Translator:
+class Searcher:
     """Networks that share a vocabulary, and how to search with them."""
 
     networks: Sequence[TransformerNetwork]
@@ -119,7 +119,7 @@ class Translator:
     speed: Speed = field(default_factory=Speed)
 
     @property
-    def _limit(self) -> int:
+    def max_positions(self) -> int:
         return min(network.architecture.max_positions for network in self.networks)
 
     @property
@@ -134,7 +134,7 @@ class Translator:
         return self.vocabulary.encode([*map(self.vocabulary.in_known_characters, sentences)], "source")
 
     def generate(self, source_ids: Iterable[Any], prefixes: Iterable[Any] | None) -> list[list[Hypothesis]]:
-        sources = _checked_ids(source_ids, "source_ids", len(self.vocabulary.source_symbols), self._limit)
+        sources = _checked_ids(source_ids, "source_ids", len(self.vocabulary.source_symbols), self.max_positions)
         for number, ids in enumerate(sources):
             if ids[-1:] != [EOS]:
                 raise InputError(f"source_ids[{number}] must end in </s>, which is id {EOS}.")
@@ -143,7 +143,7 @@ class Translator:
     def checked_prefixes(self, prefixes: Iterable[Any] | None, count: int) -> _Ids:
         if prefixes is None:
             return [[]] * count
-        checked = _checked_ids(prefixes, "prefixes", len(self.vocabulary.target_symbols), self._limit)
+        checked = _checked_ids(prefixes, "prefixes", len(self.vocabulary.target_symbols), self.max_positions)
         if len(checked) != count:
             raise InputError(
                 f"There are {count:,} sources and {len(checked):,} prefixes. Give each one, if only empty."
@@ -212,7 +212,7 @@ class Translator:
 
     def translate(self, sources: _Ids, prefixes: _Ids | None = None) -> list[list[Translation]]:
         """An n-best list for each source, of any length; a blank one gives a blank one."""
-        lines = [list(_parts(ids, self._limit, self.vocabulary)) for ids in sources]
+        lines = [list(_parts(ids, self.max_positions, self.vocabulary)) for ids in sources]
         starts = zip(lines, self.checked_prefixes(prefixes, len(lines)), strict=True)
         forced = [[] if number else prefix for parts, prefix in starts for number in range(len(parts))]
         results = iter(self._search([part for parts in lines for part in parts], forced))
@@ -223,7 +223,7 @@ class Translator:
         self, sources: _Ids, prefixes: _Ids, phrases: Sequence[Sequence[Phrase]]
     ) -> list[list[Translation]]:
         """N-best lists that hold each source's phrases. A list is empty if the network has no room for them."""
-        fitting = [number for number, ids in enumerate(sources) if len(ids) <= self._limit]
+        fitting = [number for number, ids in enumerate(sources) if len(ids) <= self.max_positions]
         lists = self._search(
             [sources[n] for n in fitting], [prefixes[n] for n in fitting], [phrases[n] for n in fitting]
         )
@@ -232,15 +232,17 @@ class Translator:
 
     def token_scores(self, sources: _Ids, targets: _Ids) -> list[list[float]]:
         """The log-probability of each target token after the language's. Long sides are cut to `max_positions`."""
-        sources, targets = ([ids[: self._limit] for ids in side] for side in (sources, targets))
+        sources, targets = ([ids[: self.max_positions] for ids in side] for side in (sources, targets))
         lengths = [max(len(source), len(target)) for source, target in zip(sources, targets, strict=True)]
         budget = min(_TOKENS_PER_BATCH, _LOGITS_PER_BATCH // len(self.vocabulary.target_symbols))
         scores: dict[int, list[float]] = {}
         with torch.inference_mode():
             for indices in _batches(lengths, budget):
                 pairs = Pairs.of([sources[n] for n in indices], [targets[n] for n in indices]).to(self._device)
-                logits = (network(pairs.source, pairs.previous).float() for network in self.networks)
-                each = torch.stack([values.log_softmax(2).gather(2, pairs.target[:, :, None]) for values in logits])
+                logits = (network(pairs.source, pairs.previous) for network in self.networks)
+                each = torch.stack(
+                    [values.float().log_softmax(2).gather(2, pairs.target[:, :, None]) for values in logits]
+                )
                 rows = (each.logsumexp(0)[:, :, 0] - math.log(len(self.networks))).tolist()
                 scores |= {
                     n: row[len(self._target_start) : len(targets[n])] for n, row in zip(indices, rows, strict=True)

@@ -110,6 +110,13 @@ class Vocabulary:
     def digest(self) -> str:
         return hashlib.sha256(repr(self.to_plain()).encode()).hexdigest()
 
+    @property
+    @_made_once
+    def description(self) -> str:
+        """It is the same wherever the ids are."""
+        checksum = hashlib.sha256(repr((self.source_symbols, self.target_symbols)).encode()).hexdigest()
+        return f"the vocabulary {checksum[:8]} of {len(self.source_symbols):,} tokens"
+
     def symbols(self, side: Side) -> list[str]:
         return self.source_symbols if side == "source" else self.target_symbols
 

@@ -8,7 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_models.checkpoints.importing import Original, adam_states, count_numbered, named_tensors, renamed, settle
+from lightning_models.checkpoints.importing import (
+    Original,
+    adam_states,
+    continuation,
+    count_numbered,
+    named_tensors,
+    renamed,
+    settle,
+)
+from lightning_models.checkpoints.loading import Model, with_weights
 from lightning_models.checkpoints.pickles import Inert, module_parameters, read_inert
 from lightning_models.core.loops import Position
 from lightning_models.core.settings import plain
@@ -104,3 +113,9 @@ def read(path: Path, given: Mapping[str, Any]) -> Original:
     if isinstance(iteration := fields.get("iteration"), int):  # It is saved after its update, and counts from 0.
         step = iteration + 1
     return Original(settings, converted, Position(step), states)
+
+
+def read_model(kind: type[Model], path: Path, settings: dict[str, Any]) -> tuple[Model, dict[str, Any]]:
+    original = read(path, settings)
+    model = with_weights(kind, original.settings, {}, original.weights, path)
+    return model, continuation(model, original.position, original.optimizer_states)

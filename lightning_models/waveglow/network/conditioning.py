@@ -88,8 +88,10 @@ class FrameEncoder(Conditioner):
         return self._encode
 
     def _encode(self, frames: Tensor) -> Tensor:
-        hidden = kernels.convolve((frames - _MEL_CENTRE) / _MEL_SPREAD, self.expand.weight, self.expand.bias)
+        hidden = kernels.convolve_by(self.expand, (frames - _MEL_CENTRE) / _MEL_SPREAD)
         log_rms = ((2 * frames[:, 1:-1]).logsumexp(2, keepdim=True) - math.log(frames.shape[2])) / 2 + _RMS_OVER_MEL
-        encoded = torch.cat([self.contract(kernels.gelu(hidden)).float(), (log_rms - _MEL_CENTRE) / _MEL_SPREAD], dim=2)
+        encoded = torch.cat(
+            [self.contract(kernels.gelu(hidden)).to(frames.dtype), (log_rms - _MEL_CENTRE) / _MEL_SPREAD], dim=2
+        )
         shares = (torch.arange(self.steps, device=frames.device)[:, None] + 0.5) / self.steps
         return torch.addcmul(encoded[:, :-1, None], shares, encoded.diff(dim=1)[:, :, None]).flatten(1, 2)

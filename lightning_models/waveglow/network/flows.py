@@ -45,8 +45,13 @@ class Flow(nn.Module):
         """The mix, over all of a group's channels."""
         return cast(Tensor, torch.block_diag(torch.eye(self.sizes[0], device=self.mix.device), self.mix))
 
-    def forward(self, signal: Tensor, conditions: Tensor) -> tuple[Tensor, Tensor]:
-        """The new signal, and [batch] sums of the logarithms of the scales."""
+    def forward(self, signal: Tensor, conditions: Tensor, unmix: Tensor | None = None) -> Any:
+        """The new signal, and [batch] sums of the logarithms of the scales.
+
+        Given the inverse of `matrix`, it runs backwards, and gives the earlier signal alone.
+        """
+        if unmix is not None:
+            return mixed(self.uncouple(signal, self.wavenet(self.passed(signal), conditions)), unmix)
         left, passed, changed = mixed(signal, self.matrix()).split(self.sizes, dim=2)
         shift, log_scale = self.wavenet(passed, conditions).chunk(2, dim=2)
         return torch.cat([left, passed, changed * log_scale.exp() + shift], dim=2), log_scale.sum((1, 2))
@@ -86,13 +91,18 @@ class WaveGlowNetwork(nn.Module):
     def each_flow(self) -> list[Flow]:
         return cast(list[Flow], list(self.flows))
 
+    def is_foldable(self) -> bool:
+        """Whether inference may read the weights, in place of calling the parts."""
+        are_ours = all(isinstance(flow.wavenet, WaveNet) and flow.wavenet.is_foldable() for flow in self.each_flow())
+        return are_ours and kernels.is_stock(self)
+
     def mixes(self) -> Tensor:
         """[flows, group, group], stacked because an NPU sends each determinant or inverse to the host."""
         return torch.stack([flow.matrix() for flow in self.each_flow()])
 
     def log_gains(self, frames: Tensor) -> LogGains | None:
         """The shaping filters, if there are any, for [batch, frames, bands]."""
-        return None if self.shaping is None else self.shaping.forward(frames)
+        return None if self.shaping is None else cast(LogGains, self.shaping(frames))
 
     def _conditions(self, mel: Tensor, groups: int) -> tuple[Tensor, Tensor]:
         conditions = self.conditioner(mel.mT)
@@ -106,10 +116,10 @@ class WaveGlowNetwork(nn.Module):
     def forward(self, audio: Tensor, mel: Tensor) -> Encoded:
         """Encode [batch, samples] given [batch, bands, frames]. Samples past the last whole group are dropped."""
         with self.autocast():
-            return self._encode(kernels.at_least_float32(audio), kernels.at_least_float32(mel))
+            return self._encode(kernels.as_input_of(self, audio), kernels.as_input_of(self, mel))
 
     def autocast(self) -> AbstractContextManager[object]:
-        return kernels.autocast_for(next(self.conditioner.parameters()))
+        return kernels.autocast_for(self.conditioner)
 
     def _encode(self, audio: Tensor, mel: Tensor) -> Encoded:
         group = self.architecture.group
@@ -133,10 +143,10 @@ class WaveGlowNetwork(nn.Module):
     def inverse(self, z: Tensor, mel: Tensor) -> Tensor:
         """The audio [batch, samples] that `forward` maps to `z`. It is differentiable, and holds the whole clip."""
         with self.autocast():
-            mel, signal = kernels.at_least_float32(mel), kernels.at_least_float32(z).mT
+            mel, signal = kernels.as_input_of(self, mel), kernels.as_input_of(self, z).mT
             conditions, log_gain = self._conditions(mel, z.shape[2])
             if (gains := self.log_gains(mel.mT)) is not None:
                 signal = filtered(signal, gains.noise)
             for flow, unmix in zip(self.each_flow()[::-1], torch.linalg.inv(self.mixes()).unbind()[::-1], strict=True):
-                signal = mixed(flow.uncouple(signal, self._run(flow.wavenet, flow.passed(signal), conditions)), unmix)
+                signal = self._run(flow, signal, conditions, unmix)
         return (signal * log_gain.exp() if gains is None else filtered(signal, gains.output)).flatten(1)

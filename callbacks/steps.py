@@ -1,16 +1,18 @@
-"""The callbacks that serve a `BaseModule` alone."""
+"""What surrounds the training steps of a `BaseModule`."""
 
-import math
 from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_models import kernels
-from lightning_models.core.evaluation import evaluations_of
-from lightning_models.core.framework import Callback, GradientAccumulationScheduler, LightningModule, Trainer
+from lightning_models.core.framework import (
+    BaseFinetuning,
+    Callback,
+    GradientAccumulationScheduler,
+    LightningModule,
+    Trainer,
+)
 from lightning_models.core.loops import (
     callbacks_of,
     ends_update,
@@ -18,7 +20,7 @@ from lightning_models.core.loops import (
     leave_unscaling_to_lightning,
     starts_update,
 )
-from lightning_models.errors import InputError, TrainingDivergedError
+from lightning_models.errors import InputError
 
 
 def has_one_batch(trainer: Trainer) -> bool:
@@ -26,13 +28,8 @@ def has_one_batch(trainer: Trainer) -> bool:
     return trainer.accumulate_grad_batches == trainer.world_size == 1
 
 
-def is_tuning(trainer: Trainer) -> bool:
-    """Whether one of the Tuner's trials is running, for which it takes away all callbacks."""
-    return not callbacks_of(trainer, EvaluationSets)
-
-
-class TrainingLoss(Callback):
-    """Logs what `training_step` returns, and the learning rate.
+class TrainingSteps(Callback):
+    """Logs what `training_step` returns and the learning rate, and keeps frozen layers as they should be.
 
     Lightning averages an update's batches. Where the module has used `mean_loss`, they are weighed by their counts.
     """
@@ -40,6 +37,18 @@ class TrainingLoss(Callback):
     def __init__(self) -> None:
         self._loss: Any = 0  # The update's weighted losses so far, on this rank.
         self._count: Any = 0
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        trained = {x for optimizer in trainer.optimizers for group in optimizer.param_groups for x in group["params"]}
+        is_resumed_thaw = trainer.global_step and callbacks_of(trainer, BaseFinetuning)
+        for layer in pl_module.modules():
+            weights = list(layer.parameters(recurse=False))
+            # On a resume, `BaseFinetuning` restores the groups that it had added, but leaves their layers frozen.
+            if is_resumed_thaw and any(x in trained and not x.requires_grad for x in weights):
+                BaseFinetuning.make_trainable(layer)
+            # A batch norm whose parameters are frozen keeps its statistics too, and trains on them.
+            if getattr(layer, "track_running_stats", False) and weights and not any(x.requires_grad for x in weights):
+                layer.eval()
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
         pl_module.loss_count = None
@@ -82,55 +91,6 @@ class TrainingLoss(Callback):
                 return
             loss = torch.div(*trainer.strategy.reduce(self._loss, reduce_op="sum"))
         module.log("train/loss", loss / module.loss_unit, batch_size=1)
-
-
-class EvaluationSets(Callback):
-    """Readies the module's `Evaluation` for each pass, and stops a run whose validation loss is not finite."""
-
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for evaluation in evaluations_of(pl_module):
-            evaluation.start("val", trainer.val_dataloaders)
-
-    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for evaluation in evaluations_of(pl_module):
-            evaluation.start("test", trainer.test_dataloaders)
-
-    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for evaluation in evaluations_of(pl_module):
-            evaluation.start("predict", trainer.predict_dataloaders)
-
-    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
-        loss = float(trainer.callback_metrics.get(pl_module.loss_name, 0))
-        if trainer.state.fn == "fit" and not trainer.sanity_checking and not math.isfinite(loss):
-            raise TrainingDivergedError(
-                f"{pl_module.loss_name} is {loss} at step {trainer.global_step}. Lower the learning rate."
-            )
-
-
-class ExactScores(Callback):
-    """Outside training, a GPU's convolutions keep all of float32's digits."""
-
-    def __init__(self) -> None:
-        self._block = ExitStack()
-
-    def _start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._block.enter_context(kernels.exact_convolutions(trainer.strategy.root_device))
-
-    def _end(self, *_: Any, **__: Any) -> None:
-        self._block.close()
-
-    on_validation_start = on_test_start = on_predict_start = _start
-    on_validation_end = on_test_end = on_predict_end = on_exception = _end
-
-
-class FrozenBatchNorm(Callback):
-    """A batch norm whose parameters are frozen keeps its statistics too, and trains on them."""
-
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for module in pl_module.modules():
-            weights = list(module.parameters()) if getattr(module, "track_running_stats", False) else []
-            if weights and not any(weight.requires_grad for weight in weights):
-                module.eval()
 
 
 class AccumulationByEpoch(GradientAccumulationScheduler):
