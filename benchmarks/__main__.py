@@ -9,6 +9,7 @@ from benchmarks import (
     biggan,
     corpus,
     faults,
+    kernels,
     loaders,
     overhead,
     postnet,
@@ -28,6 +29,7 @@ _TABLE = ["translation", *_MODELS]
 _DEFAULT = [*_TABLE, "streaming"]
 _FURTHER = {
     "overhead": overhead.run,
+    "kernels": kernels.run,
     "loaders": loaders.run,
     "faults": faults.run,
     "scale": scale.run,

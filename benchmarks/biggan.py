@@ -18,7 +18,7 @@ def _model(device: torch.device) -> BigGAN:
     return BigGAN(classes=10, **load_recipe("biggan/cifar10")["model"]).to(device)
 
 
-def _training(tuned: bool, device: torch.device) -> Step:
+def training(tuned: bool, device: torch.device) -> Step:
     model, fused = _model(device), tuned and kernels.has_fused_optimizers(device)
     generator, discriminator = model.generator, model.discriminator
     real = Images(
@@ -44,15 +44,15 @@ def _training(tuned: bool, device: torch.device) -> Step:
     return step
 
 
-def _sampling(tuned: bool, device: torch.device) -> Step:
+def sampling(tuned: bool, device: torch.device) -> Step:
     model, z, labels = _model(device).eval().requires_grad_(False), torch.randn(50, 128), torch.arange(50) % 10
     if tuned:
         return partial(model.sample, labels, z=z)
     return partial(lambda *inputs: plain.generate(model.averaged, *inputs), z.to(device), labels.to(device))
 
 
-_TRAINERS = training_runners(_training, tolerance=1e-2)  # Five updates amplify rounding.
+_TRAINERS = training_runners(training, tolerance=1e-2)  # Five updates amplify rounding.
 WORKLOADS = [
     Workload("BigGAN, an iteration at batch 16 with 4 D steps", 1274.4, (64, "images/s"), _TRAINERS, 3),
-    Workload("BigGAN, sampling 50", 168.1, (50, "images/s"), inference_runners(_sampling), 5),
+    Workload("BigGAN, sampling 50", 168.1, (50, "images/s"), inference_runners(sampling), 5),
 ]

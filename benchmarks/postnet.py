@@ -12,18 +12,18 @@ from benchmarks.runners import inference_runners, training_runners, training_ste
 from lightning_models.postnet import PostNetNetwork
 
 
-def _training(tuned: bool, device: torch.device) -> Step:
+def training(tuned: bool, device: torch.device) -> Step:
     network, mel, target = (x.to(device) for x in (PostNetNetwork(), torch.rand(4, 400, 80), torch.rand(4, 400, 1025)))
     forward = network if tuned else partial(magnitudes, network)
     return training_step(network, lambda: F.l1_loss(forward(mel), target), tuned=tuned)
 
 
-def _inference(tuned: bool, device: torch.device) -> Step:
+def inference(tuned: bool, device: torch.device) -> Step:
     network = PostNetNetwork().eval().requires_grad_(False).to(device)
     return partial(network if tuned else lambda mel: magnitudes(network, mel), torch.rand(1, 800, 80).to(device))
 
 
 WORKLOADS = [
-    Workload("Post-net, a step on 4 x 400 frames", 131.1, (1600, "frames/s"), training_runners(_training), 5),
-    Workload("Post-net, 800 frames", 21.9, (800, "frames/s"), inference_runners(_inference), 10),
+    Workload("Post-net, a step on 4 x 400 frames", 131.1, (1600, "frames/s"), training_runners(training), 5),
+    Workload("Post-net, 800 frames", 21.9, (800, "frames/s"), inference_runners(inference), 10),
 ]

@@ -16,7 +16,7 @@ from lightning_models.rawnet2 import RawNet2Network
 from lightning_models.rawnet2.windows import cut_windows, mono
 
 
-def _training(tuned: bool, device: torch.device) -> Step:
+def training(tuned: bool, device: torch.device) -> Step:
     network, crops, labels = (
         x.to(device) for x in (RawNet2Network(speakers=6112), torch.randn(4, 59_049), torch.arange(4))
     )
@@ -26,7 +26,7 @@ def _training(tuned: bool, device: torch.device) -> Step:
     )
 
 
-def _embedding(tuned: bool, device: torch.device) -> Step:
+def embedding(tuned: bool, device: torch.device) -> Step:
     weights = {f"network.{name}": value for name, value in RawNet2Network().state_dict().items()}
     model = with_weights(RawNet2, {}, {"speakers": [], "named": False}, weights, "new weights").to(device)
     clips = list(torch.randn(4, 150_000).numpy())
@@ -40,6 +40,6 @@ def _embedding(tuned: bool, device: torch.device) -> Step:
 
 
 WORKLOADS = [
-    Workload("RawNet2, a step on 4 crops", 136.6, (4, "crops/s"), training_runners(_training), 5),
-    Workload("RawNet2, embedding 4 x 150,000 samples", 136.5, (600, "kHz"), inference_runners(_embedding), 5),
+    Workload("RawNet2, a step on 4 crops", 136.6, (4, "crops/s"), training_runners(training), 5),
+    Workload("RawNet2, embedding 4 x 150,000 samples", 136.5, (600, "kHz"), inference_runners(embedding), 5),
 ]

@@ -30,12 +30,12 @@ def _model(device: torch.device) -> WaveGlow:
     return model.to(device)
 
 
-def _training(tuned: bool, device: torch.device) -> Step:
+def training(tuned: bool, device: torch.device) -> Step:
     model = _model(device)
     return training_step(model, _loss(model, tuned), tuned=tuned)
 
 
-def _vocoding(tuned: bool, device: torch.device) -> Step:
+def vocoding(tuned: bool, device: torch.device) -> Step:
     model, mel, z = _model(device).requires_grad_(False), _mel(172).to(device), torch.randn(1, 8, 5504)
     if tuned:
         return partial(model.vocode, mel, noise=z.split([2, 2, 4], dim=1)[::-1])
@@ -43,8 +43,8 @@ def _vocoding(tuned: bool, device: torch.device) -> Step:
 
 
 WORKLOADS = [
-    Workload("WaveGlow, a step on 2 x 8,000 samples", 974.0, (16, "kHz"), training_runners(_training), 3),
-    Workload("WaveGlow, vocoding 172 frames", 894.2, (44.032, "kHz"), inference_runners(_vocoding), 3),
+    Workload("WaveGlow, a step on 2 x 8,000 samples", 974.0, (16, "kHz"), training_runners(training), 3),
+    Workload("WaveGlow, vocoding 172 frames", 894.2, (44.032, "kHz"), inference_runners(vocoding), 3),
 ]
 
 

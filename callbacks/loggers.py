@@ -122,7 +122,7 @@ def _read_table(path: Path) -> tuple[list[str], list[dict[str, str]]]:
     if "step" not in columns or "" in columns or len(set(columns)) < len(columns):
         raise KeyError("step")
     for row in rows:
-        _ = int(row["step"]), [float(cell) for cell in row.values() if cell != ""]
+        _ = int(row["step"]), [float(cell) for cell in row.values() if cell]
     return columns, rows
 
 

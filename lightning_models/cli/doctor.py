@@ -17,7 +17,7 @@ from lightning_models.core.reporting import LOGGER
 _PACKAGES = ("lightning-models", "torch", "torch-npu", "pytorch-lightning", "jsonargparse", "numpy", "sentencepiece")
 
 
-def run(asked: str) -> None:
+def run(accelerator: str) -> None:
     LOGGER.setLevel(logging.ERROR)
     _show("python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
     for package in _PACKAGES:
@@ -26,7 +26,7 @@ def run(asked: str) -> None:
     present = [kind for kind in ("npu", "cuda", "mps") if AcceleratorRegistry[kind]["accelerator"].is_available()]
     _show("cuda", _devices("cuda") if "cuda" in present else "none")
     _show("npu", _devices("npu") if "npu" in present else f"none: {runtime.problem()}")
-    kind = [*present, "cpu"][0] if asked == "auto" else asked
+    kind = [*present, "cpu"][0] if accelerator == "auto" else accelerator
     failures = int(runtime.version_mismatch() is not None)
     print(f"\nChecks on {kind}")
     if kind not in (*present, "cpu"):

@@ -7,16 +7,14 @@ import re
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
-from importlib.metadata import version
+from typing import Any
 
-from lightning_models.cli.commands import SUMMARIES, TRAINER_COMMANDS, command_parser
+from lightning_models.cli.commands import TRAINER_COMMANDS, build_parser
 from lightning_models.cli.process import exiting_at_signals, stand_in_for_closed_streams
-from lightning_models.core import catalog
 from lightning_models.core.allocator import keep_freed_memory
 from lightning_models.core.settings import without_credentials
 from lightning_models.errors import LightningModelsError, is_out_of_memory
 
-_EXAMPLE = "Try: lightning-models fit --config transformer/demo. Add --help to a command for its options."
 _NOT_TEXT = r"""key "([\w.]+)":.*Expected a <class 'str'>.*(?:Given|Got) value: (True|False|[-+.\d][-+.\de]*)\s*$"""
 _MEMORY_CURE = "Close other programs, or use a machine with more memory."
 _WITH_A_MODEL = "Split long inputs, or use a device with more memory: --trainer.accelerator cpu takes the host's."
@@ -29,15 +27,18 @@ _MEMORY_CURES = {
 def main(args: Sequence[str] | None = None) -> None:
     """Run one command. `args` is what follows `lightning-models`; an error ends in `SystemExit`."""
     args = list(sys.argv[1:] if args is None else args)
-    parser = argparse.ArgumentParser("lightning-models", description="Train and use classic networks.", epilog=_EXAMPLE)
-    parser.add_argument("--version", action="version", version=version("lightning-models"))
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name, summary in SUMMARIES.items():
-        commands.add_parser(name, help=summary)
-    command = parser.parse_args(args[:1]).command
+    parser = build_parser()
+    if args and args[0] in TRAINER_COMMANDS and args[1:] not in (["-h"], ["--help"]):
+        options: dict[str, Any] = {"command": args[0], "module": "lightning_cli", "args": args}
+    elif args[:1] in (["import"], ["mels"]):
+        known, settings = parser.parse_known_args(args)
+        options = vars(known) | {"settings": settings}
+    else:
+        options = vars(parser.parse_args(args))
+    command = options.pop("command")
     stand_in_for_closed_streams()
     try:
-        _run(command, args[1:])
+        _run(options.pop("module"), options)
     except BrokenPipeError:  # The reader of our output has had enough, as `head` does.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         raise SystemExit(141) from None
@@ -51,52 +52,20 @@ def main(args: Sequence[str] | None = None) -> None:
         raise SystemExit(1) from None
 
 
-def _run(command: str, args: list[str]) -> None:
-    parser = command_parser(command)
-    if command in TRAINER_COMMANDS:
-        options, rest = parser.parse_args(args) if args in (["-h"], ["--help"]) else argparse.Namespace(), args
-    elif command in ("import", "mels"):
-        options, rest = parser.parse_known_args(args)
-    else:
-        options, rest = parser.parse_args(args), []
-    if command == "configs":
-        _show_recipes(options.name)
-        return
+def _run(module: str, options: dict[str, Any]) -> None:
     # Without CANN, torch-npu's automatic loading would break `import torch`. We import it when an NPU is wanted.
     if importlib.util.find_spec("torch_npu") is not None:
         os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
-    from lightning_models.cli import CLI, comparing, doctor, exporting, importing, info, mels, scoring
+    run = importlib.import_module(f"lightning_models.cli.{module}").run
+    if module == "recipes":  # It needs no torch.
+        run(**options)
+        return
     from lightning_models.cli.quiet import without_chatter
 
     keep_freed_memory()
     # Under a Trainer, callbacks see to the signals.
-    with without_chatter(), nullcontext() if command in TRAINER_COMMANDS else exiting_at_signals():
-        if command == "import":
-            importing.run(options, rest)
-        elif command == "export":
-            exporting.run(options)
-        elif command == "mels":
-            mels.run(options, rest)
-        elif command == "score":
-            scoring.run(options)
-        elif command == "info":
-            info.run(options.checkpoint)
-        elif command == "compare":
-            comparing.run(options.runs)
-        elif command == "doctor":
-            doctor.run(options.accelerator)
-        else:
-            CLI(args=[command, *args], parser_kwargs={"exit_on_error": False, "prog": "lightning-models"})
-
-
-def _show_recipes(name: str | None) -> None:
-    if name is not None:
-        print(catalog.recipe_path(name).read_text(encoding="utf-8"), end="")
-        return
-    names = catalog.recipe_names()
-    for recipe in names:
-        title = catalog.recipe_path(recipe).read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
-        print(f"{recipe:<{max(map(len, names))}}  {title}")
+    with without_chatter(), nullcontext() if module == "lightning_cli" else exiting_at_signals():
+        run(**options)
 
 
 def _plain_message(error: Exception, command: str) -> str | None:

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from lightning_models.cli.sources import Sources, same_path
+from lightning_models.cli.runs import same_path
+from lightning_models.cli.sources import Sources
 from lightning_models.core.reporting import say
 from lightning_models.core.settings import flatten, local_path
 from lightning_models.errors import InputError

@@ -1,8 +1,8 @@
 """The `import` command."""
 
-import argparse
 import json
 import shlex
+from pathlib import Path
 from typing import Any
 
 from lightning_models.checkpoints.format import write_checkpoint
@@ -13,18 +13,18 @@ from lightning_models.errors import InputError
 from lightning_models.files.remote import is_stored, locate
 
 
-def run(known: argparse.Namespace, rest: list[str]) -> None:
-    if is_stored(locate(known.output)):
-        raise InputError(f"{known.output} exists already. Give another name, or move it away.")
-    model, checkpoint = import_original(catalog.model_class(known.model), known.original, **_settings(rest))
-    write_checkpoint(checkpoint, known.output)
+def run(model: str, original: Path, output: str, settings: list[str]) -> None:
+    if is_stored(locate(output)):
+        raise InputError(f"{output} exists already. Give another name, or move it away.")
+    imported, checkpoint = import_original(catalog.model_class(model), original, **_parsed(settings))
+    write_checkpoint(checkpoint, output)
     has_state = any(optimizer["state"] for optimizer in checkpoint["optimizer_states"])
     state = "with its optimiser's state" if has_state else "without optimiser state: the file has none that we can use"
-    say(f"Wrote {known.output} at step {checkpoint['global_step']}, {state}. To use it:")
-    say(f"  {model.predict_command(known.output)}")
+    say(f"Wrote {output} at step {checkpoint['global_step']}, {state}. To use it:")
+    say(f"  {imported.predict_command(output)}")
 
 
-def _settings(args: list[str]) -> dict[str, Any]:
+def _parsed(args: list[str]) -> dict[str, Any]:
     words = [word for arg in args for word in (arg.split("=", 1) if arg.startswith("--") else [arg])]
     names, values = words[::2], words[1::2]
     if len(names) != len(values) or not all(name.startswith("--") for name in names):

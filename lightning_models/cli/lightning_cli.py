@@ -10,10 +10,11 @@ from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedExc
 
 from lightning_models.checkpoints.format import RECORD
 from lightning_models.cli import optimizers, trainers
+from lightning_models.cli.classes import is_shipped
 from lightning_models.cli.fine_tuning import check_start
 from lightning_models.cli.parser import DEFAULT_SEED, Parser, add_run_arguments, as_plain, parse_layers
 from lightning_models.cli.resuming import ConfigWriter, SettingsRecord, check_changes
-from lightning_models.cli.sources import gather, is_shipped
+from lightning_models.cli.sources import gather
 from lightning_models.core.framework import (
     ArgsType,
     LightningArgumentParser,
@@ -131,7 +132,7 @@ class CLI(LightningCLI):
         if not self.auto_configure_optimizers:
             return
         if isinstance(self.model, BaseModule):
-            optimizers.install(self, self._parser(subcommand), self._own_config)
+            optimizers.install(self, self._parser(subcommand), self._own_config, self.sources.typed)
         else:
             optimizers.check_stock(self._own_config)
             super()._add_configure_optimizers_method_to_model(subcommand)
@@ -222,3 +223,7 @@ class CLI(LightningCLI):
         if source == "-" and self.trainer.world_size > 1:
             raise InputError("Standard input cannot feed several devices. Give a file, or --trainer.devices 1.")
         self._run("predict", kwargs | {"return_predictions": False})
+
+
+def run(args: list[str]) -> None:
+    CLI(args=args, parser_kwargs={"exit_on_error": False, "prog": "lightning-models"})

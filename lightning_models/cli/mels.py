@@ -1,6 +1,5 @@
 """The `mels` command."""
 
-import argparse
 from typing import Any
 
 from lightning_models.audio.files import AUDIO_SUFFIXES
@@ -20,11 +19,11 @@ class _Settings(CLI):
             raise InputError("Say whose mels to write: give a vocoder's --ckpt_path, or a recipe as --config.")
 
 
-def run(known: argparse.Namespace, rest: list[str]) -> None:
+def run(input: str, output: str, format: str | None, settings: list[str]) -> None:
     on_cpu = ["--trainer.accelerator=cpu", "--trainer.devices=1", "--trainer.num_nodes=1", "--trainer.precision=32"]
-    cli = _Settings(args=["predict", *rest, *on_cpu], parser_kwargs={"exit_on_error": False})
-    output = absolute(known.output)
-    suffix = f".{known.format or ('npy' if output.suffix.lower() == '.npy' else 'pt')}"
-    inputs = Inputs(absolute(known.input), AUDIO_SUFFIXES, cli.model.mel_input, cli.datamodule.cache_dir, output)
-    inputs.write_mels(output, suffix)
-    say(f"Wrote {len(inputs):,} mel{'s' * (len(inputs) > 1)} to {output}.")
+    cli = _Settings(args=["predict", *settings, *on_cpu], parser_kwargs={"exit_on_error": False})
+    target = absolute(output)
+    suffix = f".{format or ('npy' if target.suffix.lower() == '.npy' else 'pt')}"
+    inputs = Inputs(absolute(input), AUDIO_SUFFIXES, cli.model.mel_input, cli.datamodule.cache_dir, target)
+    inputs.write_mels(target, suffix)
+    say(f"Wrote {len(inputs):,} mel{'s' * (len(inputs) > 1)} to {target}.")

@@ -2,19 +2,16 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from jsonargparse import Namespace
 
 from lightning_models.checkpoints.format import class_path
-from lightning_models.cli.sources import is_shipped
+from lightning_models.cli.classes import is_shipped
 from lightning_models.core.framework import LightningArgumentParser, LightningCLI, ReduceLROnPlateau, instantiate_class
 from lightning_models.core.reporting import warn
 from lightning_models.errors import InputError
-
-if TYPE_CHECKING:
-    from lightning_models.cli.lightning_cli import CLI
 
 _REPLACED = {"optimizer": "model.optimizer", "lr_scheduler": "model.schedule"}
 
@@ -50,13 +47,11 @@ def _init_of(registered: dict[str, Any], config: Namespace) -> dict[str, Any] | 
     return None
 
 
-def install(cli: "CLI", parser: LightningArgumentParser, config: Namespace) -> None:
+def install(cli: LightningCLI, parser: LightningArgumentParser, config: Namespace, typed: set[str]) -> None:
     model, inits = cli.model, {"optimizer": _init_of(parser._optimizers, config)}
     inits["lr_scheduler"] = _init_of(parser._lr_schedulers, config)
     for option, section in _REPLACED.items():
-        if inits[option] and (
-            ignored := sorted(name for name in cli.sources.typed if f"{name}.".startswith(f"{section}."))
-        ):
+        if inits[option] and (ignored := sorted(name for name in typed if f"{name}.".startswith(f"{section}."))):
             raise InputError(
                 f"--{option} replaces {section}, so --{ignored[0]} would do nothing. Leave one of them out."
             )

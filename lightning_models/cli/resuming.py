@@ -4,7 +4,8 @@ from typing import Any
 
 from lightning_models.checkpoints.format import RECORD, RUN_SETTINGS
 from lightning_models.checkpoints.migrations import FIRST_FORMAT, FORMAT_VERSION
-from lightning_models.cli.sources import Sources, same_path
+from lightning_models.cli.runs import same_path
+from lightning_models.cli.sources import Sources
 from lightning_models.cli.stored import ONE_TIME_OPTIONS, OPTIMIZER_OPTIONS, run_settings
 from lightning_models.core.checks import unchangeable
 from lightning_models.core.framework import Callback, LightningModule, SaveConfigCallback, Trainer

@@ -1,24 +1,22 @@
 """The `score` command."""
 
-import argparse
 import json
+from typing import Any
 
 import torch
 
 from lightning_models.accelerators import runtime
 from lightning_models.accelerators.selection import uses_npu
+from lightning_models.biggan import score_images
 from lightning_models.callbacks.report import as_table
 from lightning_models.errors import InputError
 
 
-def run(options: argparse.Namespace) -> None:
-    from lightning_models.biggan import score_images  # Other commands load only their own model.
-
-    settings = vars(options)
-    is_json, device = settings.pop("json"), settings.pop("device")
+def run(device: str | None, **settings: Any) -> None:
+    is_json = settings.pop("json")
     if uses_npu((device or "auto").partition(":")[0]):
         runtime.torch_npu()  # Torch knows the device only once this is imported.
-    device = device or torch.accelerator.current_accelerator(True) or "cpu"
+    device = device or str(torch.accelerator.current_accelerator(True) or "cpu")
     try:
         torch.empty(0, device=device)
     except (RuntimeError, AssertionError, ImportError):

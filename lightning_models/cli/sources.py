@@ -2,39 +2,31 @@
 
 import argparse
 import os
-import pkgutil
 import re
-import shlex
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from jsonargparse import Namespace
 
-from lightning_models.callbacks.folder import saved_checkpoints
 from lightning_models.checkpoints.format import (
     RECORD,
     RUN_SETTINGS,
-    check_record,
     read_checkpoint,
-    read_tensors,
-    stored_class,
 )
 from lightning_models.checkpoints.migrations import began_earlier, migrate_settings
 from lightning_models.checkpoints.weights import only_weights
+from lightning_models.cli.classes import BASES, check_class, find_class, is_shipped, is_shipped_model, model_for
+from lightning_models.cli.runs import default_run_dir, find_checkpoint, same_path
 from lightning_models.cli.stored import Stored
 from lightning_models.core import catalog
-from lightning_models.core.framework import ArgsType, LightningDataModule, LightningModule, mixing_advice
+from lightning_models.core.framework import ArgsType
 from lightning_models.core.reporting import say
 from lightning_models.core.settings import flatten, local_path
-from lightning_models.core.shipped import ShippedModule
 from lightning_models.errors import InputError
-from lightning_models.files.remote import Location, full_name, is_url, local_copy, locate
+from lightning_models.files.remote import Location, is_url, local_copy, locate
 
-_CLASSES = {"model": LightningModule, "data": LightningDataModule}
 _PEEKED = ("ckpt_path", "trainer.default_root_dir", "data.data_dir", "model.init_from")
 
 
@@ -98,9 +90,9 @@ def gather(args: ArgsType, commands: list[str], env_prefix: str | None, model_cl
 
     prefix = f"{env_prefix}_{sources.command}__" if commands else f"{env_prefix}_"
     sources.environment = {name: x for name, x in os.environ.items() if env_prefix and name.startswith(prefix.upper())}
-    variables = {name: (prefix + name.replace(".", "__")).upper() for name in ("config", *_CLASSES, *_PEEKED)}
+    variables = {name: (prefix + name.replace(".", "__")).upper() for name in ("config", *BASES, *_PEEKED)}
     from_environment = {name: sources.environment.get(variable) for name, variable in variables.items()}
-    for name in ("config", *_CLASSES):
+    for name in ("config", *BASES):
         sources.environment.pop(variables[name], None)
     names = sources.config_names = [*filter(None, [from_environment.pop("config")]), *known.pop("config")]
     sources.fine_tunes = any(name.endswith("/finetune") and name in catalog.recipe_names() for name in names)
@@ -113,7 +105,7 @@ def gather(args: ArgsType, commands: list[str], env_prefix: str | None, model_cl
         (sources.recipes if is_lower else sources.configs).append(config)
     sources.configs += [_config(one, sources.command) for one in objects]
     outright = model_class is not None or bool(from_environment["model"] or known["model"])
-    for section in _CLASSES:
+    for section in BASES:
         for layers, value in ((sources.recipes, from_environment.pop(section)), (sources.configs, known.pop(section))):
             if value is not None:  # A class's name, or the section as a file or as text.
                 is_name = re.fullmatch(r"[\w.:]+", value) and not local_path(value).is_file()
@@ -148,21 +140,25 @@ def _keep_to_stored(sources: Sources, configs: list[tuple[str, dict[str, Any]]])
 
 def _take_options(words: list[str]) -> tuple[dict[str, Any], list[str]]:
     """The options that decide on the classes and files, and the flags that are left for the parser proper."""
-    flags = [
-        re.sub(r"^--(model|data)\.(?:class_path|(?:init_args|dict_kwargs)(\.))", r"--\1\2", word) for word in words
-    ]
-    taken, peeked = (argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False) for _ in range(2))
-    taken.add_argument("-c", "--config", action="append", default=[])
-    for section in _CLASSES:
-        taken.add_argument(f"--{section}", f"--{section}.help", dest=section)
+    peek = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    peek.add_argument("-c", "--config", action="append", default=[])
+    for section in BASES:
+        peek.add_argument(f"--{section}", f"--{section}.class_path", f"--{section}.help", dest=section)
     for name in _PEEKED:
-        peeked.add_argument(f"--{name}")
+        peek.add_argument(f"--{name}")
     try:
-        known, rest = taken.parse_known_args(flags)
-        wants_help = any(word.startswith(("--model.help", "--data.help")) for word in flags)
-        return vars(known) | vars(peeked.parse_known_args(rest)[0]), rest + ["--help"] * wants_help
+        known, rest = peek.parse_known_args([*map(_unnested, words)])
     except argparse.ArgumentError as error:
         raise InputError(f"{error}.") from None
+    rest += [f"--{name}={value}" for name in _PEEKED if (value := getattr(known, name)) is not None]
+    return vars(known), rest + ["--help"] * any(word.startswith(("--model.help", "--data.help")) for word in words)
+
+
+def _unnested(word: str) -> str:
+    """Lightning's manual writes `--model.init_args.dim` where the class is an option too."""
+    parts = word.split(".", 2)
+    is_nested = len(parts) == 3 and parts[0] in ("--model", "--data") and parts[1] in ("init_args", "dict_kwargs")
+    return f"{parts[0]}.{parts[2]}" if is_nested else word
 
 
 def _config(source: str | dict[str, Any], command: str | None) -> dict[str, Any]:
@@ -186,11 +182,11 @@ def _locate(
     sources.run_dir = None if folder is None else locate(str(folder)).absolute()
     if sources.trains and sources.run_dir is None:
         name = found.get("classes.model") or getattr(model, "__name__", None)
-        sources.run_dir = _default_run_dir(configs, found.get("ckpt_path"), name)
+        sources.run_dir = default_run_dir(configs, found.get("ckpt_path"), name)
     checkpoint: dict[str, Any] = {}
     if sources.command is not None:
-        is_foreign = model is not None and not _is_persistent(model)
-        sources.ckpt_path, checkpoint = _find_checkpoint(
+        is_foreign = model is not None and not is_shipped_model(model)
+        sources.ckpt_path, checkpoint = find_checkpoint(
             sources.command, words, found.get("ckpt_path"), sources.run_dir, is_foreign
         )
     sources.record, state = checkpoint.get(RECORD, {}), checkpoint.get("state_dict", {})
@@ -203,9 +199,11 @@ def _locate(
             )
         raise InputError(f"`{sources.command}` needs a trained model. Give --ckpt_path RUN/checkpoints/best.ckpt.")
     data = find_class(found.get("classes.data"), "data", data)
-    sources.data_class = data = catalog.datamodule_class(model.name) if data is None and _is_persistent(model) else data
+    sources.data_class = data = (
+        catalog.datamodule_class(model.name) if data is None and is_shipped_model(model) else data
+    )
     sources.stored = Stored.read(checkpoint, sources.trains, {"model": model, "data": data})
-    if _is_persistent(model) and (start := found.get("model.init_from")) not in (None, "null"):
+    if is_shipped_model(model) and (start := found.get("model.init_from")) not in (None, "null"):
         sources.start = checkpoint or read_checkpoint(start, model.name)
         hparams = sources.start["hyper_parameters"]
         fixed = {name: x for name, x in sources.start[RECORD]["architecture"].items() if name not in model.adjustable}
@@ -226,120 +224,3 @@ def _as_data(settings: dict[str, Any], model: Any) -> dict[str, Any]:
     """Those of a checkpoint's model settings that choose no code."""
     stored = Stored.read({"hyper_parameters": settings}, False, {"model": model, "data": None})
     return dict(stored.settings["model"])
-
-
-def is_shipped(kind: Any) -> bool:
-    return str(getattr(kind, "__module__", "")).startswith("lightning_models.")
-
-
-def _is_persistent(kind: Any) -> bool:
-    return isinstance(kind, type) and issubclass(kind, ShippedModule)
-
-
-def check_class(record: dict[str, Any], origin: object) -> None:
-    """A subclass may compute other things from the same weights."""
-    if own := stored_class(record):
-        raise InputError(
-            f"{origin} was written by {own}, and a checkpoint never chooses code to run. Add --model {own} or, to use "
-            f"its weights in the shipped class, --model {catalog.model_class(record['model']).__name__}."
-        )
-
-
-def model_for(checkpoint: dict[str, Any], path: object, named: Any) -> Any:
-    """The class that the user has `named` or else, since importing one would run code, only a shipped one."""
-    if RECORD not in checkpoint:
-        return named
-    if named is None and "model" not in checkpoint[RECORD]:
-        own = stored_class(checkpoint[RECORD]) or "CLASS"
-        raise InputError(f"{path} was written by {own}. Add the run's config.yaml as --config, or --model {own}.")
-    named = named or catalog.model_class(checkpoint[RECORD]["model"])
-    check_record(checkpoint, path, named.name if _is_persistent(named) else None)
-    return named
-
-
-def find_class(name: str | None, section: str, preset: Any = None) -> Any:
-    """A class by its import path, or a shipped or imported one by its name. A `preset` one beats its own ancestors."""
-    if name is None:
-        return preset
-    base = _CLASSES[section]
-    if "." not in name and ":" not in name:
-        kinds: list[Any] = [base]
-        for kind in kinds:
-            kinds += kind.__subclasses__()
-        if own := [kind for kind in kinds if kind.__name__ == name and not is_shipped(kind)]:
-            return own[-1]
-        model = catalog.model_class(name.lower().removesuffix("datamodule"))
-        found = model if section == "model" else catalog.datamodule_class(model.name)
-    else:
-        script = sys.modules["__main__"]
-        module, _, last = name.rpartition(".")
-        if module == Path(getattr(script, "__file__", None) or "").stem and hasattr(script, last):
-            name = f"__main__.{last}"  # Importing the running script would run it again.
-        if not name.startswith("lightning_models.") and str(Path.cwd()) not in sys.path:
-            sys.path.append(str(Path.cwd()))  # As under `python -m`.
-        try:
-            found = pkgutil.resolve_name(name)
-        except (ImportError, AttributeError, ValueError) as error:
-            raise InputError(f"Cannot import {name} ({error}). Check the class path.") from None
-    if not (isinstance(found, type) and issubclass(found, base)):
-        raise InputError(f"{name} is not a subclass of {base.__name__}. {mixing_advice() or 'Check the class path.'}")
-    if isinstance(preset, type) and not issubclass(found, preset):
-        if not issubclass(preset, found):
-            raise InputError(f"This program's {section} is a {preset.__name__}, so it cannot be {name}.")
-        return preset
-    return found
-
-
-def same_path(one: object, other: object) -> bool:
-    return one is not None and other is not None and full_name(str(one)) == full_name(str(other))
-
-
-def _default_run_dir(configs: list[str], ckpt_path: str | None, model: str | None) -> Location:
-    if ckpt_path is not None and locate(ckpt_path).parent.name == "checkpoints":
-        return locate(ckpt_path).absolute().parent.parent
-    if configs and locate(configs[0]).name == "config.yaml" and saved_checkpoints(locate(configs[0]).parent):
-        return locate(configs[0]).absolute().parent
-    if configs and configs[0] in catalog.recipe_names():
-        return Path("runs", configs[0]).absolute()
-    return Path("runs", Path(configs[0] if configs else ckpt_path or model or "run").stem).absolute()
-
-
-def _find_checkpoint(
-    command: str, args: list[str], given: str | None, run_dir: Location | None, is_foreign: bool
-) -> tuple[Location | None, dict[str, Any]]:
-    """The checkpoint to start from. A folder that holds a run is continued, and never started over.
-
-    A module that `is_foreign` may bring a checkpoint that plain Lightning wrote.
-    """
-    if given in ("last", "best") and run_dir is not None:
-        given = None if (command, given) == ("fit", "last") else str(run_dir / "checkpoints" / f"{given}.ckpt")
-    saved = saved_checkpoints(run_dir) if command == "fit" and run_dir is not None else []
-    if not saved:
-        return (
-            (None, {}) if given is None else (locate(given), (read_tensors if is_foreign else read_checkpoint)(given))
-        )
-    path = saved[0] if saved[0].name == "last.ckpt" else _newest_whole(saved) or saved[0]
-    try:
-        checkpoint = read_checkpoint(path)
-    except InputError as error:
-        if (whole := _newest_whole(saved)) is None:
-            raise
-        if is_url(path):
-            raise InputError(f"{error} The newest whole one is {whole}. To go on from it, delete {path}.") from None
-        aside, again = shlex.join(["mv", str(path), f"{path}.damaged"]), shlex.join(["lightning-models", *args])
-        raise InputError(f"{error} The newest whole one is {whole}. To go on from it:\n  {aside} && {again}") from None
-    if given is None or same_path(given, path) or same_path(given, checkpoint[RECORD].get("started_from")):
-        return path, checkpoint
-    raise InputError(
-        f"{run_dir} already holds a run, at step {checkpoint['global_step']}, which starting from {given} would "
-        "overwrite. Leave out --ckpt_path to continue that run, or give a new --trainer.default_root_dir."
-    )
-
-
-def _newest_whole(paths: list[Location]) -> Location | None:
-    """By step, since copying a folder changes its files' dates."""
-    steps = {}
-    for path in paths:
-        with suppress(InputError):
-            steps[path] = read_checkpoint(path)["global_step"]
-    return max(steps, key=steps.__getitem__, default=None)

@@ -6,8 +6,7 @@ import json
 import os
 import shutil
 import tempfile
-import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,7 +17,6 @@ from lightning_models.core.settings import local_path
 from lightning_models.files.atomic import atomic_folder
 
 _MANIFEST = ".manifest.json"
-_SAMPLES, _SAMPLE_BYTES, _SMALL_BYTES = 32, 4096, 8 << 20
 
 
 def default_cache_dir() -> Path:
@@ -48,39 +46,22 @@ def digest(*inputs: object) -> str:
     return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:24]
 
 
-def _checksum(path: Path, whole: bool) -> int:
-    """Of all of a file, or of samples from its start to its end."""
-    size, checksum = path.stat().st_size, 0
-    with path.open("rb", buffering=0) as stream:
-        if whole or size <= _SMALL_BYTES:
-            while block := stream.read(1 << 20):
-                checksum = zlib.crc32(block, checksum)
-            return checksum
-        for number in range(_SAMPLES):
-            stream.seek(number * (size - _SAMPLE_BYTES) // (_SAMPLES - 1))
-            checksum = zlib.crc32(stream.read(_SAMPLE_BYTES), checksum)
-    return checksum
+def _stamps(folder: Path, names: Iterable[str]) -> dict[str, list[int]]:
+    return {name: [(status := (folder / name).stat()).st_size, status.st_mtime_ns] for name in names}
 
 
 def _write_manifest(folder: Path) -> None:
-    files = {path: path.stat() for path in folder.rglob("*") if path.is_file()}
-    facts = {
-        path.relative_to(folder).as_posix(): [x.st_size, x.st_mtime_ns, _checksum(path, False), _checksum(path, True)]
-        for path, x in files.items()
-    }
-    (folder / _MANIFEST).write_text(json.dumps(facts))
+    names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+    (folder / _MANIFEST).write_text(json.dumps(_stamps(folder, names)))
 
 
 def is_intact(folder: Path) -> bool:
-    """Whether a cache entry is as it was written. A large file is only sampled, unless it has been touched since."""
+    """Whether a cache entry's files have the sizes and dates that they were written with."""
     try:
-        for name, (size, written, sampled, whole) in json.loads((folder / _MANIFEST).read_bytes()).items():
-            is_touched = (status := (folder / name).stat()).st_mtime_ns != written
-            if status.st_size != size or _checksum(folder / name, is_touched) != (whole if is_touched else sampled):
-                return False
-    except (OSError, ValueError, TypeError, AttributeError):
+        written = json.loads((folder / _MANIFEST).read_bytes())
+        return bool(_stamps(folder, written) == written)
+    except (OSError, ValueError, TypeError):
         return False
-    return True
 
 
 def built_once(folder: Path, build: Callable[[Path], object], is_ready: Callable[[Path], bool] = Path.is_dir) -> Path:

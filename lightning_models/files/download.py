@@ -3,11 +3,11 @@
 import hashlib
 import http.client
 import os
-import shutil
+import posixpath
 import tarfile
 import urllib.error
 import urllib.request
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from lightning_models.core.reporting import progress_bar
 from lightning_models.errors import InputError
@@ -46,17 +46,16 @@ def download_and_unpack(url: str, checksum: str, folder: Path, algorithm: str = 
     """Fetch a tar archive beside `folder`, and unpack what it holds under that folder's name, unless that exists."""
 
     def build(partial: Path) -> None:
-        archive = folder.with_name(url.rpartition("/")[2])
-        download(url, archive, checksum, algorithm)
+        download(url, archive := folder.with_name(url.rpartition("/")[2]), checksum, algorithm)
+
+        def inside(member: tarfile.TarInfo, target: str) -> tarfile.TarInfo:
+            bar.update()
+            return tarfile.data_filter(member.replace(name=posixpath.relpath(member.name, folder.name)), target)
+
         with tarfile.open(archive, "r|*") as members, progress_bar(f"Unpacking {archive.name}", None, "files") as bar:
-            for member in members:
-                parts = PurePosixPath(member.name).parts
-                if parts[:1] != (folder.name,) or ".." in parts or not (member.isfile() or member.isdir()):
-                    raise InputError(f"{archive} holds {member.name}, which is no plain file in {folder.name}/.")
-                if (contents := members.extractfile(member)) is not None:
-                    (target := partial.joinpath(*parts[1:])).parent.mkdir(parents=True, exist_ok=True)
-                    with target.open("wb") as stream:
-                        shutil.copyfileobj(contents, stream)
-                    bar.update()
+            try:
+                members.extractall(partial, filter=inside)
+            except tarfile.FilterError as error:
+                raise InputError(f"{archive} holds more than plain files in {folder.name}/: {error}.") from None
 
     return built_once(folder, build)

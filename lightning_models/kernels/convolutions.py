@@ -1,8 +1,7 @@
 """Convolution and pooling. Sequences are [batch, time, channels], and images [batch, channels, height, width]."""
 
 import functools
-from collections.abc import Iterator
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -10,11 +9,7 @@ from torch import Tensor, nn
 
 from lightning_models.kernels import winograd
 from lightning_models.kernels.devices import has_channels_last, is_eager_float32_on_cpu, is_traced
-from lightning_models.kernels.matmul import add_product_, is_mkl_slow
 from lightning_models.kernels.stock import is_stock
-
-_LONG_SEQUENCE, _LONG_MULTIPLIES = 200, 1 << 22
-_FAR_DILATION = 16  # From here a convolution's taps evict each other from the cache.
 
 
 def _as_image(sequence: Tensor) -> Tensor:
@@ -28,70 +23,14 @@ def _as_sequence(image: Tensor) -> Tensor:
     return image.permute(0, 2, 3, 1).squeeze(1)
 
 
-def _convolve_as_image(sequence: Tensor, weight: Tensor, bias: Tensor | None, padding: int, dilation: int) -> Tensor:
-    return _as_sequence(F.conv2d(_as_image(sequence), weight.unsqueeze(2), bias, 1, (0, padding), (1, dilation)))
-
-
-def _overlaps(taps: int, inputs: int, padding: int, dilation: int) -> Iterator[tuple[int, slice, slice]]:
-    """Each tap that meets the input, with the times of the output and of the input that it joins."""
-    outputs = inputs + 2 * padding - dilation * (taps - 1)
-    for tap in range(taps):
-        shift = tap * dilation - padding
-        if (first := max(-shift, 0)) < (last := min(outputs, inputs - shift)):
-            yield tap, slice(first, last), slice(first + shift, last + shift)
-
-
-def _convolve_long(sequence: Tensor, weight: Tensor, bias: Tensor | None, padding: int, dilation: int) -> Tensor:
-    if dilation < _FAR_DILATION or is_mkl_slow():
-        return _convolve_as_image(sequence, weight, bias, padding, dilation)
-    (outputs, _, taps), length = weight.shape, sequence.shape[1]
-    shape = len(sequence), length + 2 * padding - dilation * (taps - 1), outputs
-    result = sequence.new_zeros(shape) if bias is None else bias.expand(shape).clone()
-    matrices = weight.permute(2, 0, 1).contiguous()
-    for tap, written, read in _overlaps(taps, length, padding, dilation):
-        for total, rows in zip(result, sequence, strict=True):
-            add_product_(total[written], rows[read], matrices[tap].T)
-    return result
-
-
-class _LongConvolution(torch.autograd.Function):
-    """On a long sequence oneDNN takes a weight's gradient at a third of the speed of one matrix product a tap."""
-
-    @staticmethod
-    def forward(ctx: Any, sequence: Tensor, weight: Tensor, bias: Tensor | None, padding: int, dilation: int) -> Tensor:
-        ctx.save_for_backward(sequence, weight)
-        ctx.padding, ctx.dilation = padding, dilation
-        return _convolve_long(sequence, weight, bias, padding, dilation).detach()  # No view, so it may be overwritten.
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (sequence, weight), grad = ctx.saved_tensors, grad.contiguous()
-        (outputs, inputs, taps), grads = weight.shape, list[Tensor | None]([None] * 5)
-        if ctx.needs_input_grad[0]:
-            padding = ctx.dilation * (taps - 1) - ctx.padding
-            grads[0] = _convolve_long(grad, weight.flip(2).transpose(0, 1), None, padding, ctx.dilation)
-        if ctx.needs_input_grad[1]:
-            matrices = weight.new_zeros(taps, outputs, inputs)
-            for tap, written, read in _overlaps(taps, sequence.shape[1], ctx.padding, ctx.dilation):
-                for changes, rows in zip(grad, sequence, strict=True):
-                    add_product_(matrices[tap], changes[written].T, rows[read])
-            grads[1] = matrices.permute(1, 2, 0).contiguous()
-        if ctx.needs_input_grad[2]:
-            grads[2] = grad.sum((0, 1))
-        return tuple(grads)
-
-
 def convolve(
     sequence: Tensor, weight: Tensor, bias: Tensor | None = None, *, padding: int = 0, dilation: int = 1
 ) -> Tensor:
     """`F.conv1d` from [batch, time, in] to [batch, time, out], with a weight of [out, in, taps]."""
-    if is_eager_float32_on_cpu(sequence) and padding <= dilation * (weight.shape[2] - 1):
-        if winograd.pays(sequence, weight, padding, dilation):
-            return winograd.convolve(sequence, weight, bias, padding, dilation)
-        if sequence.shape[1] >= max(_LONG_SEQUENCE, _LONG_MULTIPLIES / weight[:, :, 0].numel()):
-            return _LongConvolution.apply(sequence.contiguous(), weight, bias, padding, dilation)  # type: ignore[no-any-return, no-untyped-call]
-    return _convolve_as_image(sequence, weight, bias, padding, dilation)
+    is_tuned = is_eager_float32_on_cpu(sequence) and padding <= dilation * (weight.shape[2] - 1)
+    if is_tuned and winograd.pays(sequence, weight, padding, dilation):
+        return winograd.convolve(sequence, weight, bias, padding, dilation)
+    return _as_sequence(F.conv2d(_as_image(sequence), weight.unsqueeze(2), bias, 1, (0, padding), (1, dilation)))
 
 
 def is_plain_convolution(layer: nn.Module) -> TypeGuard[nn.Conv1d]:

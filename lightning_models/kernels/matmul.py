@@ -1,7 +1,6 @@
 """Matrix products through the fastest library for the processor."""
 
 import functools
-import math
 import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -17,45 +16,35 @@ from lightning_models.kernels.stock import is_stock
 
 _ONEDNN_MIN_MULTIPLIES = 1 << 23  # Below this, oneDNN's set-up costs more than it saves.
 _USUAL_ROWS = 256
-_AVX2_MIN_WIDTH = 1024
 _PACKING, _PACKERS = threading.Lock(), Counter[nn.Module]()  # For each layer, the `packing` blocks that are open.
 
 
 @functools.cache
-def _onednn_min_width() -> float:
-    """The output width from which oneDNN multiplies faster than MKL.
-
-    On AMD processors MKL leaves AVX-512 unused, and with AVX2 it loses a third of its speed on wide outputs.
-    """
-    is_amd = torch.cpu.get_capabilities().get("sse4a")  # No other maker has SSE4a.
-    if not (is_amd and torch.backends.mkldnn.is_available()):
-        return math.inf
-    return 0 if torch.backends.cpu.get_cpu_capability() == "AVX512" else _AVX2_MIN_WIDTH
-
-
 def is_mkl_slow() -> bool:
     """Whether MKL has half of oneDNN's speed: from Zen 5 on, which runs AVX-512 whole, and alone has AVX-VNNI."""
-    return _onednn_min_width() == 0 and bool(torch.cpu.get_capabilities().get("avx_vnni"))
+    has_vnni = bool(torch.cpu.get_capabilities().get("avx_vnni"))
+    return _amd_level() == "AVX512" and has_vnni and bool(torch.backends.mkldnn.is_available())
 
 
-def _may_use_onednn(rows: Tensor, weight: Tensor) -> bool:
+@functools.cache
+def _amd_level() -> str | None:
+    is_amd = torch.cpu.get_capabilities().get("sse4a")  # No other maker has SSE4a.
+    return torch.backends.cpu.get_cpu_capability() if is_amd else None
+
+
+def _uses_onednn(rows: Tensor, weight: Tensor) -> bool:
     return (
         is_eager_float32_on_cpu(rows)
-        and max(weight.shape) >= _onednn_min_width()
+        and is_mkl_slow()
         and weight.dtype == torch.float32
         and rows.dim() > 1
         and rows.numel() * len(weight) >= _ONEDNN_MIN_MULTIPLIES
     )
 
 
-def _prefers_onednn(rows: Tensor, weight: Tensor) -> bool:
-    # It copies transposed rows first, which only twice the speed makes up for.
-    return len(weight) >= _onednn_min_width() and (rows.is_contiguous() or is_mkl_slow())
-
-
 def _prefers_weight_first(rows: Tensor) -> bool:
     """On AMD's AVX2, MKL's threads split the left factor. With few rows there, each would read the whole weight."""
-    is_split = _onednn_min_width() == _AVX2_MIN_WIDTH and torch.get_num_threads() > 1
+    is_split = _amd_level() == "AVX2" and torch.get_num_threads() > 1
     return is_split and is_eager_float32_on_cpu(rows) and rows.numel() <= _USUAL_ROWS * rows.shape[-1]
 
 
@@ -66,14 +55,10 @@ def _weight_first(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return product.T.view(*rows.shape[:-1], len(weight))
 
 
-class _MixedLinear(torch.autograd.Function):
-    """Picks the library for each of a linear layer's three products."""
-
+class _OneDNNLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(rows, weight)
-        if not _prefers_onednn(rows, weight):
-            return F.linear(rows, weight, bias)
         product: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
         return product
 
@@ -90,15 +75,15 @@ class _MixedLinear(torch.autograd.Function):
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` through the fastest matrix library for this processor."""
-    if not _may_use_onednn(rows, weight):
+    if not _uses_onednn(rows, weight):
         return F.linear(rows, weight, bias)
-    product: Tensor = _MixedLinear.apply(rows.flatten(0, -2), weight, bias)  # type: ignore[no-untyped-call]
+    product: Tensor = _OneDNNLinear.apply(rows.flatten(0, -2), weight, bias)  # type: ignore[no-untyped-call]
     return product if rows.dim() == 2 else product.unflatten(0, rows.shape[:-1])
 
 
 def add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
     """`total += left @ right`, without a temporary where the library allows it."""
-    if left.dtype == total.dtype and not (_may_use_onednn(left, right.T) and _prefers_onednn(left, right.T)):
+    if left.dtype == total.dtype and not _uses_onednn(left, right.T):
         total.addmm_(left, right)
     else:
         total += linear(left, right.T)
@@ -122,7 +107,7 @@ class Linear(nn.Linear):
         packed = None if torch.is_grad_enabled() else self.packed  # Another thread may be the one that packs.
         if packed is not None and _prefers_weight_first(input):
             return _weight_first(input, self.weight, self.bias)
-        if packed is None or not (_may_use_onednn(input, self.weight) and _prefers_onednn(input, self.weight)):
+        if packed is None or not _uses_onednn(input, self.weight):
             return linear(input, self.weight, self.bias)
         if not packed:
             packed.append(torch.ops.mkldnn._reorder_linear_weight(self.weight, _USUAL_ROWS))

@@ -44,6 +44,6 @@ def test_a_merged_key_may_be_overridden():
 def test_only_fit_gets_advice_on_training_when_memory_runs_out(command, monkeypatch, capsys):
     monkeypatch.setattr(entry, "_run", lambda *_: bytes(1 << 60))
     with pytest.raises(SystemExit):
-        main([command])
+        main([command, "--ckpt_path=a", "--format=onnx", "--output=b"])
     said = capsys.readouterr().err
     assert "memory" in said and ("accumulate" in said) == (command == "fit")

@@ -55,9 +55,9 @@ def test_carriage_returns_end_lines_in_a_file_of_any_size(count, end):
     assert found == lines + [""] * (end == b"\n\n")
 
 
-@pytest.mark.parametrize("size", [100, 9 << 20])
-@pytest.mark.parametrize("damage", ["cut", "zeroed", "zeroed in a crash", "one byte", "removed", "manifest"])
-def test_a_damaged_cache_entry_is_built_again(tmp_path, size, damage):
+@pytest.mark.parametrize("damage", ["cut", "zeroed", "one byte", "removed", "manifest"])
+def test_a_damaged_cache_entry_is_built_again(tmp_path, damage):
+    size = 100
     sound, builds, file = b"\7" * size, [], tmp_path / "entry" / "rows"
 
     def ask():
@@ -73,8 +73,15 @@ def test_a_damaged_cache_entry_is_built_again(tmp_path, size, damage):
         file.write_bytes(
             {"cut": sound[:-1], "one byte": sound[:middle] + b"?" + sound[middle + 1 :]}.get(damage, bytes(size))
         )
-        os.utime(file, ns=(written, written + (damage != "zeroed in a crash")))
+        os.utime(file, ns=(written, written + 1))
     assert ask() == (True, 2)
+
+
+def test_a_cache_entry_is_on_the_disk_before_it_has_its_name(tmp_path, monkeypatch):
+    synced, entry = {}, tmp_path / "entry"
+    monkeypatch.setattr(os, "fsync", lambda number: synced.update({os.fstat(number).st_ino: entry.exists()}))
+    cached_folder(entry, lambda folder: (folder / "rows").write_text("x"))
+    assert [synced[file.stat().st_ino] for file in entry.iterdir()] == [False, False]
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):

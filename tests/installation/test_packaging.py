@@ -54,7 +54,8 @@ def test_importing_and_listing_recipes_need_no_torch():
 def test_help_needs_no_torch():
     code = """
 import contextlib, sys, lightning_models.cli
-for command in ([], *([name] for name in lightning_models.cli.commands.SUMMARIES)):
+names = "fit validate test predict mels score import export info compare doctor configs".split()
+for command in ([], *([name] for name in names)):
     with contextlib.suppress(SystemExit):
         lightning_models.cli.main([*command, "--help"])
 print("torch" in sys.modules)

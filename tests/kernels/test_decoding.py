@@ -89,7 +89,7 @@ def test_the_kernels_need_neither_a_c_compiler_nor_a_sound_cache(tmp_path):
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize("shape", [(1, 24), (5, 1, 24), (3, 7, 24), (300, 1, 24)])
 def test_few_rows_give_the_same_with_the_weight_first(monkeypatch, shape, bias):
-    monkeypatch.setattr(matmul, "_onednn_min_width", lambda: matmul._AVX2_MIN_WIDTH)
+    monkeypatch.setattr(matmul, "_amd_level", lambda: "AVX2")
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     layer, rows = kernels.Linear(24, 40, bias=bias), torch.randn(shape)
     expected = layer(rows)

@@ -13,14 +13,12 @@ import torch
 from torch import nn
 
 from lightning_models import InputError, kernels
-from lightning_models.kernels import convolutions, matmul, recurrence, winograd
+from lightning_models.kernels import matmul, recurrence, winograd
 from tests.kernels.test_plain_formulas import assert_same_values_and_gradients, shaken
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_a_long_convolution(seed, monkeypatch):
-    for name, value in {"_LONG_SEQUENCE": 0, "_LONG_MULTIPLIES": 0, "_FAR_DILATION": 3}.items():
-        monkeypatch.setattr(convolutions, name, value)
+def test_a_convolution(seed):
     draw = random.Random(seed)
     taps, dilation = draw.randint(1, 5), draw.randint(1, 6)
     padding = draw.randint(0, span := dilation * (taps - 1))
@@ -57,7 +55,7 @@ def test_winograd_on_an_image(seed):
     ("shape", "taps"), [((1, 600, 256), 3), ((1, 600, 256), 5), ((1, 600, 256), 16), ((4, 256, 16, 16), 3)]
 )
 def test_winograd_is_chosen_for_wide_layers_and_rounds_to_five_digits(shape, taps, monkeypatch):
-    monkeypatch.setattr(matmul, "_onednn_min_width", lambda: 1024)
+    monkeypatch.setattr(winograd, "is_mkl_slow", lambda: False)
     torch.manual_seed(0)
     values, is_image = torch.randn(shape), len(shape) == 4
     layer = (nn.Conv2d if is_image else nn.Conv1d)(256, 256, taps, padding=1).requires_grad_(False)
@@ -160,6 +158,18 @@ def test_jobs_side_by_side_keep_the_callers_autocast(two_threads):
     with torch.autocast("cpu", torch.bfloat16):
         squares = kernels.map_in_threads(lambda matrix: matrix @ matrix, [torch.eye(2)] * 6, torch.device("cpu"))
     assert {square.dtype for square in squares} == {torch.bfloat16}
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")
+def test_products_through_onednn_are_the_plain_ones(monkeypatch):
+    monkeypatch.setattr(matmul, "is_mkl_slow", lambda: True)
+    monkeypatch.setattr(matmul, "_ONEDNN_MIN_MULTIPLIES", 0)
+    layer = shaken(kernels.Linear(5, 7))
+    layer.rows = nn.Parameter(torch.randn(2, 3, 5))
+    plain = nn.functional.linear(layer.rows, layer.weight, layer.bias)
+    with kernels.packing([layer]):
+        torch.testing.assert_close(layer(layer.rows), plain)
+    assert_same_values_and_gradients(layer, layer(layer.rows), plain)
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")

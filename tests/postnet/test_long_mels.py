@@ -7,7 +7,7 @@ from lightning_models.audio import spectra
 from lightning_models.audio.files import read_audio
 from lightning_models.datamodules.vocoding.builtin import LIBRIVOX
 from lightning_models.metrics import STOI
-from lightning_models.postnet import pieces
+from lightning_models.postnet import inference
 from lightning_models.postnet.loss import summed_error
 
 SPEECH = read_audio(LIBRIVOX / "sense_and_sensibility_0880.flac", 16_000)
@@ -56,7 +56,7 @@ def test_a_stream_answers_before_its_input_ends_and_leaves_the_model_as_it_was(m
 
 @pytest.mark.parametrize("settings", [{}, {"match_mel": True, "griffin_lim_momentum": 0.99}], ids=["plain", "fast"])
 def test_pieces_have_no_seams(settings, monkeypatch):
-    monkeypatch.setattr(pieces, "_MOST_FRAMES", 32)
+    monkeypatch.setattr(inference, "_MOST_FRAMES", 32)
     model = speaking(**settings)
     mel = model.mel(SPEECH)
     apart = torch.cat([model.vocode(mel[:, start : start + 33]) for start in range(0, mel.shape[1] - 1, 32)])
