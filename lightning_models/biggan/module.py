@@ -33,6 +33,7 @@ from lightning_models.biggan.scores.extractors import Extractor
 from lightning_models.biggan.scores.features import Features, score_name, shipped_extractor
 from lightning_models.biggan.scores.images import score_images
 from lightning_models.checkpoints.fine_tuning import RowNames
+from lightning_models.checkpoints.weights import uncompiled
 from lightning_models.core import manual
 from lightning_models.core.checks import check_batch
 from lightning_models.core.distributed import all_ranks_together, average_over_ranks_, rank_and_count
@@ -413,12 +414,15 @@ class BigGAN(ShippedModule[Architecture]):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """The average is that of whichever generator is trained, a subclass's own included."""
+        is_new = name == "generator" and (
+            value is uncompiled(value) or uncompiled(value) is not self._modules.get(name)
+        )
         super().__setattr__(name, value)
-        if name == "generator":
-            self.averaged = copy.deepcopy(value).requires_grad_(False).eval()
+        if is_new:
+            self.averaged = copy.deepcopy(uncompiled(value)).requires_grad_(False).eval()
 
     def _complete_network(self) -> None:
-        trained, averaged = ([*map(type, network.modules())] for network in (self.generator, self.averaged))
+        trained, averaged = ([*map(type, uncompiled(one).modules())] for one in (self.generator, self.averaged))
         if trained != averaged:  # The generator has been given other parts, which the average needs too.
             self.generator = self.generator
         super()._complete_network()

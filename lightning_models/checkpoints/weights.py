@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from lightning_models.checkpoints.format import class_path
 from lightning_models.errors import InputError
 
+_Module = TypeVar("_Module", bound=nn.Module)
 _COMPILED = "._orig_mod"
 _SPARE_VALUES, _VALUES_A_TENSOR = 50_000_000, 1000
 
@@ -37,6 +39,10 @@ def all_finite(tensors: Iterable[Tensor]) -> bool:
 def only_weights(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """A model's state without its calibration, whose shapes follow from what was measured."""
     return {name: tensor for name, tensor in state.items() if not name.startswith("calibration.")}
+
+
+def uncompiled(module: _Module) -> _Module:
+    return getattr(module, _COMPILED[1:], module)
 
 
 def named_for(module: nn.Module, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:

@@ -23,7 +23,7 @@ def anonymise(checkpoint: dict[str, Any], verifier: Verifier) -> None:
     record["assets"] = unnamed_speakers(len(record["assets"]["speakers"]))
     checkpoint["hyper_parameters"] |= {"speakers": None} | plain(verifier.scorer().scoring)
     with seeded_cpu(0):  # A trained row is its speaker's voiceprint, in an adapter too.
-        for name in [name for name in weights if name.startswith("network.classifier.")]:
+        for name in [name for name in weights if ".classifier." in name]:
             if weights[name].is_floating_point():
                 weights[name] = nn.init.uniform_(weights[name].cpu().clone(), -0.05, 0.05)
     if "cohort" in measured and "is_synthetic" not in measured:  # An earlier release's.

@@ -3,6 +3,9 @@
 import copy
 import inspect
 import itertools
+import re
+import subprocess
+import sys
 from dataclasses import fields
 
 import pytest
@@ -19,6 +22,7 @@ from lightning_models import InputError, RawNet2, Transformer, WaveGlow, datamod
 from lightning_models.core import catalog
 from lightning_models.transformer import Documents, SelfAttention
 from lightning_models.transformer.search.decoding import Search
+from tests.commands import ROOT
 from tests.kits import on
 
 QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
@@ -251,7 +255,7 @@ def test_adapters_start_from_a_trained_model_learn_and_load_unmerged(kit, data, 
 
 
 def test_a_compiled_networks_checkpoint_loads_either_way(kit, data):
-    model, name = _shaken(_built(kit, data)[0]), catalog.model_class(kit.name).networks[-1]
+    model, name = _shaken(_built(kit, data)[0]), catalog.model_class(kit.name).networks[0]
     expected, plain = kit.raw_outputs(model), copy.deepcopy(model.state_dict())
     setattr(model, name, torch.compile(getattr(model, name), backend="eager"))
     model.save_checkpoint("compiled.ckpt")
@@ -377,3 +381,25 @@ def test_a_model_has_few_classes_and_callbacks_of_ours(kit, data):
     model = kit.build(data)[0]
     above = [kind for kind in type(model).__mro__[1:] if kind.__module__.startswith("lightning_models")]
     assert len(above) == (3 if hasattr(model, "vocode") else 2) and len(model.configure_callbacks()) <= 6
+
+
+@on("rawnet2")
+def test_a_compiled_networks_export_holds_no_voiceprint(kit, data):
+    model = _built(kit, data)[0]
+    model.network = torch.compile(model.network, backend="eager")
+    model.export("shared.safetensors", "safetensors")
+    shared = RawNet2.load_from_checkpoint("shared.safetensors").network
+    assert not torch.allclose(shared.classifier.weight, model.network.classifier.weight)
+
+
+@pytest.mark.slow
+def test_a_type_checker_takes_dicts_of_changes_and_knows_the_settings(tmp_path):
+    lines = [
+        "from lightning_models import Transformer, WaveGlow",
+        'WaveGlow(optimizer={"lr": 0.1}, schedule={"warmup_steps": 9}, features={"sample_rate": 16_000})',
+        'Transformer(documents={"protect_spans": False}).translate(["A dog."], beam=2, target_lang="de")',
+        'Transformer().translate(["A dog."], beams=2)',
+    ]
+    (program := tmp_path / "program.py").write_text("\n".join(lines))
+    checked = subprocess.run([sys.executable, "-m", "mypy", program], cwd=ROOT, capture_output=True, text=True)
+    assert re.findall(r"program\.py:(\d+): error", checked.stdout) == ["4"], checked.stdout

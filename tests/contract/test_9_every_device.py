@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from lightning_models.accelerators import NPUAccelerator
+from lightning_models.checkpoints.weights import only_weights
 from tests.commands import assert_same_weights, load, run
 from tests.kits import on
 from tests.waits import LAST_STEP, WAIT_FLAGS
@@ -58,7 +59,7 @@ def train(kit, fit, finished, tmp_path):
 
 
 def _weights(folder):
-    return torch.cat([tensor.flatten().float() for tensor in load(folder)["state_dict"].values()])
+    return torch.cat([tensor.flatten().float() for tensor in only_weights(load(folder)["state_dict"]).values()])
 
 
 def _losses(folder):

@@ -80,15 +80,12 @@ def test_a_devices_group_is_left_to_its_owner():
 _OPEN_LOADER = """
 import multiprocessing, os
 from lightning_models.datamodules.loader import BatchDataset, ResumableLoader
+from lightning_models.datamodules.shuffled import ShuffledBatches
 
-class Batches(list):
-    load = slice  # A worker finds this without importing anything.
-
-    def plan(self, random):
-        return self
-
+batches = ShuffledBatches(9, 1)
+batches.load = slice  # A worker could not import a function from this script.
 multiprocessing.set_start_method("forkserver")
-loader = ResumableLoader.of(BatchDataset(Batches(range(9))), training=True, num_workers=1)
+loader = ResumableLoader.of(BatchDataset(batches), training=True, num_workers=1)
 next(iter(loader))
 """
 

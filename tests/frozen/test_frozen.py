@@ -98,3 +98,13 @@ def test_a_stored_if_merged_splits_sentences():
     Path("old.yaml").write_text(text)
     for model in (Transformer.load_from_checkpoint("old.ckpt"), Transformer(**load_recipe("old.yaml")["model"])):
         assert model.documents.split_sentences is True
+
+
+def test_learned_positions_are_found_under_their_earlier_name():
+    checkpoint = load(FORMAT_1.with_name("format_2") / "transformer")
+    for settings in (checkpoint["hyper_parameters"], sizes := checkpoint["lightning_models"]["architecture"]):
+        settings["positions"] = "learned"
+    table = torch.randn(sizes["max_positions"] + 2, sizes["dim"])
+    checkpoint["state_dict"] |= {f"network.{stack}.embedding.positions": table for stack in ("encoder", "decoder")}
+    torch.save(checkpoint, "old.ckpt")
+    assert torch.equal(Transformer.load_from_checkpoint("old.ckpt").network.decoder.embedding.positions.weight, table)
