@@ -32,9 +32,7 @@ def test_spectra_are_taken_on_the_device_and_equal_the_hosts(name, frames, tmp_p
         assert not multiprocessing.active_children()
         type(data.training_batches()).load = None  # The device must do without it.
     assert "wait_stream" in torch.npu.calls
-    torch.testing.assert_close(
-        *([0 if x is None else x for x in batch._replace(made_for=None)] for batch in seen), rtol=0, atol=5e-3
-    )
+    torch.testing.assert_close(*([0 if x is None else x for x in batch[:5]] for batch in seen), rtol=0, atol=5e-3)
 
 
 @on_simulated_npu()

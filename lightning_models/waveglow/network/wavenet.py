@@ -110,10 +110,13 @@ class WaveNet(nn.Module):
 
     def is_foldable(self) -> bool:
         kinds = (_Normed, _Layer, nn.ModuleList, nn.Linear)
-        return all(type(part) in kinds for part in list(self.modules())[1:]) and kernels.is_stock(*self.children())
+        return all(type(part) in kinds for child in self.children() for part in child.modules()) and kernels.is_stock(
+            *self.children()
+        )
 
     def folded(self) -> FoldedWaveNet:
-        layers, skip_biases = [], list[Tensor]()
+        layers: list[FoldedLayer] = []
+        skip_biases: list[Tensor] = []
         with kernels.without_autocast(self.end.weight):
             for index, layer in enumerate(self.layers):
                 assert isinstance(layer, _Layer)
