@@ -8,16 +8,16 @@ from lightning_models.accelerators import with_npu
 from lightning_models.callbacks.averaging import AveragingSettings, ResumableWeightAveraging
 from lightning_models.callbacks.checkpoints import BestCheckpoint, CheckpointSettings, LastCheckpoint
 from lightning_models.callbacks.folder import RunFolder
-from lightning_models.callbacks.loggers import RunCSVLogger, RunTensorBoardLogger
+from lightning_models.callbacks.logs.loggers import RunCSVLogger, RunTensorBoardLogger
+from lightning_models.callbacks.logs.progress import StepProgressBar
+from lightning_models.callbacks.logs.report import RunReport
+from lightning_models.callbacks.logs.throughput import Throughput
 from lightning_models.callbacks.numerics import Numerics
-from lightning_models.callbacks.progress import StepProgressBar
-from lightning_models.callbacks.report import RunReport
 from lightning_models.callbacks.resume import ExactResume
 from lightning_models.callbacks.schedules import ScheduleSync
 from lightning_models.callbacks.scores import monitor_of
 from lightning_models.callbacks.signals import SafeStop
 from lightning_models.callbacks.stopping import Stopping, StoppingSettings
-from lightning_models.callbacks.throughput import Throughput
 from lightning_models.callbacks.validation import ExtraValidations
 from lightning_models.checkpoints.format import AtomicCheckpointIO
 from lightning_models.core.framework import (

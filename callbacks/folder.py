@@ -6,7 +6,7 @@ from typing import Any
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from lightning_models.callbacks.loggers import RunCSVLogger, RunTensorBoardLogger
+from lightning_models.callbacks.logs.loggers import RunCSVLogger, RunTensorBoardLogger
 from lightning_models.core.framework import Callback, LightningModule, Trainer
 from lightning_models.core.loops import is_dry_run, logged_step, resumed_from
 from lightning_models.errors import InputError, LightningModelsError

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from lightning_models.callbacks.tracking import log_results, log_settings, trainer_settings
+from lightning_models.callbacks.logs.tracking import log_results, log_settings, trainer_settings
 from lightning_models.checkpoints.format import record_in
 from lightning_models.core.evaluation import samples_of, start_evaluations
 from lightning_models.core.framework import Callback, LightningModule, Trainer

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import subprocess
 import sys
 import threading
 from collections.abc import Callable
@@ -12,10 +13,10 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from lightning_models.callbacks import slurm
 from lightning_models.core.distributed import from_all_ranks, largest_over_ranks
-from lightning_models.core.framework import Callback, LightningModule, Trainer
+from lightning_models.core.framework import Callback, LightningModule, SLURMEnvironment, Trainer
 from lightning_models.core.loops import (
+    cluster_environment,
     handler_before_fit,
     is_dry_run,
     requeue_checkpoint,
@@ -56,6 +57,31 @@ class OutliveSignals:
             self.then(worker_id)
 
 
+def warning_signal(trainer: Trainer) -> int | None:
+    """The one by which a scheduler announces the time limit."""
+    environment = cluster_environment(trainer)
+    return environment.requeue_signal if isinstance(environment, SLURMEnvironment) else getattr(signal, "SIGUSR1", None)
+
+
+def requeues_at(trainer: Trainer, number: int) -> bool:
+    environment = cluster_environment(trainer)
+    return isinstance(environment, SLURMEnvironment) and environment.auto_requeue and number == warning_signal(trainer)
+
+
+def requeue() -> str:
+    """By Lightning's convention for SLURM. It gives a sentence on how it went."""
+    job = os.environ.get("SLURM_JOB_ID", "")
+    if "SLURM_ARRAY_JOB_ID" in os.environ:  # The array's own number would requeue all of its tasks.
+        job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    try:
+        done = subprocess.run(["scontrol", "requeue", job], capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        return f"Job {job} is not requeued, since scontrol cannot be run ({error.strerror}). Submit it again."
+    if done.returncode:
+        return f"Job {job} is not requeued ({done.stderr.strip()}). Submit it again."
+    return f"Job {job} is requeued."
+
+
 class SafeStop(Callback):
     """Turns SIGTERM, Ctrl-C, SIGHUP and SIGUSR1 into a flag. The ranks agree on it between updates, save, and exit.
 
@@ -70,7 +96,7 @@ class SafeStop(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._signal = 0
         if threading.current_thread() is threading.main_thread():
-            others = filter(None, [getattr(signal, "SIGHUP", None), slurm.warning_signal(trainer)])
+            others = filter(None, [getattr(signal, "SIGHUP", None), warning_signal(trainer)])
             # `nohup` and a program's own handlers keep their signals.
             free = [number for number in others if handler_before_fit(trainer, number) == signal.SIG_DFL]
             for number in (signal.SIGTERM, signal.SIGINT, *free):  # Lightning puts the earlier handlers back.
@@ -105,10 +131,10 @@ class SafeStop(Callback):
             self.stop(trainer, number)
 
     def stop(self, trainer: Trainer, number: int) -> None:
-        if slurm.requeues_at(trainer, number) and not is_dry_run(trainer):
+        if requeues_at(trainer, number) and not is_dry_run(trainer):
             self.save_for_requeue(trainer)
             # A rank that left before this is done could have SLURM end the job.
-            outcome = "It is saved. " + from_all_ranks(slurm.requeue() if trainer.is_global_zero else "")[0]
+            outcome = "It is saved. " + from_all_ranks(requeue() if trainer.is_global_zero else "")[0]
         else:
             outcome = self.save(trainer)
         say(f"Stopped by {signal.Signals(number).name} at step {trainer.global_step}. {outcome}")

@@ -9,7 +9,7 @@ from lightning_models.core import catalog
 
 for module in (
     "babel.localedata",
-    "lightning_models.callbacks.events",
+    "lightning_models.callbacks.logs.events",
     "lightning_models.cli.lightning_cli",
     "lightning_models.cli.doctor",
     "lightning_models.cli.mels",

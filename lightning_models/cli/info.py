@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from lightning_models.callbacks.report import as_table
+from lightning_models.callbacks.logs.report import as_table
 from lightning_models.callbacks.scores import stored_scores
 from lightning_models.checkpoints.format import RECORD, read_checkpoint, stored_class
 from lightning_models.checkpoints.provenance import ORIGINS, Provenance, predict_command

@@ -8,7 +8,7 @@ import torch
 from lightning_models.accelerators import runtime
 from lightning_models.accelerators.selection import uses_npu
 from lightning_models.biggan import score_images
-from lightning_models.callbacks.report import as_table
+from lightning_models.callbacks.logs.report import as_table
 from lightning_models.errors import InputError
 
 

@@ -12,8 +12,8 @@ from lightning_models.accelerators import NPUProfiler, TraceProfiler, with_npu
 from lightning_models.accelerators.selection import uses_npu
 from lightning_models.callbacks import PredictionWriter, trainer_arguments
 from lightning_models.callbacks.arguments import progress_bar_unless, with_atomic_io
+from lightning_models.callbacks.logs.report import ScoreReport
 from lightning_models.callbacks.numerics import Numerics
-from lightning_models.callbacks.report import ScoreReport
 from lightning_models.checkpoints.format import SHARED_WEIGHTS, class_path
 from lightning_models.cli.process import exit_at_signals
 from lightning_models.cli.sources import Sources

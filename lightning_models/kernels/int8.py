@@ -40,7 +40,7 @@ class _Int8Linear(nn.Module):
 
 
 def in_int8(network: _Network) -> _Network:
-    """A twin of `network` in eval mode, whose linear layers are in int8. It is kept until the weights change."""
+    """A twin of `network` in eval mode, whose plain linear layers are in int8. It is kept until the weights change."""
     weights = list(network.parameters())
     is_x86 = platform.machine().lower() in ("x86_64", "amd64") and torch.backends.mkldnn.is_available()
     if not (is_x86 and weights[0].is_cpu and weights[0].dtype == torch.float32):
@@ -49,8 +49,9 @@ def in_int8(network: _Network) -> _Network:
         )
     # Fused optimisers do not count their changes, so each weight's first values stand witness too.
     state = [(weight.data_ptr(), weight._version, weight.detach().flatten()[:4].tolist()) for weight in weights]
-    if network not in _COPIES or _COPIES[network][0] != state:
-        shared: dict[int, object] = {id(tensor): tensor for tensor in (*weights, *network.buffers())}
+    if network not in _COPIES or _COPIES[network][0] != state or not is_stock(network):
+        pruned = [x for part in network.modules() for x in vars(part).values() if isinstance(x, Tensor)]
+        shared: dict[int, object] = {id(tensor): tensor for tensor in (*weights, *network.buffers(), *pruned)}
         shared |= {
             id(layer): _Int8Linear(layer)
             for layer in network.modules()

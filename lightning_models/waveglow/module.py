@@ -181,8 +181,9 @@ class WaveGlow(Vocoder[Architecture]):
         return frames * self.features.hop_length
 
     def _pieces(self, mel: Tensor) -> Iterable[Tensor]:
-        self._synthesizer = self._synthesizer or Synthesizer(self.network)
-        return self._synthesizer.whole(mel, self.sampling)
+        synthesizer = self._synthesizer or Synthesizer(self.network)
+        self._synthesizer = synthesizer if self._is_running else None  # By hand, no hook tells of new weights.
+        return synthesizer.whole(mel, self.sampling)
 
     def _sampling(self, **given: float | None) -> Sampling:
         return with_changes(self.sampling, {name: value for name, value in given.items() if value is not None})

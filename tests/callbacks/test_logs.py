@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from lightning_models.callbacks.loggers import RunCSVLogger
+from lightning_models.callbacks.logs.loggers import RunCSVLogger
 
 CLEAN = b"step,epoch,loss\n0,0,1.5\n1,0,2.5e-05\n2,1,0.25\n"
 CONTINUED = "step,epoch,loss\n0,0,1.5\n1,0,2.5e-05\n2,1,7\n"

@@ -403,3 +403,20 @@ def test_a_type_checker_takes_dicts_of_changes_and_knows_the_settings(tmp_path):
     (program := tmp_path / "program.py").write_text("\n".join(lines))
     checked = subprocess.run([sys.executable, "-m", "mypy", program], cwd=ROOT, capture_output=True, text=True)
     assert re.findall(r"program\.py:(\d+): error", checked.stdout) == ["4"], checked.stdout
+
+
+@on("waveglow")
+def test_validation_by_hand_sees_the_weights_as_they_are_now(kit, data):
+    model, datamodule = _built(kit, data)
+    model.log, clip = lambda *_, **__: None, next(iter(datamodule.val_dataloader()))
+    with torch.no_grad():
+        assert not torch.equal(model.validation_step(clip, 0)[0], _shaken(model).validation_step(clip, 0)[0])
+
+
+@on("transformer")
+def test_int8_leaves_a_pruned_layer_as_it_is(kit, data):
+    model = _built(kit, data)[0]
+    model.score_pairs(["a"], ["b"], int8=True)
+    prune.l1_unstructured(model.network.output, "weight", 1.0)
+    uniform = -torch.tensor(len(model.vocabulary.target_symbols)).log().item()
+    assert model.score_pairs(["a"], ["b"], int8=True) == pytest.approx([uniform])

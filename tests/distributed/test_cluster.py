@@ -12,7 +12,8 @@ import torch.distributed as dist
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.plugins import MixedPrecision
 
-from lightning_models.callbacks import throughput, trainer_arguments
+from lightning_models.callbacks import trainer_arguments
+from lightning_models.callbacks.logs import throughput
 from lightning_models.cli import main
 from lightning_models.core.distributed import all_ranks_together, from_all_ranks, host_group
 from lightning_models.errors import RankLostError

@@ -9,8 +9,8 @@ from typing import Any
 from lightning_utilities.core.apply_func import apply_to_collection
 
 from lightning_models.audio.files import within_full_scale
-from lightning_models.callbacks.loggers import RunCSVLogger
-from lightning_models.callbacks.samples import write_samples
+from lightning_models.callbacks.logs.loggers import RunCSVLogger
+from lightning_models.callbacks.logs.samples import write_samples
 from lightning_models.core.evaluation import Samples, samples_of
 from lightning_models.core.framework import LightningModule, MLFlowLogger, TensorBoardLogger, Trainer
 from lightning_models.core.loops import logged_step

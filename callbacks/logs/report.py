@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Mapping
 from typing import Any
 
-from lightning_models.callbacks.samples import write_outputs
+from lightning_models.callbacks.logs.samples import write_outputs
 from lightning_models.callbacks.scores import Scores
 from lightning_models.callbacks.stopping import Stopping
 from lightning_models.core.framework import LightningModule, Trainer

@@ -176,7 +176,7 @@ class RunTensorBoardLogger(TensorBoardLogger):
         return self._experiment
 
     def _open(self, purge_step: int | None) -> None:
-        from lightning_models.callbacks.events import EventWriter  # Slow to import, and only training needs it.
+        from lightning_models.callbacks.logs.events import EventWriter  # Slow to import, and only training needs it.
 
         self.finalize("success")
         # Readers order files by name, which starts with the second of their creation. So this one must be later.
