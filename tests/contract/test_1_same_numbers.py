@@ -1,5 +1,3 @@
-import math
-
 import torch
 from pytorch_lightning import Callback, Trainer
 
@@ -13,8 +11,8 @@ def test_outputs_losses_and_gradients_are_the_originals(kit, reference):
 def test_the_other_matrix_library_gives_the_same_training(kit, data, monkeypatch):
     weights = []
     monkeypatch.setattr(matmul, "_ONEDNN_MIN_MULTIPLIES", 0)
-    for width in (math.inf, 0, 32) if torch.backends.mkldnn.is_available() else [math.inf]:
-        monkeypatch.setattr(matmul, "_onednn_min_width", lambda width=width: width)
+    for uses_onednn in (False, torch.backends.mkldnn.is_available()):
+        monkeypatch.setattr(matmul, "is_mkl_slow", lambda uses_onednn=uses_onednn: uses_onednn)
         torch.manual_seed(0)
         model, datamodule = kit.build(data, optimizer={"name": "sgd", "lr": 3 * kit.sgd_rate})
         Trainer(accelerator="cpu", max_steps=4, limit_val_batches=0, logger=False, enable_checkpointing=False).fit(

@@ -40,7 +40,7 @@ def test_the_wheel_built_from_the_sdist_is_complete_and_spares_a_hosts_own_folde
 def test_the_import_linter_sees_the_linked_folders():
     modules = grimp.build_graph("lightning_models", cache_dir=None).modules
     assert {
-        f"lightning_models.{name}" for name in ("accelerators", "callbacks.loggers", "datamodules.loader")
+        f"lightning_models.{name}" for name in ("accelerators", "callbacks.logs.loggers", "datamodules.loader")
     } <= modules
 
 
