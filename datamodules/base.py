@@ -11,7 +11,7 @@ import numpy as np
 from upath import UPath
 
 from lightning_models.core.distributed import all_ranks_together, from_all_ranks, rank_and_count
-from lightning_models.core.framework import LightningDataModule
+from lightning_models.core.framework import LightningDataModule, Trainer
 from lightning_models.core.loops import is_running, scaled_setting
 from lightning_models.core.reporting import warn_if_mixed
 from lightning_models.core.settings import check_range, local_path, plain
@@ -111,13 +111,17 @@ class BaseDataModule(LightningDataModule):
         """The size of a training batch on one device, and its unit."""
         return self.batch_size or 1, "items"
 
+    @property
+    def _running_trainer(self) -> Trainer | None:
+        return self.trainer if is_running(self.trainer) else None
+
     def encode_for(self, model: object) -> None:
         """From now on, read the data with the features, vocabulary or classes of `model`. Its `build` calls this."""
         if isinstance(model, self.model_class):
             self._model = model
 
     def setup(self, stage: str) -> None:
-        trainer = self.trainer if is_running(self.trainer) else None
+        trainer = self._running_trainer
         module: Any = trainer and trainer.lightning_module
         self.encode_for(module)
         self._training_batches, self._is_being_scaled = None, bool(trainer and scaled_setting(trainer))
@@ -173,7 +177,7 @@ class BaseDataModule(LightningDataModule):
 
     def loader(self, batches: Batches[_Batch], *, training: bool = False, **options: Any) -> ResumableLoader[_Batch]:
         """A loader for this rank. Only training depends on the run's seed. `options` are `DataLoader`'s."""
-        trainer = self.trainer if is_running(self.trainer) else None
+        trainer = self._running_trainer
         seed = getattr(trainer.lightning_module if trainer else self._model, "seed", 0) if training else 0
         length = getattr(batches, "doubling_limit", sys.maxsize) if training and self._is_being_scaled else None
         rank, ranks = (trainer.global_rank, trainer.world_size) if trainer else rank_and_count()

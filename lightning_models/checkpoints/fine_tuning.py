@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from lightning_models.checkpoints.format import RECORD, read_checkpoint, stored_class
 from lightning_models.checkpoints.weights import check_fit, named_for, only_weights
+from lightning_models.core.catalog import is_shipped
 from lightning_models.core.reporting import first_few, say
 
 RowNames = Mapping[str, Sequence[str]]
@@ -35,7 +36,7 @@ class StartingWeights:
         if self.may_resize and unlike:
             say(f"These weights change their shape, and start afresh: {first_few(unlike)}")
             self._filled |= {state[name] for name in unlike}
-        if not (stored_class(self.record) and type(module).__module__.partition(".")[0] != "lightning_models"):
+        if is_shipped(type(module)) or not stored_class(self.record):
             self._check(module)  # Otherwise `configure_model` may yet replace the parts that have no weights.
 
     def load_others(self, module: nn.Module) -> None:

@@ -7,15 +7,12 @@ from typing import Any
 
 from lightning_models.checkpoints.format import RECORD, check_record, stored_class
 from lightning_models.core import catalog
+from lightning_models.core.catalog import is_shipped
 from lightning_models.core.framework import LightningDataModule, LightningModule, mixing_advice
 from lightning_models.core.shipped import ShippedModule
 from lightning_models.errors import InputError
 
 BASES = {"model": LightningModule, "data": LightningDataModule}
-
-
-def is_shipped(kind: Any) -> bool:
-    return str(getattr(kind, "__module__", "")).startswith("lightning_models.")
 
 
 def is_shipped_model(kind: Any) -> bool:

@@ -89,7 +89,8 @@ def build_parser() -> ArgumentParser:
     add("place", metavar="CHECKPOINT", help="a checkpoint, an export or a run folder")
 
     summary = "print runs side by side: their scores, and the settings that differ"
-    command("compare", "comparing", summary).add_argument("places", nargs="+", metavar="RUN", help="or a checkpoint")
+    add = command("compare", "comparing", summary).add_argument
+    add("places", nargs="+", metavar="RUN", help="a run folder or a checkpoint")
 
     summary = "print versions and devices for a bug report, and check that the models run"
     add = command("doctor", "doctor", summary).add_argument

@@ -10,11 +10,11 @@ from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedExc
 
 from lightning_models.checkpoints.format import RECORD
 from lightning_models.cli import optimizers, trainers
-from lightning_models.cli.classes import is_shipped
 from lightning_models.cli.fine_tuning import check_start
 from lightning_models.cli.parser import DEFAULT_SEED, Parser, add_run_arguments, as_plain, parse_layers
 from lightning_models.cli.resuming import ConfigWriter, SettingsRecord, check_changes
 from lightning_models.cli.sources import gather
+from lightning_models.core.catalog import is_shipped
 from lightning_models.core.framework import (
     ArgsType,
     LightningArgumentParser,

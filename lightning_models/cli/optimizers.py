@@ -8,7 +8,7 @@ import torch
 from jsonargparse import Namespace
 
 from lightning_models.checkpoints.format import class_path
-from lightning_models.cli.classes import is_shipped
+from lightning_models.core.catalog import is_shipped
 from lightning_models.core.framework import LightningArgumentParser, LightningCLI, ReduceLROnPlateau, instantiate_class
 from lightning_models.core.reporting import warn
 from lightning_models.errors import InputError

@@ -7,10 +7,10 @@ import yaml
 from jsonargparse import Namespace
 
 from lightning_models.checkpoints.format import class_path
-from lightning_models.cli.classes import is_shipped
 from lightning_models.cli.commands import OPTIMIZER_HELP, add_prediction_arguments
 from lightning_models.cli.sources import Sources
 from lightning_models.cli.stored import ONE_TIME_OPTIONS, OPTIMIZER_OPTIONS, RUN_OPTIONS, RUN_SECTIONS
+from lightning_models.core.catalog import is_shipped
 from lightning_models.core.framework import LightningArgumentParser
 from lightning_models.core.settings import flatten, suggest
 from lightning_models.errors import InputError

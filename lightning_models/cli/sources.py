@@ -17,10 +17,11 @@ from lightning_models.checkpoints.format import (
 )
 from lightning_models.checkpoints.migrations import began_earlier, migrate_settings
 from lightning_models.checkpoints.weights import only_weights
-from lightning_models.cli.classes import BASES, check_class, find_class, is_shipped, is_shipped_model, model_for
+from lightning_models.cli.classes import BASES, check_class, find_class, is_shipped_model, model_for
 from lightning_models.cli.runs import default_run_dir, find_checkpoint, same_path
 from lightning_models.cli.stored import Stored
 from lightning_models.core import catalog
+from lightning_models.core.catalog import is_shipped
 from lightning_models.core.framework import ArgsType
 from lightning_models.core.reporting import say
 from lightning_models.core.settings import flatten, local_path

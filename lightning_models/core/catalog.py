@@ -32,6 +32,10 @@ def model_names() -> list[str]:
     return sorted({name.split("/")[0] for name in recipe_names()})
 
 
+def is_shipped(kind: Any) -> bool:
+    return str(getattr(kind, "__module__", "")).startswith("lightning_models.")
+
+
 def _find_class(module_name: str, lower_name: str) -> Any:
     members = vars(importlib.import_module(module_name))
     return next(value for name, value in members.items() if name.lower() == lower_name and isinstance(value, type))

@@ -17,6 +17,7 @@ from lightning_models.callbacks.steps import TrainingSteps, has_one_batch
 from lightning_models.checkpoints.format import RECORD, record_in
 from lightning_models.checkpoints.weights import only_weights
 from lightning_models.core import loops
+from lightning_models.core.catalog import is_shipped
 from lightning_models.core.checks import check_resumable
 from lightning_models.core.distributed import from_all_ranks
 from lightning_models.core.evaluation import start_evaluations
@@ -95,7 +96,7 @@ class BaseModule(LightningModule):
         self.monitor, self._monitor_mode = monitor or self.monitor, monitor_mode
         if monitor_mode not in (None, "min", "max"):
             raise InputError(f"monitor_mode must be min or max, not {monitor_mode!r}.")
-        if monitor is not None and self.monitor_mode is None and type(self).__module__.startswith("lightning_models."):
+        if monitor is not None and self.monitor_mode is None and is_shipped(type(self)):
             cure = "For a score of your own, set monitor_mode to min or max."
             raise InputError(f"monitor cannot be {monitor!r}. {suggest(monitor, self.score_modes)} {cure}")
 

@@ -110,9 +110,8 @@ class WaveNet(nn.Module):
 
     def is_foldable(self) -> bool:
         kinds = (_Normed, _Layer, nn.ModuleList, nn.Linear)
-        return all(type(part) in kinds for child in self.children() for part in child.modules()) and kernels.is_stock(
-            *self.children()
-        )
+        are_ours = all(type(part) in kinds for child in self.children() for part in child.modules())
+        return are_ours and kernels.is_stock(*self.children())
 
     def folded(self) -> FoldedWaveNet:
         layers: list[FoldedLayer] = []
