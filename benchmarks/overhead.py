@@ -32,7 +32,9 @@ class _SmallSteps(TransformerDataModule):
         symbols = [chr(0x4E00 + index) for index in range(50)]
         draws = np.random.default_rng(0).choice(symbols, (128 * 200, 2, 15))
         pairs = [(" ".join(source), " ".join(target)) for source, target in draws]
-        super().__init__(train_pairs=pairs, val_pairs=pairs[:1], max_tokens=128 * 16, cache_dir=cache_dir)
+        super().__init__(
+            train_pairs=pairs, val_pairs=[("none", "keins")], clean=False, max_tokens=128 * 16, cache_dir=cache_dir
+        )
         self._model_file = learn_subwords([source for source, _ in pairs[:500]], 200)
 
     def learn_vocabulary(self) -> Vocabulary:

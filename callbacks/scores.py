@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from lightning_models.callbacks.logs.tracking import log_results, log_settings, trainer_settings
 from lightning_models.checkpoints.format import record_in
+from lightning_models.checkpoints.seen import overlap, with_contents
 from lightning_models.core.evaluation import samples_of, start_evaluations
 from lightning_models.core.framework import Callback, LightningModule, Trainer
 from lightning_models.core.loops import callbacks_of, is_dry_run
@@ -36,6 +37,21 @@ def is_tuning(trainer: Trainer) -> bool:
     return not callbacks_of(trainer, Scores)
 
 
+def _lineage_and_data(trainer: Trainer, module: LightningModule) -> tuple[Any, Any] | None:
+    """If the model remembers its training data, and the datamodule tells what it holds."""
+    lineage, data = getattr(module, "lineage", None), getattr(trainer, "datamodule", None)
+    return (lineage, data) if hasattr(lineage, "seen") and hasattr(data, "scored_contents") else None
+
+
+def _overlaps(trainer: Trainer, module: LightningModule) -> dict[str, str]:
+    """A note for each set that training has seen some of. That of the test set goes with `fit`'s, for the card."""
+    if (found := _lineage_and_data(trainer, module)) is None:
+        return {}
+    stages = ("val", "test") if trainer.state.fn == "fit" else "test" if trainer.testing else "val"
+    sets = {prefix: own for prefix, own in found[1].scored_contents().items() if prefix.startswith(stages)}
+    return {f"{prefix}/seen_in_training": text for prefix, own in sets.items() if (text := overlap(found[0].seen, own))}
+
+
 class Scores(Callback):
     """Keeps three validations, each with its `step` and `scores`. Only a fine-tune has a `start`.
 
@@ -55,6 +71,8 @@ class Scores(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         log_settings(trainer, pl_module, self._best_score(pl_module))
+        if found := _lineage_and_data(trainer, pl_module):
+            found[0].seen = with_contents(found[0].seen, found[1].training_contents())
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._earlier = dict(trainer.callback_metrics)  # Lightning keeps new scores together with these.
@@ -66,7 +84,7 @@ class Scores(Callback):
         earlier, self._earlier, is_fitting = self._earlier, {}, trainer.state.fn == "fit"
         scores = {name: float(x) for name, x in trainer.callback_metrics.items() if x is not earlier.get(name)}
         notes = {f"{key}/{name}": x for key, some in samples_of(pl_module).items() for name, x in some.notes.items()}
-        results: dict[str, Any] = scores | notes
+        results: dict[str, Any] = scores | notes | _overlaps(trainer, pl_module)
         if is_fitting and not trainer.sanity_checking:
             self._keep(trainer, pl_module, results)
         if trainer.is_global_zero and not (trainer.sanity_checking or is_dry_run(trainer)):

@@ -2,19 +2,20 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
 
 import numpy as np
 from upath import UPath
 
+from lightning_models.checkpoints.seen import Contents
 from lightning_models.core.distributed import all_ranks_together, from_all_ranks, rank_and_count
 from lightning_models.core.framework import LightningDataModule, Trainer
 from lightning_models.core.loops import is_running, scaled_setting
 from lightning_models.core.reporting import warn_if_mixed
-from lightning_models.core.settings import check_range, local_path, plain
+from lightning_models.core.settings import check_range, local_path, plain, suggest
 from lightning_models.datamodules.loader import BatchDataset, Batches, ResumableLoader
 from lightning_models.errors import InputError
 from lightning_models.files.broken import BrokenItems
@@ -22,16 +23,31 @@ from lightning_models.files.cache import default_cache_dir
 from lightning_models.files.journal import Journal
 from lightning_models.files.outputs import Output
 from lightning_models.files.remote import AnyPath, require_local
+from lightning_models.files.tables import TableOptions
+from lightning_models.files.text import check_encoding
 from lightning_models.kernels import can_pin_memory
 
 _Batch = TypeVar("_Batch")
+Rows: TypeAlias = Any
+"""A DataFrame, a Hugging Face `Dataset`, a dict of columns, or a sequence of dicts or tuples."""
 
 
 def absolute(path: AnyPath) -> Path:
     if not isinstance(path, str | os.PathLike | UPath):
-        raise InputError(f"Expected one path, but found {path!r:.200}. Only the Transformer's train_path takes a list.")
+        raise InputError(
+            f"Expected one path, but found {path!r:.200}. Only the Transformer's train_path takes a list. Data in "
+            "memory is given as train_rows, or to the Transformer as train_pairs."
+        )
     require_local(path, "Data")
     return local_path(path).absolute()
+
+
+def given_rows(rows: Mapping[str, Rows | None], paths: Iterable[str], word: str = "rows") -> dict[str, Rows]:
+    """The splits that are given in memory, in a form that can be read again. `paths` are those that have a path."""
+    given = {split: list(x) if isinstance(x, Iterator) else x for split, x in rows.items() if x is not None}
+    if both := given.keys() & paths:
+        raise InputError(f"Give {min(both)}_path or {min(both)}_{word}, not both.")
+    return given
 
 
 class _Remaining(Generic[_Batch]):
@@ -56,12 +72,14 @@ class BaseDataModule(LightningDataModule):
     """The settings that place one split. Like `data_dir`, they are stored as absolute paths."""
     path_lists: ClassVar[tuple[str, ...]] = ()
     """Those of them that may be lists."""
-    data_dir_settings: ClassVar[tuple[str, ...]] = ("download",)
+    data_dir_settings: ClassVar[tuple[str, ...]] = ("download", "columns", "encoding")
     """The other settings that describe one `data_dir`, and that a checkpoint does not pass on to another."""
     build_settings: ClassVar[tuple[str, ...]] = ()
     """The settings that shape the network when it is first built, and so cannot change within a run."""
-    in_memory: ClassVar[tuple[str, ...]] = ()
+    in_memory: ClassVar[tuple[str, ...]] = ("train_rows", "val_rows", "test_rows")
     """The settings that hold data itself, and so stay out of checkpoints."""
+    column_roles: ClassVar[tuple[str, ...]] = ()
+    """What `columns` may name."""
 
     def __init__(
         self,
@@ -71,6 +89,8 @@ class BaseDataModule(LightningDataModule):
         batch_size: int | None,
         num_workers: int,
         skip_broken: bool = False,
+        columns: Mapping[str, str | int] | None = None,
+        encoding: str = "utf-8",
     ) -> None:
         super().__init__()
         warn_if_mixed()
@@ -87,6 +107,8 @@ class BaseDataModule(LightningDataModule):
         self.batch_size, self.num_workers = batch_size, num_workers
         check_range(self, "batch_size", low=1)
         check_range(self, "num_workers", low=0)
+        check_encoding(encoding)
+        self.table_options = TableOptions(encoding, self._checked_columns({} if columns is None else columns))
         hint = "\nTo go on without what is broken, add --data.skip_broken true."
         self._broken = BrokenItems(skip_broken, hint * ("skip_broken" in self.hparams))
         self.predict_input: AnyPath | None = None
@@ -105,6 +127,16 @@ class BaseDataModule(LightningDataModule):
         self._batch_sizes: object = None
         self._model: Any = None
         self._is_being_scaled = False
+
+    def _checked_columns(self, columns: Any) -> dict[str, str | int]:
+        if not isinstance(columns, Mapping):
+            raise InputError(f"columns takes a dict with some of the keys {', '.join(self.column_roles)}.")
+        for role, column in columns.items():
+            if role not in self.column_roles:
+                raise InputError(f"columns has no key {role!r}. {suggest(str(role), self.column_roles)}")
+            if not isinstance(column, str) and not (isinstance(column, int) and column >= 1):
+                raise InputError(f"columns.{role} must be a header or a number from 1, and not {column!r}.")
+        return dict(columns)
 
     @property
     def batch_budget(self) -> tuple[int, str]:
@@ -149,6 +181,14 @@ class BaseDataModule(LightningDataModule):
             with all_ranks_together(), self._broken.gathering():
                 self._training_batches, self._batch_sizes = self.training_batches(), sizes
         return self.loader(self._training_batches, training=True)
+
+    def training_contents(self) -> Contents:
+        """What the training loader holds, for the model to remember."""
+        return {}
+
+    def scored_contents(self) -> dict[str, Contents]:
+        """What each validation and test set holds, by the prefix of its scores."""
+        return {}
 
     def prediction_writer(self, output: AnyPath) -> AbstractContextManager[Callable[[Any], object]]:
         """A function that writes one result of `predict_step`. It is called in input order, on one rank."""

@@ -131,8 +131,8 @@ class PostNetDataModule(VocoderDataModule):
     """Recordings as mels and magnitudes.
 
     Args:
-        data_dir: A folder of audio at any depth, an LJ Speech folder, or a list of files. In a folder, `train`, `val`
-            and `test` (folders or `.txt` lists) are the splits.
+        data_dir: A folder of audio at any depth, an LJ Speech folder, or a table of recordings. In a folder, `train`,
+            `val` and `test` (folders or tables) are the splits.
         segment_frames: Train on random crops of this many frames. Null means whole clips, as in the originals.
         speed_change: Play most crops faster or slower, by up to this share, so that a small data set has more pitches.
         batch_size: The clips or crops in a training batch on one device.

@@ -53,8 +53,8 @@ class WaveGlowDataModule(VocoderDataModule):
     """Random crops of recordings, with their mels.
 
     Args:
-        data_dir: A folder of audio at any depth, an LJ Speech folder, or a list of files. In a folder, `train`, `val`
-            and `test` (folders or `.txt` lists) are the splits.
+        data_dir: A folder of audio at any depth, an LJ Speech folder, or a table of recordings. In a folder, `train`,
+            `val` and `test` (folders or tables) are the splits.
         segment_samples: The length of a training crop. Shorter clips are filled up with zeros.
         dither: Add half a 16-bit step of noise. Without it, digital silence has no lowest loss and can diverge.
         batch_size: The crops in a training batch on one device.

@@ -1,5 +1,6 @@
 """What a run says as it starts, validates and ends."""
 
+import itertools
 import json
 import textwrap
 from collections.abc import Mapping
@@ -12,8 +13,11 @@ from lightning_models.core.framework import LightningModule, Trainer
 from lightning_models.core.loops import accumulation, is_dry_run
 from lightning_models.core.reporting import say, warn
 from lightning_models.core.settings import storable
-from lightning_models.files.atomic import write_text
+from lightning_models.files.atomic import atomic_write, write_text
 from lightning_models.files.remote import Location, full_name, is_stored
+from lightning_models.files.tables.writing import table_text
+
+_ROWS_AT_ONCE = 10_000
 
 
 def as_table(results: Mapping[str, object]) -> str:
@@ -56,6 +60,8 @@ class RunReport(Scores):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
+        if trainer.is_global_zero and not is_dry_run(trainer):
+            self._write_left_out(getattr(trainer, "datamodule", None))
         window, per_loader = (
             accumulation(trainer, trainer.current_epoch),
             getattr(trainer.train_dataloader, "batch_size", None),
@@ -74,6 +80,19 @@ class RunReport(Scores):
                 f"{size * batches:,}: {size:,} on each of {trainer.world_size} devices, accumulated "
                 f"{window} times. Change one of them to match."
             )
+
+    def _write_left_out(self, datamodule: Any) -> None:
+        rows, path = (
+            datamodule.left_out() if hasattr(datamodule, "left_out") else iter(()),
+            self.folder / "left_out.tsv",
+        )
+        if len(some := list(itertools.islice(rows, _ROWS_AT_ONCE))) < 2 and not (some and is_stored(path)):
+            return
+        with atomic_write(path) as stream:
+            while some:
+                stream.write(table_text(some, path.suffix).encode(errors="surrogateescape"))
+                some = list(itertools.islice(rows, _ROWS_AT_ONCE))
+        say(f"What is left out of training is listed in {path}, with the reasons.")
 
     def report(self, trainer: Trainer, module: LightningModule, results: dict[str, Any]) -> None:
         write_outputs(trainer, module, self.folder, self.save_predictions)

@@ -19,6 +19,7 @@ data:
     vocab_size: 10000
     max_tokens: 4096
     batch_multiple: 8
+    clean: false
     num_workers: 2
 trainer:
   max_epochs: 50

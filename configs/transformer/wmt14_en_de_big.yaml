@@ -18,6 +18,7 @@ data:
     vocab_size: 33712
     max_tokens: 10240
     batch_multiple: 8
+    clean: false
     num_workers: 2
 trainer:
   max_epochs: 30

@@ -1,8 +1,9 @@
 """BigGAN's LightningDataModule."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,22 +11,25 @@ import numpy as np
 
 from lightning_models.biggan import BigGAN
 from lightning_models.biggan.batch import Draws
-from lightning_models.core.reporting import say
+from lightning_models.checkpoints.seen import Contents, is_among
+from lightning_models.core.reporting import say, warn
 from lightning_models.core.settings import check_range, suggest
-from lightning_models.datamodules.base import BaseDataModule, absolute
+from lightning_models.datamodules.base import BaseDataModule, Rows, absolute, given_rows
 from lightning_models.datamodules.biggan import digits, prediction
 from lightning_models.datamodules.biggan.batches import DrawBatches, TrainingBatches, labels_like
 from lightning_models.datamodules.biggan.targets import TargetBatches
 from lightning_models.datamodules.loader import ResumableLoader
-from lightning_models.datamodules.readers.images import archives, folders, packed
+from lightning_models.datamodules.readers.images import archives, packed
 from lightning_models.datamodules.readers.images.decoding import Resize, Square
-from lightning_models.datamodules.readers.images.reading import FORMS, read_images
+from lightning_models.datamodules.readers.images.reading import FORMS, find_split, in_own_depth, read_images
 from lightning_models.datamodules.readers.images.sets import ImageSet
+from lightning_models.datamodules.readers.images.tables import read_table
 from lightning_models.errors import InputError
 from lightning_models.files.cache import digest
 from lightning_models.files.download import download_and_unpack
 from lightning_models.files.listing import SPLIT_KINDS
 from lightning_models.files.remote import AnyPath
+from lightning_models.files.tables import RowsInMemory
 
 _SIDE_WITHOUT_MODEL = 32
 _NOTABLE_LOSS = 0.02
@@ -35,11 +39,16 @@ class BigGANDataModule(BaseDataModule):
     """Images, made square and resized once into a cache, and the lists of images to generate.
 
     Args:
-        data_dir: A folder for each class, one flat folder, a zip or tar of either, an .npz, CIFAR-10's binary files,
-            or the original's HDF5 file. In a folder or an archive, `train`, `val` and `test` are the splits.
+        data_dir: A folder for each class, one flat folder, a zip or tar of either, WebDataset shards, a table, an
+            .npz, CIFAR-10's binary files, or the original's HDF5 file. `train`, `val` and `test` in it are the splits.
         train_path: The training set, in any of those forms.
         val_path: The images that validation compares with. With none here or in `data_dir`, the training set.
         test_path: The images that `test` compares with, likewise.
+        train_rows: The training set from Python: a DataFrame, a `Dataset`, or rows such as (image, label).
+        val_rows: The validation set, likewise.
+        test_rows: The test set, likewise.
+        columns: A table's `image` and `label` columns, by header or by number from 1.
+        encoding: That of tables and lists without a byte-order mark.
         dataset: What to use when no data is given: `digits` is shipped, and `cifar10` needs `download`.
         download: Download CIFAR-10 (170 MB) into `data_dir`, or else into the cache.
         download_url: Where that archive is.
@@ -59,6 +68,7 @@ class BigGANDataModule(BaseDataModule):
 
     model_class = BigGAN
     _model: BigGAN | None
+    column_roles = ("image", "label")
     batch_size: int
 
     def __init__(
@@ -68,6 +78,11 @@ class BigGANDataModule(BaseDataModule):
         train_path: str | Path | None = None,
         val_path: str | Path | None = None,
         test_path: str | Path | None = None,
+        train_rows: Rows | None = None,
+        val_rows: Rows | None = None,
+        test_rows: Rows | None = None,
+        columns: Mapping[str, str | int] | None = None,
+        encoding: str = "utf-8",
         dataset: Literal["digits", "cifar10"] | None = None,
         download: bool = False,
         download_url: str = packed.CIFAR_URL,
@@ -90,9 +105,12 @@ class BigGANDataModule(BaseDataModule):
             batch_size=batch_size,
             num_workers=num_workers,
             skip_broken=skip_broken,
+            columns=columns,
+            encoding=encoding,
         )
         paths = {"train": train_path, "val": val_path, "test": test_path}
         self._paths = {split: absolute(path) for split, path in paths.items() if path is not None}
+        self._rows = given_rows({"train": train_rows, "val": val_rows, "test": test_rows}, self._paths)
         self.dataset, self.download, self.download_url = dataset, download, download_url
         self.resolution, self.flips, self.crop_padding = resolution, flips, crop_padding
         self.val_samples, self.test_samples, self.samples_per_class = val_samples, test_samples, samples_per_class
@@ -143,9 +161,12 @@ class BigGANDataModule(BaseDataModule):
             self.data_dir = self.cache_dir / packed.CIFAR_FOLDER
         self._check_data_dir()
         if stage == "fit":
-            self._prepare_training()
+            self._sets["train"] = self._open_training("training")
         split = "test" if stage == "test" else "val"
-        if (reference := self._open(split)) is None:
+        reference = self._open(split)
+        if stage == "fit":
+            self._prepare_training(reference, self._open("test"))
+        if reference is None:
             reference = self._sets.get("train") or self._open_training(f"{SPLIT_KINDS[split]} or training")
             say(f"With no {SPLIT_KINDS[split]} set, nothing is held out: samples are compared with the training set.")
         if len(reference) < 2:
@@ -153,18 +174,28 @@ class BigGANDataModule(BaseDataModule):
         self._sets[split] = reference
         self.validation_fingerprint = digest(reference.digest(), self.val_samples)
 
-    def _prepare_training(self) -> None:
-        images = self._sets["train"] = self._open_training("training")
+    def _without(self, images: ImageSet, scored: ImageSet) -> ImageSet:
+        """Comparing samples with the whole training set is the field's custom, and the scores then say so."""
+        repeats = is_among(images.keys(), scored.keys())
+        if repeats.all():
+            warn(f"The {scored.kind} set has all training images, so its scores reward copying them.")
+        elif repeats.any():
+            say(f"Leaving out {repeats.sum():,} training images that are also in the {scored.kind} set.")
+            return images.among(~repeats)
+        return images
+
+    def _prepare_training(self, *scored: ImageSet | None) -> None:
+        self.fingerprint = self._sets["train"].digest()
+        images = self._sets["train"] = reduce(self._without, filter(None, scored), self._sets["train"])
         if len(images) < self._images_per_iteration:
             raise InputError(
                 f"{images.origin} has {len(images):,} images, and one iteration takes "
                 f"{self._images_per_iteration:,}: batch_size times d_steps times d_accumulation. "
                 "Add images, or lower --data.batch_size, --model.d_steps or --model.d_accumulation."
             )
-        self.fingerprint = images.digest()
         classes = "1 class" if len(images.names) == 1 else f"{len(images.names):,} classes"
         say(f"Training on {len(images):,} images of {classes}, at {images.side} px.")
-        if self.resize == "crop" and (lost := images.lost) is not None and lost.max() > _NOTABLE_LOSS:
+        if self.resize == "crop" and images.facts is not None and (lost := images.facts["lost"]).max() > _NOTABLE_LOSS:
             cut = lost[lost > 0]
             say(
                 f"{len(cut):,} images are cut to their central squares, and lose {cut.mean():.0%} of their area on "
@@ -181,30 +212,42 @@ class BigGANDataModule(BaseDataModule):
         fetch = " To fetch CIFAR-10, add --data.download true." if self.dataset == "cifar10" else ""
         raise InputError(f"There is no {wanted} data. Give --data.data_dir.{fetch}")
 
-    def _place(self, split: str) -> Path | None:
-        return self._paths.get(split) or (self.data_dir and folders.find_split(self.data_dir, split))
+    def _places(self, split: str) -> list[Path]:
+        if split in self._paths:
+            return [self._paths[split]]
+        return find_split(self.data_dir, split, self.table_options) if self.data_dir and split not in self._rows else []
 
     def _open(self, split: str) -> ImageSet | None:
-        side, cache, place = self._side, self.cache_dir / "pictures", self._place(split)
-        if place is not None:
-            if (images := self._read(place, split)) is None:
-                raise InputError(f"There are no {SPLIT_KINDS[split]} images in {place}. Add some, or check the path.")
-        elif self.data_dir is None:
-            images = digits.read_digits(side, cache) if (split, self.dataset) == ("train", "digits") else None
-        elif archives.is_archive(self.data_dir):
-            images = archives.read_archive(self.data_dir, split, self._square, cache, self._known_classes)
-        elif split == "train":
-            images = self._read(self.data_dir, split)
-        else:
-            files = packed.cifar_files(self.data_dir, split)
-            images = packed.read_cifar(files, side, cache) if files else None
+        least_white = self._sets["train"].white if "train" in self._sets else 0
+        images = in_own_depth(partial(self._read, split), self._square, least_white)
+        if images is None and (
+            named := f"{split}_rows" if split in self._rows else next(iter(self._places(split)), None)
+        ):
+            raise InputError(f"There are no {SPLIT_KINDS[split]} images in {named}. We read {FORMS}.")
         return images and replace(images, kind=SPLIT_KINDS[split])
 
-    def _read(self, place: Path, split: str) -> ImageSet | None:
-        others = [path for name in SPLIT_KINDS if name != split and (path := self._place(name)) is not None]
+    def _read(self, split: str, square: Square) -> ImageSet | None:
+        cache, known, places = self.cache_dir / "pictures", self._known_classes, self._places(split)
+        if split in self._rows:
+            return read_table(RowsInMemory(self._rows[split], f"{split}_rows", self.table_options), square, cache)
+        if not places and self.data_dir is None:
+            return digits.read_digits(square.side, cache) if (split, self.dataset) == ("train", "digits") else None
+        if not places and self.data_dir is not None:
+            if archives.is_archive(self.data_dir):
+                return archives.read_archive(self.data_dir, split, square, cache, known)
+            if split != "train":
+                files = packed.cifar_files(self.data_dir, split)
+                return packed.read_cifar(files, square.side, cache) if files else None
+            places = [self.data_dir]
+        others = [path for name in SPLIT_KINDS if name != split for path in self._places(name)]
         run = [Path(self.trainer.default_root_dir)] if self.trainer else []
-        skipped = [*others, *run, self.cache_dir]
-        return read_images(place, split, self._square, self.cache_dir / "pictures", self._known_classes, skipped)
+        return read_images(places, split, square, cache, known, [*others, *run, self.cache_dir], self.table_options)
+
+    def training_contents(self) -> Contents:
+        return {"images": self._sets["train"].keys()} if "train" in self._sets else {}
+
+    def scored_contents(self) -> dict[str, Contents]:
+        return {split: {"images": images.keys()} for split, images in self._sets.items() if split != "train"}
 
     def class_names(self) -> tuple[list[str], bool] | None:
         images = self._sets.get("train")
@@ -256,7 +299,9 @@ class BigGANDataModule(BaseDataModule):
             return self.prediction_loader(self._targets, self._targets.paths, files)
         if self.predict_input is not None:
             source = self.predict_input
-            self._requested = prediction.read_labels("-" if source == "-" else absolute(source), names)
+            self._requested = prediction.read_labels(
+                "-" if source == "-" else absolute(source), names, self.table_options.encoding
+            )
         elif len(names) * self.samples_per_class > prediction.MAX_IMAGES:
             raise InputError(f"That is over {prediction.MAX_IMAGES:,} images. Lower --data.samples_per_class.")
         else:  # The classes take turns, since outside tools score consecutive tenths.

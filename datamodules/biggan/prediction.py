@@ -5,7 +5,9 @@ import json
 import sys
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
+from io import BufferedIOBase
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 from PIL import Image
@@ -23,10 +25,14 @@ LATENTS = "latents.npz"
 _INDEX, _AUTHOR = "index.json", "lightning-models"
 
 
-def read_labels(source: str | Path, names: Sequence[str]) -> np.ndarray:
+def read_labels(source: str | Path, names: Sequence[str], encoding: str | None = None) -> np.ndarray:
     """A class's name or number from each line that is not blank."""
     origin = "Standard input" if source == "-" else source
-    lines = decode_lines(sys.stdin.buffer, "Standard input") if source == "-" else read_lines(Path(source))
+    lines = (
+        decode_lines(cast(BufferedIOBase, sys.stdin.buffer), origin, encoding)
+        if source == "-"
+        else read_lines(Path(source), encoding)
+    )
     classes, labels = Classes(names), []
     for number, line in enumerate(lines, 1):
         if text := line.strip():

@@ -17,7 +17,7 @@ from lightning_models.datamodules.biggan import prediction
 from lightning_models.datamodules.loader import NumberedBatches
 from lightning_models.datamodules.readers.images import archives
 from lightning_models.datamodules.readers.images.classes import SHEET
-from lightning_models.datamodules.readers.images.decoding import IMAGE_SUFFIXES, Square, read_image
+from lightning_models.datamodules.readers.images.decoding import IMAGE_SUFFIXES, Square, examine, read_image, white_for
 from lightning_models.datamodules.readers.survey import attempt
 from lightning_models.errors import InputError
 from lightning_models.files.atomic import atomic_write
@@ -40,14 +40,16 @@ def _files(path: Path, output: Path | None) -> Iterator[tuple[str, Path, IO[byte
 
 
 def _read(path: Path, square: Square, output: Path | None) -> dict[str, np.ndarray]:
-    images = {}
+    """White is that of the set, as in training."""
+    images, peak = {}, 0
     for name, file, stream in _files(path, output):
-        outcome = attempt(partial(read_image, side=square.side, resize=square.resize, stream=stream), file)
+        outcome = attempt(partial(read_image, **square._asdict(), source=stream), file)
         if isinstance(outcome, InputError):
             report_broken(file, str(outcome))
         else:
-            images[name] = outcome
-    return images
+            images[name], peak = outcome, max(peak, examine(file, stream).peak)
+    white = white_for(peak) if peak else square.white
+    return images if white == square.white else _read(path, square._replace(white=white), output)
 
 
 class TargetBatches(NumberedBatches):

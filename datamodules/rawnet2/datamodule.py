@@ -1,7 +1,7 @@
 """RawNet2's LightningDataModule."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,11 +10,12 @@ from typing import Literal
 import numpy as np
 
 from lightning_models.audio.excerpts import excerpt
+from lightning_models.checkpoints.seen import Contents, name_keys
 from lightning_models.core.checks import FINE_TUNE_HINT
 from lightning_models.core.randomness import seeded_cpu
 from lightning_models.core.reporting import first_few, say, warn
 from lightning_models.core.settings import OrChanges, check_range, plain, with_changes
-from lightning_models.datamodules.base import BaseDataModule, absolute
+from lightning_models.datamodules.base import BaseDataModule, Rows, absolute, given_rows
 from lightning_models.datamodules.holdout import held_out
 from lightning_models.datamodules.loader import ResumableLoader
 from lightning_models.datamodules.rawnet2.augmentation import AugmentationSettings, Augmenter
@@ -23,12 +24,19 @@ from lightning_models.datamodules.rawnet2.prediction import Inputs
 from lightning_models.datamodules.rawnet2.splits import Place, find_places
 from lightning_models.datamodules.rawnet2.synthetic import write_voices
 from lightning_models.datamodules.readers.recordings.index import Recordings
-from lightning_models.datamodules.readers.speakers.layout import TrialFiles, sample_speakers, speaker_set
+from lightning_models.datamodules.readers.speakers.layout import (
+    SpeakerSet,
+    TrialFiles,
+    sample_speakers,
+    speaker_set,
+    speaker_table,
+)
 from lightning_models.datamodules.readers.speakers.trials import Trials
 from lightning_models.errors import InputError
 from lightning_models.files.cache import cached_folder, digest
 from lightning_models.files.listing import SPLIT_KINDS
 from lightning_models.files.remote import AnyPath
+from lightning_models.files.tables import RowsInMemory, Table
 from lightning_models.rawnet2 import RawNet2
 from lightning_models.rawnet2.batch import Utterances
 from lightning_models.rawnet2.evaluation import draw_trials
@@ -59,11 +67,17 @@ class RawNet2DataModule(BaseDataModule):
     """Recordings by speaker to train on, and trials among other speakers to score.
 
     Args:
-        data_dir: A folder for each speaker, or Kaldi's `wav.scp` and `utt2spk`. Or `train`, and perhaps `val` and
-            `test`, each like that, with `val_trials.txt` and `trials.txt`. Or `VoxCeleb2` and `VoxCeleb1`.
-        train_path: The training set: speakers' folders, or a folder with Kaldi's lists.
+        data_dir: A folder for each speaker, a table, or Kaldi's `wav.scp` and `utt2spk`. Or `train`, and perhaps `val`
+            and `test`, each like that, with `val_trials.txt` and `trials.txt`. Or `VoxCeleb2` and `VoxCeleb1`.
+        train_path: The training set: speakers' folders, a table, or a folder with Kaldi's lists.
         val_path: The validation speakers, likewise. With no validation data, some training speakers are held out.
         test_path: The test speakers, likewise.
+        train_rows: The training set from Python: a DataFrame, a `Dataset`, or rows such as (audio, speaker).
+        val_rows: The validation set, likewise.
+        test_rows: The test set, likewise.
+        columns: A table's `audio`, `speaker` and `sample_rate` columns, or a trial list's `enrol`, `test` and `label`,
+            by header or by number from 1.
+        encoding: That of tables and lists without a byte-order mark.
         val_trials: A trial list over `val_path`, or over recordings beside it. With none, trials are drawn.
         test_trials: Likewise for `test_path`.
         trials_dir: For `predict`, where the recordings of a trial list are, if they are not beside it.
@@ -85,7 +99,7 @@ class RawNet2DataModule(BaseDataModule):
     model_class = RawNet2
     _model: RawNet2 | None
     split_paths = (*BaseDataModule.split_paths, "val_trials", "test_trials")
-    data_dir_settings = ()
+    column_roles = ("audio", "speaker", "sample_rate", "enrol", "test", "label")
     batch_size: int
 
     def __init__(
@@ -95,6 +109,11 @@ class RawNet2DataModule(BaseDataModule):
         train_path: str | Path | None = None,
         val_path: str | Path | None = None,
         test_path: str | Path | None = None,
+        train_rows: Rows | None = None,
+        val_rows: Rows | None = None,
+        test_rows: Rows | None = None,
+        columns: Mapping[str, str | int] | None = None,
+        encoding: str = "utf-8",
         val_trials: str | Path | None = None,
         test_trials: str | Path | None = None,
         trials_dir: str | Path | None = None,
@@ -117,12 +136,16 @@ class RawNet2DataModule(BaseDataModule):
             batch_size=batch_size,
             num_workers=num_workers,
             skip_broken=skip_broken,
+            columns=columns,
+            encoding=encoding,
         )
         given = {"train": (train_path, None), "val": (val_path, val_trials), "test": (test_path, test_trials)}
         self._given = {
-            split: Place(*(None if path is None else absolute(path) for path in paths))
-            for split, paths in given.items()
+            split: Place([] if path is None else [absolute(path)], None if trials is None else absolute(trials))
+            for split, (path, trials) in given.items()
         }
+        placed = [split for split, place in self._given.items() if place.recordings]
+        self._rows = given_rows({"train": train_rows, "val": val_rows, "test": test_rows}, placed)
         self.trials_dir = None if trials_dir is None else absolute(trials_dir)
         self.speaker_depth, self.val_fraction, self.dataset = speaker_depth, val_fraction, dataset
         self.augment = with_changes(_AUGMENT, augment)
@@ -151,14 +174,19 @@ class RawNet2DataModule(BaseDataModule):
     def _places(self) -> dict[str, Place]:
         self._check_data_dir()
         folder = self.data_dir
-        if folder is None and self.dataset == "voices" and self._given["train"].recordings is None:
+        if (
+            folder is None
+            and self.dataset == "voices"
+            and not self._given["train"].recordings
+            and "train" not in self._rows
+        ):
             folder = cached_folder(self.cache_dir / "synthetic-voices", write_voices)
         places = dict(self._given)
-        for split, found in ({} if folder is None else find_places(folder)).items():
-            if places[split].recordings is None:
+        for split, found in ({} if folder is None else find_places(folder, self.table_options)).items():
+            if not places[split].recordings and split not in self._rows:
                 # A list that lies apart from the data may still name its recordings.
                 is_apart = places[split].trials is not None and folder not in places[split].trials.parents  # type: ignore[union-attr]
-                recordings = found.recordings or (folder if is_apart else None)
+                recordings = found.recordings or ([folder] if folder and is_apart else [])
                 places[split] = Place(recordings, places[split].trials or found.trials)
         return places
 
@@ -168,7 +196,7 @@ class RawNet2DataModule(BaseDataModule):
             return
         places, self._sets, self._training, self._augmenter = self._places(), {}, None, None
         for split in {"fit": ("val", "test"), "validate": ("val",), "test": ("test",)}[stage]:
-            if places[split] != Place(None):
+            if places[split].recordings or places[split].trials or split in self._rows:
                 self._sets[split] = self._open_trials(places[split], split)
         if stage == "test" and not self._sets:
             raise InputError(
@@ -185,20 +213,34 @@ class RawNet2DataModule(BaseDataModule):
             self.validation_fingerprint = digest(scored.recordings.digest(), *trials, self.conditions)
             self._training.recordings.describe_training(self._reader.windowing[0])
 
+    def _table(self, place: Place, split: str) -> Table | None:
+        if split in self._rows:
+            return RowsInMemory(self._rows[split], f"{split}_rows", self.table_options)
+        return speaker_table(place.recordings, self.table_options) if place.recordings else None
+
+    def _people(self, place: Place, split: str, skip: Sequence[Path] = ()) -> tuple[SpeakerSet, object]:
+        """With what to call them."""
+        if (table := self._table(place, split)) is not None:
+            return SpeakerSet.listed(table, self.cache_dir, self._reader.windowing[0]), table.name
+        folder = place.recordings[0]
+        return speaker_set(folder, self.speaker_depth, skip, self.table_options.encoding), folder
+
     def _open_trials(self, place: Place, split: str) -> _Evaluated:
         if place.trials is not None:
-            found = TrialFiles.read(place.trials, place.recordings, labelled=True, depth=self.speaker_depth)
+            where = self._people(place, split)[0] if self._table(place, split) else next(iter(place.recordings), None)
+            found = TrialFiles.read(
+                place.trials, where, labelled=True, depth=self.speaker_depth, options=self.table_options
+            )
             recordings = Recordings.checked(found.root, found.files, self.cache_dir)
             return _Evaluated(found.trials.among(recordings.is_sound), recordings.sound(), found.speakers)
-        assert place.recordings is not None
-        people = speaker_set(place.recordings, self.speaker_depth)
-        chosen, trials = draw_trials(people.files, people.labels, place.recordings)
+        people, origin = self._people(place, split)
+        chosen, trials = draw_trials(people.files, people.labels, origin)
         files = [people.files[number] for number in chosen]
         checked = Recordings.checked(people.root, files, self.cache_dir)
         trials, labels = trials.among(checked.is_sound), people.labels[chosen][checked.is_sound]
         recordings = whole = checked.sound()
         if split == "val" and self.val_seconds:
-            trials, recordings = self._in_pieces(whole, labels, place.recordings)
+            trials, recordings = self._in_pieces(whole, labels, origin)
         return _Evaluated(trials, recordings, set(people.speakers), whole)
 
     def _in_pieces(self, recordings: Recordings, labels: np.ndarray, origin: object) -> tuple[Trials, Recordings]:
@@ -215,10 +257,9 @@ class RawNet2DataModule(BaseDataModule):
         return trials, Recordings.checked(recordings.root, [names[number] for number in chosen], self.cache_dir)
 
     def _open_training(self, places: dict[str, Place]) -> _Training:
-        if (source := places["train"].recordings) is None:
+        if not places["train"].recordings and "train" not in self._rows:
             raise InputError("There is no training data. Give --data.data_dir or --data.train_path.")
-        others = [path for split in ("val", "test") if (path := places[split].recordings) is not None]
-        people = speaker_set(source, self.speaker_depth, others)
+        people, source = self._people(places["train"], "train", [*places["val"].recordings, *places["test"].recordings])
         needed = _MIN_SPEAKERS * (1 if "val" in self._sets else 2)
         if not people.files:
             raise InputError(f"There are no training recordings in {source}. Add a folder of them for each speaker.")
@@ -244,6 +285,7 @@ class RawNet2DataModule(BaseDataModule):
             names = [people.files[number] for number in np.flatnonzero(is_held)]
             chosen, trials = draw_trials(names, labels[is_held], origin := f"the speakers held out of {source}")
             drawn, kept = recordings[is_held][chosen], kept & ~is_held
+            kept &= ~recordings.is_among(drawn)  # A copy may be filed under another speaker.
             if self.val_seconds:
                 trials, drawn = self._in_pieces(drawn, labels[is_held][chosen], origin)
             self._sets["val"] = _Evaluated(trials, drawn, set())
@@ -271,6 +313,18 @@ class RawNet2DataModule(BaseDataModule):
             return None
         present = np.unique(self._training.labels).tolist()
         return [row[number] for row in self._class_table(self._training) for number in present]
+
+    def training_contents(self) -> Contents:
+        if (training := self._training) is None:
+            return {}
+        speakers = (training.speakers[number] for number in np.unique(training.labels))
+        return {"speakers": name_keys(speakers), "recordings": training.recordings.facts["checksum"]}
+
+    def scored_contents(self) -> dict[str, Contents]:
+        return {
+            split: {"speakers": name_keys(one.speakers), "recordings": (one.whole or one.recordings).facts["checksum"]}
+            for split, one in self._sets.items()
+        }
 
     def trials(self, split: str) -> Trials:
         return self._sets[split].trials
@@ -317,7 +371,13 @@ class RawNet2DataModule(BaseDataModule):
             raise InputError("Give a path to predict on: a recording, a folder, a list, a wav.scp or a trial list.")
         assert self.predict_input is not None
         self._inputs = Inputs(
-            absolute(self.predict_input), self.trials_dir, self.cache_dir, self.task == "cluster", self.num_speakers
+            absolute(self.predict_input),
+            self.trials_dir,
+            self.cache_dir,
+            self._reader.windowing[0],
+            self.task == "cluster",
+            self.num_speakers,
+            self.table_options,
         )
         if self.predict_output is not None:
             self._inputs.check_output(None if self.predict_output == "-" else absolute(self.predict_output))

@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -9,22 +10,16 @@ import numpy as np
 from lightning_models.audio.files import AUDIO_SUFFIXES
 from lightning_models.core.reporting import first_few, say, warn
 from lightning_models.datamodules.readers.recordings.index import Recordings
-from lightning_models.datamodules.readers.recordings.lists import read_list
+from lightning_models.datamodules.readers.recordings.lists import LIST_SUFFIXES, read_list
 from lightning_models.datamodules.readers.speakers import kaldi
 from lightning_models.datamodules.readers.speakers.layout import TrialFiles
 from lightning_models.datamodules.readers.speakers.trials import Trials, is_audio_name, quoted
 from lightning_models.errors import InputError
 from lightning_models.files.atomic import atomic_write, write_text
 from lightning_models.files.listing import find_files
-from lightning_models.files.lists import (
-    LIST_SUFFIXES,
-    MOST_HEADINGS,
-    TABLE_SUFFIXES,
-    entries_of,
-    path_cell,
-    table_text,
-    ways_to_split,
-)
+from lightning_models.files.tables import NO_OPTIONS, Table, TableOptions, open_table
+from lightning_models.files.tables.base import is_filled
+from lightning_models.files.tables.writing import WRITTEN_SUFFIXES, path_cell, table_text
 from lightning_models.rawnet2.inference import Verifier, warn_of_oddities
 from lightning_models.rawnet2.recording import Recording
 from lightning_models.rawnet2.scoring import clustering
@@ -33,21 +28,30 @@ from lightning_models.rawnet2.scoring.scorer import Scorer
 _NO_SPEECH = "no-speech"
 
 
-def _lists_files(path: Path) -> bool:
-    """Whether its first lines name one recording each. A trial names two, as files or as Kaldi's ids."""
-    lines = [text for _, text in itertools.islice(entries_of(path), 2 * MOST_HEADINGS)]
-    readings = [[*filter(None, cells)] for text in lines for cells in ways_to_split(text)]
-    if most := max((sum(map(is_audio_name, cells)) for cells in readings), default=0):
-        return most == 1
-    last = lines[-1] if lines else ""
-    return "|" in last or all(len([*filter(None, cells)]) <= 1 for cells in ways_to_split(last))
+def _lists_files(table: Table) -> bool:
+    """Whether its first rows have one recording each. A trial names two, as files or as Kaldi's ids."""
+    if stated := table.options.columns.keys() & {"audio", "enrol", "test"}:
+        return "audio" in stated
+    readings = {x: [[*filter(is_filled, cells)] for _, cells in rows] for x, rows in table.heads.items()}
+    cells = [row for rows in readings.values() for row in rows]
+    if most := max((sum(map(is_audio_name, row)) for row in cells), default=0):
+        return most == 1 or any(isinstance(cell, Mapping) for cell in cells[0])
+    is_single = all(len(row) <= 1 for rows in readings.values() for row in rows[-1:])
+    return is_single or "|" in readings or any(isinstance(cell, Mapping | bytes | list) for cell in cells[0])
 
 
 class Inputs:
     """A recording, a folder, a list of files, a `wav.scp`, or a trial list whose recordings are in `trials_dir`."""
 
     def __init__(
-        self, path: Path, trials_dir: Path | None, cache_dir: Path, groups: bool = False, speakers: int | None = None
+        self,
+        path: Path,
+        trials_dir: Path | None,
+        cache_dir: Path,
+        rate: int,
+        groups: bool = False,
+        speakers: int | None = None,
+        options: TableOptions = NO_OPTIONS,
     ) -> None:
         """With `groups`, the recordings are to be grouped by speaker."""
         self.groups, self.speakers = groups, speakers
@@ -60,12 +64,12 @@ class Inputs:
         elif path.suffix.lower() in AUDIO_SUFFIXES:
             root, files = path.parent, [path.name]
         elif path.suffix.lower() == ".scp":
-            root, utterances = kaldi.read_scp(path)
+            root, utterances = kaldi.read_scp(path, options.encoding)
             self.names, files = list(utterances), list(utterances.values())
-        elif _lists_files(path):
-            root, files = read_list(path, AUDIO_SUFFIXES)
+        elif _lists_files(table := open_table(path, options, has_comments=True)):
+            root, files, _ = read_list(table, cache_dir, rate)
         else:
-            found = TrialFiles.read(path, trials_dir, labelled=False)
+            found = TrialFiles.read(path, trials_dir, labelled=False, options=options)
             self.trials, root, files = found.trials, found.root, found.files
         if not files:
             raise InputError(f"There is no file of {', '.join(AUDIO_SUFFIXES)} in {path}. Check --input.")
@@ -89,7 +93,10 @@ class Inputs:
             if is_binary:
                 raise InputError("Embeddings are binary. Give --output a file, such as embeddings.npz.")
             return
-        if output.is_dir() or output.suffix.lower() in (*AUDIO_SUFFIXES, *(LIST_SUFFIXES if is_binary else [".npz"])):
+        if output.is_dir() or output.suffix.lower() in (
+            *AUDIO_SUFFIXES,
+            *((*LIST_SUFFIXES, *WRITTEN_SUFFIXES) if is_binary else [".npz"]),
+        ):
             example = (
                 "embeddings.npz"
                 if is_binary
@@ -116,14 +123,14 @@ class Inputs:
             labels = clustering.cluster(finished, has_speech, scorer, self.speakers, verifier.threshold or 0.0)
             speakers = (_NO_SPEECH if label == clustering.NOBODY else f"speaker{label}" for label in labels)
             rows = list(zip(self.names, speakers, strict=True))
-            if suffix in TABLE_SUFFIXES:
+            if suffix in WRITTEN_SUFFIXES:
                 text = table_text([("file", "speaker"), *((path_cell(name), x) for name, x in rows)], suffix)
             else:
                 text = "".join(f"{quoted(name)} {speaker}\n" for name, speaker in rows)
         elif self.trials is not None:
             is_scored = has_speech[self.trials.pairs].all(1)
             scores = np.where(is_scored, scorer.scores(finished, self.trials.pairs), -np.inf)
-            if suffix in TABLE_SUFFIXES:
+            if suffix in WRITTEN_SUFFIXES:
                 text = table_text(self.trials.table(scores), suffix)
             else:
                 lines = zip(self.trials.lines(scores), is_scored, strict=True)

@@ -14,11 +14,11 @@ import numpy as np
 from lightning_models.audio.excerpts import split_excerpt
 from lightning_models.core.reporting import progress_bar
 from lightning_models.errors import InputError
-from lightning_models.files.broken import gathering_broken, report_broken
+from lightning_models.files.broken import gathering_broken, noting_broken, report_broken
 from lightning_models.files.cache import cached_folder, digest
 
-ROWS, CHECKSUM = "rows.bin", "sha256.txt"
-"""The files of a cache entry."""
+ROWS, KEYS, CHECKSUM = "rows.bin", "keys.bin", "sha256.txt"
+"""The files of a cache entry: the rows, eight bytes of each one's hash, and the hash of them all."""
 _BROKEN = "broken.json"
 _CHUNK = 8192  # Files to a cache entry. An interrupted survey goes on from its last whole chunk.
 _THREADS = 16
@@ -38,20 +38,35 @@ def stamp(root: Path, names: Sequence[str]) -> str:
 
 
 def write_rows(folder: Path, rows: Iterable[np.ndarray]) -> None:
-    """Stream the bytes of `rows` into a cache entry, with their checksum."""
+    """Stream the bytes of `rows` into a cache entry, with their hashes."""
     checksum = hashlib.sha256()
-    with (folder / ROWS).open("wb") as stream:
+    with (folder / ROWS).open("wb") as stream, (folder / KEYS).open("wb") as keys:
         for row in rows:
             stream.write(contents := row.tobytes())
+            keys.write(hashlib.sha256(contents).digest()[:8])
             checksum.update(contents)
     (folder / CHECKSUM).write_text(checksum.hexdigest())
 
 
 def cached_rows(cache: Path, key: Sequence[object], rows: Callable[[], Iterable[np.ndarray]]) -> Path:
-    return cached_folder(cache / digest(ROWS, *key), lambda folder: write_rows(folder, rows()))
+    return cached_folder(cache / digest(ROWS, KEYS, *key), lambda folder: write_rows(folder, rows()))
 
 
-def attempt(examine: Callable[[Path], Any], path: Path) -> Any:
+def cached_with_broken(folder: Path, build: Callable[[Path], object]) -> Path:
+    """A cache entry that reports again, whenever it is used, the broken items that its build has passed over."""
+
+    def build_and_note(partial: Path) -> None:
+        with noting_broken() as broken:
+            build(partial)
+        (partial / _BROKEN).write_text(json.dumps([*broken.items()], default=str))
+
+    with gathering_broken():
+        for item, problem in json.loads((cached_folder(folder, build_and_note) / _BROKEN).read_bytes()):
+            report_broken(tuple(item) if isinstance(item, list) else item, problem)
+    return folder
+
+
+def attempt(examine: Callable[[Any], Any], path: object) -> Any:
     """What `examine` gives or, if the file is broken, the error."""
     try:
         return examine(path)

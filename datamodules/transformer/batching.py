@@ -8,8 +8,8 @@ from typing import Any, Generic, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_models.datamodules.transformer.corpora import Pair
 from lightning_models.transformer.batch import Lines, Pairs
+from lightning_models.transformer.parallel.pairs import Pair
 from lightning_models.transformer.text.directions import Direction
 from lightning_models.transformer.text.vocabulary import UNK
 

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from lightning_models.checkpoints.seen import is_among
 from lightning_models.datamodules.transformer.batching import Joined
 from lightning_models.datamodules.transformer.corpora import Place
 from lightning_models.datamodules.transformer.indexed import IndexedFile, Numbers
@@ -36,6 +37,14 @@ class BinaryCorpus:
         """Which pairs have a side that is `</s>` alone."""
         shorter: Numbers = np.minimum(self.sources.lengths, self.targets.lengths)
         return shorter < 2
+
+    def has_source_in(self, sentences: Sequence[list[int]]) -> NDArray[np.bool_]:
+        """For each pair. Only those whose length and sum fit are read."""
+        marks = np.concatenate([file.sums() for file in self.sources.parts]) << 16 | self.sources.lengths
+        wanted = {*map(tuple, sentences)}
+        found = is_among(marks, np.array([sum(ids) << 16 | len(ids) for ids in wanted], np.int64))
+        found[found] = [tuple(self.sources[number].tolist()) in wanted for number in found.nonzero()[0].tolist()]
+        return found
 
     @cached_property
     def hold_out(self) -> tuple[list[int], NDArray[np.bool_]]:

@@ -3,8 +3,8 @@
 import random
 from pathlib import Path
 
-from lightning_models.datamodules.transformer.corpora import Pair
 from lightning_models.files.download import download
+from lightning_models.transformer.parallel.pairs import Pair
 
 _ENGLISH = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen "

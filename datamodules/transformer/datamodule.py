@@ -1,24 +1,22 @@
 """The Transformer's LightningDataModule."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
+from lightning_models.checkpoints.seen import Contents
 from lightning_models.core.loops import scaled_setting
 from lightning_models.core.reporting import say
 from lightning_models.core.settings import OrChanges, check_range, is_list, plain
-from lightning_models.datamodules.base import BaseDataModule, absolute
+from lightning_models.datamodules.base import BaseDataModule, Rows, absolute
 from lightning_models.datamodules.loader import ResumableLoader
 from lightning_models.datamodules.transformer import builtin, layout, mixing
 from lightning_models.datamodules.transformer.batching import TokenBatches
-from lightning_models.datamodules.transformer.corpora import (
-    Corpus,
-    TabSeparated,
-    in_order,
-    table_rows,
-)
+from lightning_models.datamodules.transformer.corpora import Corpus
 from lightning_models.datamodules.transformer.evaluation import EvaluationSet
 from lightning_models.datamodules.transformer.layout import AnyCorpus
 from lightning_models.datamodules.transformer.mixing import MixedBatches, TrainingCorpus
@@ -37,10 +35,13 @@ from lightning_models.errors import InputError
 from lightning_models.files.broken import report_broken
 from lightning_models.files.cache import digest
 from lightning_models.files.remote import AnyPath
+from lightning_models.files.tables.delimited import Delimited
 from lightning_models.files.text import read_lines
 from lightning_models.kernels import runs_behind_host
 from lightning_models.transformer import Transformer, Vocabulary
 from lightning_models.transformer.batch import Lines, Pairs
+from lightning_models.transformer.parallel.pairs import Languages
+from lightning_models.transformer.parallel.tables import ROLES, PairTable
 from lightning_models.transformer.text.directions import NO_TAG, Direction, Directions, tag_symbol
 
 _SCALE_ON_DEVICE = 3  # Of evaluation batches. Their loss then takes about as many tokens as a training batch.
@@ -50,11 +51,11 @@ class TransformerDataModule(BaseDataModule):
     """Parallel text, one sentence a line, or a data folder of fairseq or of NVIDIA's Transformer.
 
     Args:
-        data_dir: A folder with `train`, and perhaps `valid` and `test`, each as `.<language>` files or one `.tsv`,
-            gzipped or not, or as binary files. Or one tab-separated file.
+        data_dir: A folder with `train`, and perhaps `valid` and `test`, each as `.<language>` files, as binary
+            files, or as one file of pairs: a table, TMX, XLIFF, PO or a zip from OPUS. Or one such file.
         source_lang: The ending of the source files. Null means the model's language, the binary files', or `en`.
         target_lang: The ending of the target files. Null means the model's language, the binary files', or `de`.
-        train_path: The training set: a tab-separated file, or the common start of two files' paths. Or a list of those.
+        train_path: The training set: a file of pairs, or the common start of two files' paths. Or a list of those.
         val_path: The validation set, likewise. With none here or in `data_dir`, part of the training set is held out.
         test_path: The test set, likewise.
         corpora: Several training sets, each with its `path`, and perhaps a `weight`, a `tag` and languages of its own.
@@ -68,9 +69,12 @@ class TransformerDataModule(BaseDataModule):
         pre_split_input: Whether the input of `predict` is.
         task: What `predict` does: `translate` lines, or `score` the pairs of a corpus.
         output_format: How `predict` writes. Null means text, but JSON lines for lists or scores in a `.jsonl` file.
-        train_pairs: The training set as (source, target) strings, from Python.
+        train_pairs: The training set from Python: a DataFrame, a `Dataset`, or rows such as (source, target).
         val_pairs: The validation set, likewise.
         test_pairs: The test set, likewise.
+        columns: A table's `source` and `target` columns, by header or by number from 1, if its header does not tell.
+        encoding: That of text files without a byte-order mark.
+        clean: Leave out training pairs that are surely useless, and refuse a corpus whose sides have slipped.
         dataset: What to use when no data is given: `numbers` is synthetic, and `multi30k` needs `download`.
         download: Download `dataset` into `data_dir`, or else into the cache.
         vocab_size: The most subwords in a newly learnt vocabulary, for both languages together.
@@ -85,8 +89,9 @@ class TransformerDataModule(BaseDataModule):
 
     model_class = Transformer
     _model: Transformer | None
+    column_roles = ROLES
     data_dir_settings = (
-        "download",
+        *BaseDataModule.data_dir_settings,
         "train_subset",
         "val_subsets",
         "test_subset",
@@ -119,9 +124,12 @@ class TransformerDataModule(BaseDataModule):
         pre_split_input: bool = False,
         task: Literal["translate", "score"] = "translate",
         output_format: OutputFormat | None = None,
-        train_pairs: Sequence[tuple[str, str]] | None = None,
-        val_pairs: Sequence[tuple[str, str]] | None = None,
-        test_pairs: Sequence[tuple[str, str]] | None = None,
+        train_pairs: Rows | None = None,
+        val_pairs: Rows | None = None,
+        test_pairs: Rows | None = None,
+        columns: Mapping[str, str | int] | None = None,
+        encoding: str = "utf-8",
+        clean: bool = True,
         dataset: Literal["numbers", "multi30k"] | None = None,
         download: bool = False,
         vocab_size: int = 32_000,
@@ -139,6 +147,8 @@ class TransformerDataModule(BaseDataModule):
             batch_size=batch_size,
             num_workers=num_workers,
             skip_broken=skip_broken,
+            columns=columns,
+            encoding=encoding,
         )
         self.source_lang, self.target_lang, self.tag = source_lang, target_lang, tag
         self.task, self.output_format, self.temperature = task, output_format, temperature
@@ -149,7 +159,7 @@ class TransformerDataModule(BaseDataModule):
         self._corpora = mixing.checked(plain(train_path) if is_list(train_path) else corpora, temperature)
         self.hparams["corpora"] = plain(self._corpora) if corpora else []
         self.report_test, self.pre_split, self.pre_split_input = report_test, pre_split, pre_split_input
-        self.dataset, self.download = dataset, download
+        self.dataset, self.download, self.clean = dataset, download, clean
         self.vocab_size, self.max_tokens, self.max_length = vocab_size, max_tokens, max_length
         check_range(self, "vocab_size", "max_tokens", "max_length", low=2, below=1 << 30)
         self.batch_multiple = batch_multiple
@@ -176,7 +186,7 @@ class TransformerDataModule(BaseDataModule):
         source, target = usual or ("en", "de")
         return self.source_lang or first.source_lang or source, self.target_lang or first.target_lang or target
 
-    def _languages_of(self, corpus: TrainingCorpus) -> layout.Languages:
+    def _languages_of(self, corpus: TrainingCorpus) -> Languages:
         return corpus.source_lang or self.languages[0], corpus.target_lang or self.languages[1]
 
     def _direction_of(self, corpus: TrainingCorpus) -> Direction:
@@ -201,6 +211,7 @@ class TransformerDataModule(BaseDataModule):
 
     def _recognised(self, corpus: AnyCorpus) -> AnyCorpus:
         if isinstance(corpus, Corpus):
+            corpus.options = self.table_options
             corpus.pre_split = (corpus.pre_split or corpus.looks_split()) if self.pre_split is None else self.pre_split
         return corpus
 
@@ -234,8 +245,8 @@ class TransformerDataModule(BaseDataModule):
         languages = self._languages_of(entry)
         found = layout.find_split(path, FILE_NAMES[split], languages, split == "train") if path.is_dir() else None
         corpus = found or layout.open_path(path, languages, split == "train")
-        if isinstance(corpus, TabSeparated):  # A table without a header has its columns in the usual order.
-            corpus = TabSeparated(corpus.path, languages, is_reversed=languages == self.languages[::-1])
+        if isinstance(corpus, Corpus):  # A table without languages has its columns in the usual order.
+            corpus.is_reversed = languages == self.languages[::-1]
         return self._recognised(corpus)
 
     def _training_sets(self) -> list[TrainingSet]:
@@ -246,7 +257,8 @@ class TransformerDataModule(BaseDataModule):
             has_validation = (
                 "val" in self._splits.subsets or any(one.val_path for one in self._corpora) or self._locate("val")
             )
-            self._training = training_sets(found, self.cache_dir / "transformer", hold_out=not has_validation)
+            cache = self.cache_dir / "transformer"
+            self._training = training_sets(found, cache, hold_out=not has_validation, cleans=self.clean)
         return self._training
 
     def prepare(self, stage: str) -> None:
@@ -310,7 +322,10 @@ class TransformerDataModule(BaseDataModule):
         directions = [*map(self._direction_of, self._corpora)] or self.directions
         views = [*map(Directions(vocabulary, self.directions).vocabulary_for, directions)]
         mixing.check_distinct(directions, views)
-        encoded = [training.encode(view) for training, view in zip(sets, views, strict=True)]
+        tests = [*self._sets.get("test", {}).values()]
+        scored = {"val": [one for one in self._sets.get("val", {}).values() if one not in tests], "test": tests}
+        scored = {split: some for split, some in scored.items() if some}
+        encoded = [training.encode(view, scored) for training, view in zip(sets, views, strict=True)]
         limit = min(
             filter(None, [self.max_tokens, self.max_length, model.architecture.max_positions if model else None])
         )
@@ -334,6 +349,22 @@ class TransformerDataModule(BaseDataModule):
             say(f"  {share:.1%} from {training.name}, {direction}: {size:,} pairs, {times:.3g} times an epoch.")
         return batches
 
+    def left_out(self) -> Iterator[Sequence[str | int]]:
+        """Once there is a training loader: a header, and each pair of text that it lacks as dirt or as a leak."""
+        yield "reason", "line", "source", "target", "corpus"
+        for training in self._training:
+            yield from ((*row, Path(training.name).name) for row in training.left_out())
+
+    def training_contents(self) -> Contents:
+        return {"sources": np.concatenate([one.source_keys() for one in self._training])} if self._training else {}
+
+    def scored_contents(self) -> dict[str, Contents]:
+        return {
+            f"{split}/{name}" if number else split: {"sources": one.source_keys}
+            for split, sets in self._sets.items()
+            for number, (name, one) in enumerate(sets.items())
+        }
+
     def largest_batches(self) -> list[Pairs]:
         batches = self._training_batches
         return batches.largest() if isinstance(batches, TokenBatches) else []
@@ -356,10 +387,10 @@ class TransformerDataModule(BaseDataModule):
             if self.trainer is not None and self.trainer.world_size > 1:
                 raise InputError(f"{stream.name} cannot feed several devices. Give a file, or --trainer.devices 1.")
             self.claim_output(None)
-            return StreamLoader(stream, self._parse, like, self._broken)
+            return StreamLoader(stream, self.table_options.encoding, self._parse, like, self._broken)
         with self._broken.gathering():
             batches = PredictionBatches(items := self._stored_items(), like)
-        reads = map(Path, items.files) if isinstance(items, Corpus) else ()
+        reads = items.files if isinstance(items, Corpus) else ()
         return self.prediction_loader(batches, reads, num_workers=0)  # Workers would share the spool's file position.
 
     def _stored_items(self) -> Iterable[Item]:
@@ -369,7 +400,7 @@ class TransformerDataModule(BaseDataModule):
             test = self._evaluation_set(corpus).batches(self._vocabulary)
             return test.pairs if self.task == "score" else [pair[0] for pair in test.ids or test.pairs]
         if self.task == "translate":
-            return self._parse(read_lines(absolute(self.predict_input), are_items=True))
+            return self._parse(read_lines(absolute(self.predict_input), self.table_options.encoding, are_items=True))
         corpus = self._recognised(layout.open_path(absolute(self.predict_input), self.languages))
         if not isinstance(corpus, Corpus) or corpus.pre_split:
             raise InputError(
@@ -379,11 +410,15 @@ class TransformerDataModule(BaseDataModule):
 
     def _parse(self, lines: Iterator[str]) -> Iterator[Item]:
         if self.task == "score":
-            return in_order(table_rows(lines, "The input"), self.languages)
+            return self._pairs_in(lines)
         if not self.pre_split_input:
             return self._with_known_targets(warning_if_split(lines))
         vocabulary = self._vocabulary()
         return (vocabulary.encode([line], "source", pre_split=True)[0] for line in lines)
+
+    def _pairs_in(self, lines: Iterator[str]) -> Iterator[Item]:
+        table = Delimited.of_stream("The input", lines, self.table_options)
+        yield from (row[1:] for row in PairTable(table, self.languages))
 
     def _with_known_targets(self, lines: Iterator[str]) -> Iterator[str]:
         """A line with a target token that the model lacks is broken, and so is found before the work starts."""

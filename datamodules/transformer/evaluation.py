@@ -3,14 +3,16 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from lightning_models.core.reporting import say, warn
+from lightning_models.core.reporting import first_few, say, warn
 from lightning_models.datamodules.transformer import project
 from lightning_models.datamodules.transformer.batching import EvaluationBatches
 from lightning_models.datamodules.transformer.binary import BinaryCorpus
+from lightning_models.datamodules.transformer.cleaning import Keys, is_mojibake, sentence_keys
 from lightning_models.datamodules.transformer.corpora import Corpus
 from lightning_models.errors import InputError
 from lightning_models.files.cache import digest
 from lightning_models.files.text import LineEnds, read_lines
+from lightning_models.transformer.parallel.slips import find_slips
 from lightning_models.transformer.text.directions import Direction
 from lightning_models.transformer.text.vocabulary import EOS, SIDES, UNK, Vocabulary
 
@@ -24,7 +26,20 @@ class EvaluationSet:
     def __init__(self, corpus: Corpus | BinaryCorpus, direction: Direction, held_out: Sequence[int] = ()) -> None:
         self._corpus, self.direction = corpus, direction
         self._languages = languages = str(direction.source_lang), str(direction.target_lang)
-        self._text = list(corpus) if isinstance(corpus, Corpus) else []
+        rows = list(corpus.numbered()) if isinstance(corpus, Corpus) else []
+        self._text, self._encoding = (
+            [row[1:] for row in rows],
+            corpus.options.encoding if isinstance(corpus, Corpus) else None,
+        )
+        if slips := find_slips(*([len(pair[side]) for pair in self._text] for side in range(2))):
+            where = slips[0].describe(rows[slips[0].start][0])
+            raise InputError(
+                f"The two sides of {corpus.name} have slipped. {where}. Find the line that was lost there."
+            )
+        if garbled := [number for number, *pair in rows if any(map(is_mojibake, map(str, pair)))]:
+            warn(
+                f"{corpus.name} has mojibake in line {first_few(garbled, 5)}. Check --data.encoding, or mend the text."
+            )
         self._ids: list[tuple[list[int], list[int]]] = []
         if isinstance(corpus, BinaryCorpus):
             numbers = held_out or range(len(corpus.sources.lengths))
@@ -39,9 +54,9 @@ class EvaluationSet:
         self._batches: EvaluationBatches | None = None
 
     def _read_references(self, path: Path, has_source: list[bool]) -> list[str]:
-        ends, count = LineEnds.of(path), len(has_source)
+        ends, count = LineEnds.of(path, self._encoding), len(has_source)
         has_strays = ends.without_returns().fits(LineEnds(count, count - has_source[::-1].index(True), ()))
-        lines = list(read_lines(path, returns_end_lines=not (has_strays and ends.returns)))
+        lines = list(read_lines(path, self._encoding, returns_end_lines=not (has_strays and ends.returns)))
         if any(line.strip() for line in lines[count:]) or any(has_source[len(lines) :]):
             raise InputError(
                 f"{path} has {len(lines):,} lines but {self._corpus.name} has {count:,} pairs, so line "
@@ -53,6 +68,18 @@ class EvaluationSet:
     @property
     def _is_raw(self) -> bool:
         return isinstance(self._corpus, Corpus) and not self._corpus.pre_split
+
+    @property
+    def source_keys(self) -> Keys:
+        """A binary set has them once its batches are made."""
+        pairs = self._text or (self._batches.pairs if self._batches else [])
+        return sentence_keys(source for source, _ in pairs if source.strip())
+
+    def source_ids(self, vocabulary: Vocabulary) -> list[list[int]]:
+        """As a binary corpus would hold them."""
+        sources = [source for source, _ in self._text]
+        encoded = vocabulary.starting().encode(sources, "source", pre_split=not self._is_raw)
+        return encoded or [source for source, _ in self._ids]
 
     def check(self, vocabulary: Vocabulary) -> None:
         """Raise now what would otherwise be raised after an epoch."""

@@ -127,6 +127,16 @@ class IndexedFile:
                 checksum, start = zlib.crc32(ids.data, checksum), start + len(ids)
         return checksum, largest, sentence
 
+    def sums(self) -> NDArray[np.int64]:
+        """Of each sentence's ids."""
+        parts = []
+        with self.path.open("rb") as stream:
+            for first in range(0, len(self._ends), _CHUNK_SENTENCES):
+                lengths = self.lengths[first : first + _CHUNK_SENTENCES]
+                ids = np.fromfile(stream, self._type, lengths.sum())
+                parts.append(np.add.reduceat(ids, lengths.cumsum() - lengths, dtype=np.int64) - self._shift * lengths)
+        return np.concatenate(parts)
+
     def check_ids(self, count: int) -> None:
         _, largest, sentence = self.survey
         if largest >= count:

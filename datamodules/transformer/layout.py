@@ -9,12 +9,15 @@ import numpy as np
 
 from lightning_models.core.reporting import first_few
 from lightning_models.datamodules.transformer.binary import BinaryCorpus
-from lightning_models.datamodules.transformer.corpora import Corpus, Place, TabSeparated, TwoFiles
+from lightning_models.datamodules.transformer.corpora import Corpus, OneFile, Place, TwoFiles
 from lightning_models.datamodules.transformer.indexed import IndexedFile
 from lightning_models.errors import InputError
-from lightning_models.files.listing import subfolders
+from lightning_models.files.listing import SPLIT_NAMES, subfolders
+from lightning_models.files.tables import find_tables, without_shard
+from lightning_models.files.text import plain_name
+from lightning_models.transformer.parallel.opening import PARALLEL_SUFFIXES
+from lightning_models.transformer.parallel.pairs import Languages
 
-Languages = tuple[str, str]
 AnyCorpus = Corpus | BinaryCorpus
 _NAMES_LANGUAGES = re.compile(r"\.([^.]+)-([^.]+)\.(?:\1|\2)(?:\.idx)?$")
 
@@ -31,19 +34,21 @@ def has_dictionaries(folder: Path) -> bool:
     return any(folder.glob("dict.*txt"))
 
 
-def _plain_name(path: Path) -> str:
-    return path.name.lower().removesuffix(".gz")
-
-
 def _find_file(folder: Path, name: str) -> Path | None:
     """The file `name` in any letter case. A plain file is preferred to its gzip."""
-    matches = [path for path in visible_files(folder) if _plain_name(path) == name.lower()]
+    matches = [path for path in visible_files(folder) if plain_name(path) == name.lower()]
     return min(matches, key=lambda path: (len(path.name), path.name != name), default=None)
+
+
+def _is_fairseqs(folder: Path, name: str) -> bool:
+    """OPUS names its raw text as fairseq does its subwords, but after the corpus and not after a split."""
+    starts = tuple(itertools.chain(*SPLIT_NAMES.values()))
+    return name.lower().startswith(starts) or name.endswith(".idx") or has_dictionaries(folder)
 
 
 def languages_in(folder: Path) -> Languages | None:
     """The pair in fairseq's file names, if they agree."""
-    matches = (_NAMES_LANGUAGES.search(path.name) for path in visible_files(folder))
+    matches = (_NAMES_LANGUAGES.search(path.name) for path in visible_files(folder) if _is_fairseqs(folder, path.name))
     pairs = {(match[1], match[2]) for match in matches if match}
     return pairs.pop() if len(pairs) == 1 else None
 
@@ -93,12 +98,12 @@ def _two_files(folder: Path, stem: str, languages: Languages, split: str) -> Two
 def _find_text(folder: Path, name: str, languages: Languages) -> Corpus | None:
     if corpus := _two_files(folder, name, languages, name):
         return corpus
-    if table := _find_file(folder, f"{name}.tsv"):
-        return TabSeparated(table, languages)
     for stem in _paired_stems(name, languages):
         if corpus := _two_files(folder, stem, languages, name):
-            corpus.pre_split = True
+            corpus.pre_split = _is_fairseqs(folder, name)
             return corpus
+    if files := find_tables(folder, [name], PARALLEL_SUFFIXES):
+        return OneFile(files, languages)
     source, target = (_find_file(folder, f"{name}.{language}") for language in languages)
     if target or (source and name != "test"):  # Test sets often come without their references.
         raise InputError(
@@ -122,16 +127,21 @@ def find_split(folder: Path, names: Sequence[str], languages: Languages, sharded
     return None
 
 
-def only_table(folder: Path, languages: Languages, other_splits: Sequence[str]) -> Corpus | None:
-    """The folder's tab-separated file, if it has just one besides those of `other_splits`."""
-    taken = {f"{name.lower()}.tsv" for name in other_splits}
-    tables = [p for p in visible_files(folder) if _plain_name(p).endswith(".tsv") and _plain_name(p) not in taken]
-    return TabSeparated(tables[0], languages) if len(tables) == 1 else None
+def only_corpus(folder: Path, languages: Languages, other_splits: Sequence[str]) -> Corpus | None:
+    """The folder's corpus, if it has just one besides those of `other_splits`. JSON or XML may be mere settings."""
+    names, taken = [*map(plain_name, visible_files(folder))], {name.lower() for name in other_splits}
+    own = [name for name in names if without_shard(name.partition(".")[0]) not in taken]
+    stems = {name.rpartition(".")[0] for name in own if name.endswith(f".{languages[0].lower()}")}
+    found: list[Corpus] = [corpus for stem in stems if (corpus := _two_files(folder, stem, languages, stem))]
+    files = {name for name in own if name.endswith(PARALLEL_SUFFIXES) and not name.endswith((".json", ".xml"))}
+    files = {name for name in files if name.endswith(".tsv")} or (set() if found else files)
+    found = [OneFile([path], languages) for name in files if (path := _find_file(folder, name))] or found
+    return found[0] if len(found) == 1 else None
 
 
 def open_path(path: Path, languages: Languages, sharded: bool = False) -> AnyCorpus:
-    """A tab-separated file, or a split given by the common start of its files' paths or by one of them."""
-    name = _plain_name(path)
+    """A file of pairs, or a split given by the common start of its files' paths or by one of them."""
+    name = plain_name(path)
     stem, _, ending = name.rpartition(".")
     corpus: AnyCorpus | None
     if not path.is_file():
@@ -141,7 +151,7 @@ def open_path(path: Path, languages: Languages, sharded: bool = False) -> AnyCor
     elif ending in (languages[0].lower(), languages[1].lower()):
         corpus = _find_text(path.parent, stem, languages)
     else:
-        corpus = TabSeparated(path, languages)
+        corpus = OneFile([path], languages)
     if corpus is None:
         raise InputError(
             f"There is no file {path}, and no pair {path.name}.{languages[0]} and {path.name}.{languages[1]}, as text "

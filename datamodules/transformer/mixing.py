@@ -19,7 +19,7 @@ from lightning_models.errors import InputError
 from lightning_models.transformer.text.directions import NO_TAG, Direction
 from lightning_models.transformer.text.vocabulary import Vocabulary
 
-Encoded = tuple[Sentences, Sentences, NDArray[np.bool_] | None]
+Encoded = tuple[Sentences, Sentences, NDArray[np.bool_]]
 """A corpus's sources, its targets, and which pairs among them are not to be trained on."""
 
 
@@ -28,7 +28,7 @@ class TrainingCorpus:
     """One of several corpora.
 
     Args:
-        path: A tab-separated file, the common start of two files' paths, or a folder with a `train` split.
+        path: A file of pairs, the common start of two files' paths, or a folder with a `train` split.
         weight: Its share of the pairs that are drawn, against the others' weights. Null means 1 if another has one.
         tag: A word that goes before each of its sources, as a single token.
         source_lang: If it is not the datamodule's.
@@ -99,8 +99,7 @@ class MixedBatches(TokenBatches):
         self, corpora: Sequence[Encoded], weights: Sequence[float] | None, temperature: float, **limits: Any
     ) -> None:
         sources, targets = Joined([one[0] for one in corpora]), Joined([one[1] for one in corpora])
-        left_out = [np.zeros(len(ids.lengths), bool) if mask is None else mask for ids, _, mask in corpora]
-        super().__init__(sources, targets, is_left_out=np.concatenate(left_out), **limits)
+        super().__init__(sources, targets, is_left_out=np.concatenate([one[2] for one in corpora]), **limits)
         self._ranges = list(itertools.pairwise(self.kept.searchsorted(sources.firsts).tolist()))
         self.sizes = [end - start for start, end in self._ranges]
         self.counts = self.sizes

@@ -20,9 +20,9 @@ from lightning_models.datamodules.transformer.corpora import looks_split
 from lightning_models.errors import InputError
 from lightning_models.files.broken import BrokenItems
 from lightning_models.files.journal import Journal
-from lightning_models.files.lists import TABLE_SUFFIXES, table_text
 from lightning_models.files.outputs import Output
 from lightning_models.files.remote import AnyPath
+from lightning_models.files.tables.writing import WRITTEN_SUFFIXES, table_text
 from lightning_models.files.text import decode_lines
 from lightning_models.transformer.batch import Lines
 
@@ -61,7 +61,7 @@ class PredictionBatches(NumberedBatches):
 
 
 class _Arrivals:
-    """A stream that can tell whether its next line has come yet."""
+    """A stream that is read a line at a time, and can tell whether the next has come yet."""
 
     def __init__(self, stream: io.BufferedIOBase) -> None:
         self._stream, self._buffer = stream, bytearray()
@@ -70,7 +70,7 @@ class _Arrivals:
     def has_line(self) -> bool:
         return b"\n" in self._buffer
 
-    def readline(self, limit: int) -> bytes:
+    def read1(self, limit: int) -> bytes:
         while not self.has_line and len(self._buffer) < limit and (more := self._stream.read1(_CHUNK_BYTES)):
             self._buffer += more
         line = bytes(self._buffer[: self._buffer.find(b"\n", 0, limit) + 1 or limit])
@@ -96,13 +96,19 @@ class StreamLoader:
     """Batches of the lines that have arrived so far, from a pipe or a terminal."""
 
     def __init__(
-        self, stream: Stream, parse: Callable[[Iterator[str]], Iterable[Item]], like: Lines, broken: BrokenItems
+        self,
+        stream: Stream,
+        encoding: str | None,
+        parse: Callable[[Iterator[str]], Iterable[Item]],
+        like: Lines,
+        broken: BrokenItems,
     ) -> None:
+        self._encoding = encoding
         self._stream, self._parse, self._like, self._broken = stream, parse, like, broken
 
     def _items(self, arrivals: _Arrivals) -> Iterator[Item]:
         """A broken line is refused or listed as soon as it comes."""
-        items = iter(self._parse(decode_lines(arrivals, self._stream.name, are_items=True)))
+        items = iter(self._parse(decode_lines(arrivals, self._stream.name, self._encoding, are_items=True)))
         while True:
             with self._broken.gathering():
                 if (item := next(items, None)) is None:
@@ -129,6 +135,8 @@ class StreamLoader:
                 if items:  # The lines before a bad one are answered, however they happened to arrive.
                     yield _as_lines(items, done, self._like)
                 raise
+            if items:
+                yield _as_lines(items, done, self._like)
 
 
 def warning_if_split(lines: Iterator[str]) -> Iterator[str]:
@@ -146,7 +154,7 @@ def warning_if_split(lines: Iterator[str]) -> Iterator[str]:
 def writing(output: Output, journal: Journal, form: OutputFormat | None) -> Iterator[Callable[[list[Any]], None]]:
     """A stream gets each batch at once. A file is its journal, under another name once it is whole."""
     suffix = output.path.suffix.lower() if output.path else ""
-    chosen = form or (suffix if suffix in TABLE_SUFFIXES else "jsonl" if suffix == ".jsonl" else "text")
+    chosen = form or (suffix if suffix in WRITTEN_SUFFIXES else "jsonl" if suffix == ".jsonl" else "text")
     numbers = itertools.count(journal.items)
 
     def text(results: list[Any]) -> bytes:
@@ -169,13 +177,16 @@ def _formatted(result: Any, number: int, form: str) -> str:
     """What `predict_step` gave for the line `number`, which counts from 0 as in Moses's n-best lists."""
     if isinstance(result, str):
         return f"{result}\n"
-    if form in TABLE_SUFFIXES:
-        is_score = isinstance(result, float)
+    is_score = result is None or isinstance(result, float)  # A blank row has none.
+    score = round(result, 6) if isinstance(result, float) else None
+    if form in WRITTEN_SUFFIXES:
         header = ["id", "score"] if is_score else ["id", "score", "text"]
-        rows = [[number, round(result, 6)]] if is_score else [[number, round(x.score, 6), x.text] for x in result]
+        rows = [[number, score]] if is_score else [[number, round(x.score, 6), x.text] for x in result]
         return table_text(rows if number else [header, *rows], form)
-    if isinstance(result, float):
-        return f"{result:.6f}\n" if form == "text" else json.dumps({"id": number, "score": round(result, 6)}) + "\n"
+    if is_score and form == "text":
+        return "\n" if result is None else f"{result:.6f}\n"
+    if is_score:
+        return json.dumps({"id": number, "score": score}) + "\n"
     if form == "text":
         return "".join(f"{number} ||| {one.text} ||| F0= {one.score:.6f} ||| {one.score:.6f}\n" for one in result)
     translations = [{"text": one.text, "score": round(one.score, 6)} for one in result]

@@ -5,10 +5,11 @@ from pathlib import Path
 
 from lightning_models.datamodules.transformer.binary import BinaryCorpus
 from lightning_models.datamodules.transformer.corpora import Place
-from lightning_models.datamodules.transformer.layout import Languages, has_dictionaries, visible_files
+from lightning_models.datamodules.transformer.layout import has_dictionaries, visible_files
 from lightning_models.errors import InputError
 from lightning_models.files.listing import subfolders
 from lightning_models.transformer.convert.fairseq_vocabulary import find_dictionary, read_dictionary, with_tokenizer
+from lightning_models.transformer.parallel.pairs import Languages
 from lightning_models.transformer.text.vocabulary import SIDES, SPECIAL_SYMBOLS, Vocabulary
 
 

@@ -1,16 +1,17 @@
-"""Where each split comes from: a list of pairs, a path of its own, the data folder, or the built-in set."""
+"""Where each split comes from: rows in memory, a path of its own, the data folder, or the built-in set."""
 
 import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from lightning_models.datamodules.base import absolute
+from lightning_models.datamodules.base import absolute, given_rows
 from lightning_models.datamodules.transformer import builtin, layout
 from lightning_models.datamodules.transformer.corpora import InMemory
-from lightning_models.datamodules.transformer.layout import AnyCorpus, Languages
+from lightning_models.datamodules.transformer.layout import AnyCorpus
 from lightning_models.errors import InputError
 from lightning_models.files.listing import SPLIT_KINDS
+from lightning_models.transformer.parallel.pairs import Languages
 
 Split = Literal["train", "val", "test"]
 FILE_NAMES = {"train": ["train"], "val": ["valid", "val", "validation", "dev"], "test": ["test"]}
@@ -22,14 +23,12 @@ class Splits:
     def __init__(
         self,
         paths: Mapping[str, str | Path | None],
-        lists: Mapping[str, Sequence[tuple[str, str]] | None],
+        lists: Mapping[str, Any],
         subsets: Mapping[str, str | Sequence[str] | None],
         has_data_dir: bool,
     ) -> None:
         self._paths = {split: absolute(path) for split, path in paths.items() if path is not None}
-        self._lists = {split: InMemory(pairs, f"{split}_pairs") for split, pairs in lists.items() if pairs is not None}
-        if both := self._paths.keys() & self._lists.keys():
-            raise InputError(f"Give {min(both)}_path or {min(both)}_pairs, not both.")
+        self._lists = given_rows(lists, self._paths, "pairs")
         self.subsets = {key: [names] if isinstance(names, str) else [*names] for key, names in subsets.items() if names}
         for split in self.subsets:
             if split in self._paths | self._lists or not has_data_dir:
@@ -43,7 +42,7 @@ class Splits:
     ) -> AnyCorpus | None:
         is_training = split == "train"
         if split in self._lists:
-            return self._lists[split]
+            return InMemory(self._lists[split], f"{split}_pairs", languages)
         if split in self._paths:
             return layout.open_path(self._paths[split], languages, sharded=is_training)
         if data_dir is None:
@@ -57,7 +56,7 @@ class Splits:
         corpus = layout.find_split(data_dir, FILE_NAMES[split], languages, sharded=is_training)
         if corpus is None and is_training:
             others = [*FILE_NAMES["val"], *FILE_NAMES["test"], *itertools.chain(*self.subsets.values())]
-            return layout.only_table(data_dir, languages, others)
+            return layout.only_corpus(data_dir, languages, others)
         return corpus
 
 
@@ -73,8 +72,8 @@ def missing(split: Split, data_dir: Path | None, languages: Languages, dataset: 
         several = " For several corpora, give --data.train_path a list." * data_dir.as_posix().endswith("]")
         return InputError(f"The data folder {data_dir} does not exist. Check --data.data_dir.{several}")
     return InputError(
-        f"There is no {kind} split: expected {name}.{source} and {name}.{target}, {name}.tsv, or "
-        f"{name}.{source}-{target}.*.idx. Add it, give --data.{split}_subset{'s' * (split == 'val')} or "
+        f"There is no {kind} split: expected {name}.{source} and {name}.{target}, a file such as {name}.csv or "
+        f"{name}.tmx, or {name}.{source}-{target}.*.idx. Add it, give --data.{split}_subset{'s' * (split == 'val')} or "
         f"--data.{split}_path, or set --data.source_lang and --data.target_lang. "
         f"{layout.describe_folder(data_dir)}"
     )

@@ -1,7 +1,7 @@
 """The base of both vocoders' LightningDataModules."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -11,18 +11,21 @@ from torch import Tensor
 from lightning_models.audio.arrays import MEL_SUFFIXES
 from lightning_models.audio.files import AUDIO_SUFFIXES, write_wav
 from lightning_models.audio.spectra import Features
+from lightning_models.checkpoints.seen import Contents
 from lightning_models.core.reporting import say
 from lightning_models.core.settings import check_range
-from lightning_models.datamodules.base import BaseDataModule, absolute
+from lightning_models.datamodules.base import BaseDataModule, Rows, absolute, given_rows
 from lightning_models.datamodules.holdout import held_out
 from lightning_models.datamodules.loader import ResumableLoader
 from lightning_models.datamodules.readers.recordings.index import Recordings
+from lightning_models.datamodules.readers.recordings.lists import read_list
 from lightning_models.datamodules.vocoding import builtin, layout
 from lightning_models.datamodules.vocoding.clips import Clips, MelFolder, WholeClips
 from lightning_models.datamodules.vocoding.prediction import Inputs
 from lightning_models.errors import InputError
 from lightning_models.files.listing import SPLIT_KINDS, without_suffix
 from lightning_models.files.remote import AnyPath
+from lightning_models.files.tables import RowsInMemory
 from lightning_models.vocoding.batch import Clip, Vocoded
 from lightning_models.vocoding.inputs import MelInput
 from lightning_models.vocoding.module import Vocoder
@@ -32,11 +35,16 @@ class VocoderDataModule(BaseDataModule):
     """Recordings, read with the feature settings of the model that is being trained.
 
     Args:
-        data_dir: A folder of audio at any depth, an LJ Speech folder, or a list of files. In a folder, `train`, `val`
-            and `test` (folders or `.txt` lists) are the splits.
-        train_path: The training set: a folder or a list.
+        data_dir: A folder of audio at any depth, an LJ Speech folder, or a table of recordings. In a folder, `train`,
+            `val` and `test` (folders or tables) are the splits.
+        train_path: The training set: a folder or a table.
         val_path: The validation set, likewise. With none here or in `data_dir`, part of the training set is held out.
         test_path: The test set, likewise.
+        train_rows: The training set from Python: a DataFrame, a `Dataset`, or rows such as (samples, rate).
+        val_rows: The validation set, likewise.
+        test_rows: The test set, likewise.
+        columns: A table's `audio` and `sample_rate` columns, by header or by number from 1.
+        encoding: That of tables and lists without a byte-order mark.
         mel_dir: Your own mels (`.pt` or `.npy`), named like the recordings, to use in place of computed ones.
         val_fraction: About this share of the recordings is held out, when there is no validation set.
         test_fraction: This last share of the recordings is the test set, when there is none.
@@ -51,6 +59,7 @@ class VocoderDataModule(BaseDataModule):
     model_class = Vocoder
     _model: Vocoder[Any] | None
     split_paths = (*BaseDataModule.split_paths, "mel_dir")
+    column_roles = ("audio", "sample_rate")
     default_features: ClassVar[Features]
     """Those to use when there is no model."""
     batch_size: int
@@ -62,6 +71,11 @@ class VocoderDataModule(BaseDataModule):
         train_path: str | Path | None = None,
         val_path: str | Path | None = None,
         test_path: str | Path | None = None,
+        train_rows: Rows | None = None,
+        val_rows: Rows | None = None,
+        test_rows: Rows | None = None,
+        columns: Mapping[str, str | int] | None = None,
+        encoding: str = "utf-8",
         mel_dir: str | Path | None = None,
         val_fraction: float = 0.01,
         test_fraction: float = 0.0,
@@ -78,9 +92,12 @@ class VocoderDataModule(BaseDataModule):
             batch_size=batch_size,
             num_workers=num_workers,
             skip_broken=skip_broken,
+            columns=columns,
+            encoding=encoding,
         )
         paths = {"train": train_path, "val": val_path, "test": test_path}
         self._paths = {split: absolute(path) for split, path in paths.items() if path is not None}
+        self._rows = given_rows({"train": train_rows, "val": val_rows, "test": test_rows}, self._paths)
         self.mel_dir = None if mel_dir is None else absolute(mel_dir)
         self.val_fraction, self.test_fraction = val_fraction, test_fraction
         self.dataset, self.download = dataset, download
@@ -121,7 +138,7 @@ class VocoderDataModule(BaseDataModule):
             return
         if self.download:
             self.data_dir = builtin.download_ljspeech(self.data_dir or self.cache_dir)
-        elif self.data_dir is None and self.dataset == "librivox" and "train" not in self._paths:
+        elif self.data_dir is None and self.dataset == "librivox" and "train" not in self._paths | self._rows:
             self.data_dir = builtin.LIBRIVOX
         self._check_data_dir()
         wanted = {"fit": ["train", "val"], "validate": ["val"], "test": ["test"]}[stage]
@@ -134,14 +151,15 @@ class VocoderDataModule(BaseDataModule):
 
     def _splits(self, wanted: list[str]) -> dict[str, Recordings]:
         """The `wanted` sets. The training recordings are read only if one of them comes from there."""
-        places = {split: self._place(split) for split in SPLIT_KINDS}
-        given = {split: place for split, place in places.items() if place is not None and split != "train"}
+        places = {split: self._places(split) for split in SPLIT_KINDS}
+        given = [split for split in ("val", "test") if places[split] or split in self._rows]
         if all(split in given for split in wanted):
-            return {split: self._open(split, given[split]) for split in wanted}
-        if (source := places["train"] or self.data_dir) is None or (wanted == ["test"] and not self.test_fraction):
+            return {split: self._open(split, places[split]) for split in wanted}
+        source = places["train"] or ([self.data_dir] if self.data_dir else [])
+        if not (source or "train" in self._rows) or (wanted == ["test"] and not self.test_fraction):
             raise self._missing(wanted[0])
-        sets = {split: self._open(split, place) for split, place in given.items()}
-        train = self._open("train", source, *given.values())
+        sets = {split: self._open(split, places[split]) for split in given}
+        train = self._open("train", source, *places["val"], *places["test"])
         if "test" not in sets and self.test_fraction and len(train) > 2:
             kept = max(len(train) - math.ceil(round(self.test_fraction * len(train), 6)), 2)
             say(f"The last {len(train) - kept:,} of {len(train):,} recordings are the test set.")
@@ -158,19 +176,32 @@ class VocoderDataModule(BaseDataModule):
                 train = train[~repeats]
         if not len(train) and "train" in wanted:
             raise InputError(
-                f"There are no training recordings left in {source} beside those to validate and test on. "
-                "At least two different ones are needed: add some, or split a long one."
+                f"There are no training recordings left in {self._name_of('train', source)} beside those to "
+                "validate and test on. At least two different ones are needed: add some, or split a long one."
             )
         return sets | {"train": train}
 
-    def _place(self, split: str) -> Path | None:
-        return self._paths.get(split) or (self.data_dir and layout.find_split(self.data_dir, split))
+    def _places(self, split: str) -> list[Path]:
+        if split in self._paths:
+            return [self._paths[split]]
+        return (
+            layout.find_split(self.data_dir, split, self.table_options)
+            if self.data_dir and split not in self._rows
+            else []
+        )
 
-    def _open(self, split: str, place: Path, *skip: Path) -> Recordings:
-        root, names = layout.list_recordings(place, skip)
+    def _name_of(self, split: str, places: list[Path]) -> str:
+        return f"{split}_rows" if split in self._rows else str(places[0])
+
+    def _open(self, split: str, places: list[Path], *skip: Path) -> Recordings:
+        name, rate = self._name_of(split, places), self.features.sample_rate
+        if split in self._rows:
+            root, names, _ = read_list(RowsInMemory(self._rows[split], name, self.table_options), self.cache_dir, rate)
+        else:
+            root, names = layout.list_recordings(places, skip, self.table_options, self.cache_dir, rate)
         if not names:
             raise InputError(
-                f"There are no {SPLIT_KINDS[split]} recordings in {place}. We read {', '.join(AUDIO_SUFFIXES)}. "
+                f"There are no {SPLIT_KINDS[split]} recordings in {name}. We read {', '.join(AUDIO_SUFFIXES)}. "
                 f"Add some, or give --data.{split}_path."
             )
         return Recordings.checked(root, names, self.cache_dir).sound()
@@ -183,6 +214,15 @@ class VocoderDataModule(BaseDataModule):
             )
         fetch = " To fetch LJ Speech, add --data.download true." if self.dataset == "ljspeech" else ""
         return InputError(f"There is no {SPLIT_KINDS[split]} data. Give --data.data_dir or --data.{split}_path.{fetch}")
+
+    def _contents(self, split: str) -> Contents:
+        return {"recordings": self._clips[split].recordings.facts["checksum"]}
+
+    def training_contents(self) -> Contents:
+        return self._contents("train") if "train" in self._clips else {}
+
+    def scored_contents(self) -> dict[str, Contents]:
+        return {split: self._contents(split) for split in self._clips if split != "train"}
 
     def val_dataloader(self) -> ResumableLoader[Clip]:
         return self.loader(WholeClips(self.clips("val"), self.evaluated_multiple))
@@ -197,7 +237,9 @@ class VocoderDataModule(BaseDataModule):
             raise InputError("A vocoder reads and writes files. Give a file or a folder in place of -.")
         output = None if self.predict_output is None else absolute(self.predict_output)
         suffixes = (*AUDIO_SUFFIXES, *MEL_SUFFIXES)
-        self._inputs = Inputs(absolute(self.predict_input), suffixes, self.mel_input, self.cache_dir, output)
+        self._inputs = Inputs(
+            absolute(self.predict_input), suffixes, self.mel_input, self.cache_dir, output, self.table_options
+        )
         self._targets = [] if output is None else self._inputs.targets(output, ".wav")
         self._files = None if self._targets == [output] else self._targets  # Those of a folder.
 

@@ -1,5 +1,6 @@
 """Files to vocode or to take the mels of, and where their results go."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -9,11 +10,11 @@ from lightning_models.audio.files import AUDIO_SUFFIXES, read_audio, read_blocks
 from lightning_models.core.reporting import progress_bar
 from lightning_models.datamodules.loader import NumberedBatches
 from lightning_models.datamodules.readers.recordings.index import Recordings
-from lightning_models.datamodules.readers.recordings.lists import read_list
+from lightning_models.datamodules.readers.recordings.lists import AUDIO, LIST_SUFFIXES, read_list
 from lightning_models.datamodules.vocoding.clips import bare_name, check_mels, loud_enough
 from lightning_models.errors import InputError
 from lightning_models.files.listing import find_files
-from lightning_models.files.lists import LIST_SUFFIXES
+from lightning_models.files.tables import NO_OPTIONS, TableOptions, is_table, open_table
 from lightning_models.vocoding.batch import Clip
 from lightning_models.vocoding.inputs import MelInput
 
@@ -22,18 +23,25 @@ class Inputs(NumberedBatches):
     """A file, a list of files, or all under a folder, each checked. They are served one to a batch."""
 
     def __init__(
-        self, path: Path, suffixes: tuple[str, ...], mel_input: MelInput, cache_dir: Path, output: Path | None
+        self,
+        path: Path,
+        suffixes: tuple[str, ...],
+        mel_input: MelInput,
+        cache_dir: Path,
+        output: Path | None,
+        options: TableOptions = NO_OPTIONS,
     ) -> None:
         self.mel_input, self.is_single = mel_input, path.suffix.lower() in suffixes and not path.is_dir()
         if path.is_dir():
             self.root, self.names = path, find_files(path, suffixes, skip=[output] if output else [])
         elif self.is_single:
             self.root, self.names = path.parent, [path.name]
-        elif path.suffix.lower() in LIST_SUFFIXES and path.is_file():
-            self.root, self.names = read_list(path, suffixes)
+        elif (is_table(path) or path.suffix.lower() in LIST_SUFFIXES) and path.is_file():
+            table, rate = open_table(path, options, has_comments=True), mel_input.features.sample_rate
+            self.root, self.names, _ = read_list(table, cache_dir, rate, replace(AUDIO, suffixes=suffixes))
         else:
             problem = "is of no kind that we read" if path.exists() else "does not exist"
-            raise InputError(f"{path} {problem}. Give a folder, a .txt list, or a file of {', '.join(suffixes)}.")
+            raise InputError(f"{path} {problem}. Give a folder, a list or table, or a file of {', '.join(suffixes)}.")
         if not self.names:
             raise InputError(f"There is no file of {', '.join(suffixes)} in {path}. Check --input.")
         mels, sounds = ([name for name in self.names if _is_mel(name) == kind] for kind in (True, False))

@@ -26,6 +26,7 @@ from lightning_models.core.framework import (
 )
 from lightning_models.errors import InputError
 from lightning_models.files.atomic import atomic_write
+from lightning_models.files.kinds import kind_of
 from lightning_models.files.remote import AnyLocation, local_copy, locate, reaching
 
 RECORD = "lightning_models"  # The key of all that we add to Lightning's checkpoint.
@@ -64,6 +65,12 @@ def object_settings(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     return dict.fromkeys(checkpoint.get(RECORD, {}).get("objects", ()), "an object") | named
 
 
+def unreadable(file: Path, origin: object, expected: str) -> InputError:
+    if kind := kind_of(file):
+        return InputError(f"{origin} is {kind}, and not {expected}. Give the file that it was made from, or another.")
+    return InputError(f"{origin} is damaged, cut short or not {expected}. Copy it again, or use another.")
+
+
 def _load(file: Path, origin: object, devices: list[str]) -> dict[str, Any]:
     def on_cpu(storage: Any, device: str) -> Any:
         devices.append(device)
@@ -83,9 +90,7 @@ def _load(file: Path, origin: object, devices: list[str]) -> dict[str, Any]:
                 f"{origin} holds Python objects, and opening them could run code. Give a checkpoint of plain tensors "
                 "or, if this is an original's, convert it: lightning-models import MODEL OLD_FILE NEW.ckpt"
             ) from error
-        raise InputError(
-            f"{origin} is damaged, cut short or not a checkpoint. Copy it again, or use another."
-        ) from error
+        raise unreadable(file, origin, "a checkpoint") from error
     if not isinstance(contents, dict):
         raise InputError(f"{origin} holds a {type(contents).__name__} and not a checkpoint. Give another file.")
     if zipfile.is_zipfile(file):  # Torch stores checksums but never checks them, so a flipped byte would load.

@@ -102,6 +102,14 @@ def _upgrade_weights(checkpoint: _Dict, record: _Dict) -> None:
             group["param_names"] = [*map(renamed, group["param_names"])]
 
 
+def _remember_speakers(record: _Dict) -> None:
+    from lightning_models.checkpoints.seen import SEEN, name_keys, with_contents  # It needs torch too.
+
+    if (record.get("assets") or {}).get("named"):
+        names = (re.sub(r" at speed [\d.]+$", "", name) for name in record["assets"]["speakers"])
+        record[SEEN] = with_contents({}, {"speakers": name_keys(names)})
+
+
 def _from_2(checkpoint: _Dict, record: _Dict) -> None:
     if "model" in record:
         _upgrade_weights(checkpoint, record)
@@ -112,7 +120,10 @@ def _from_2(checkpoint: _Dict, record: _Dict) -> None:
         validation.pop("preview", None)  # It quotes the data, and a resumed run would pass it on.
     if "position" in record:
         record.setdefault("logged_step", record["position"]["step"])
+    if record.get("model") == "transformer" and "datamodule_hyper_parameters" in checkpoint:
+        checkpoint["datamodule_hyper_parameters"].setdefault("clean", False)  # Its place in the epoch counts all pairs.
     if record.get("model") == "rawnet2":
+        _remember_speakers(record)
         for holder, name in ((checkpoint, "callbacks"), (record, "provenance")):
             if name in holder:
                 holder[name] = _with_new_score(holder[name])

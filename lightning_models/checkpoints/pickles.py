@@ -18,8 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_models.checkpoints.format import read_tensors
-from lightning_models.errors import InputError
+from lightning_models.checkpoints.format import read_tensors, unreadable
 
 _OLD_TORCH_MAGIC = 0x1950A86A20F9469CFC6C
 _STORAGE_TYPES = {
@@ -137,7 +136,7 @@ def read_inert(path: Path, expected: str = "a checkpoint") -> Any:
     except PermissionError:
         raise
     except Exception as error:  # A damaged file fails in any of a dozen ways.
-        raise InputError(f"{path} is damaged, cut short or not {expected}. Copy it again, or use another.") from error
+        raise unreadable(path, path, expected) from error
 
 
 def as_tensor(value: Any) -> Tensor | None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from lightning_models.callbacks.scores import Scores, stored_scores
 from lightning_models.checkpoints.format import RECORD
+from lightning_models.checkpoints.seen import SEEN, Seen
 from lightning_models.core.framework import StochasticWeightAveraging, Trainer
 from lightning_models.core.loops import callbacks_of
 from lightning_models.core.settings import storable
@@ -57,6 +58,8 @@ class Lineage:
     provenance: Provenance = field(default_factory=Provenance)
     loaded_from: str | None = None
     """Training the model makes this its origin."""
+    seen: Seen = field(default_factory=dict)
+    """In all its training, with that of its origins."""
 
     def __post_init__(self) -> None:
         if self.provenance == Provenance():
@@ -64,7 +67,7 @@ class Lineage:
 
     @classmethod
     def from_plain(cls, stored: Mapping[str, Any]) -> "Lineage":
-        return cls(stored["origin"], Provenance(**stored["provenance"]))
+        return cls(stored["origin"], Provenance(**stored["provenance"]), seen=stored[SEEN])
 
     def begin_fit(self) -> None:
         self.origin = self.origin if self.loaded_from is None else {"fine_tuned_from": self.loaded_from}
@@ -80,6 +83,7 @@ class Lineage:
 
     def restore(self, checkpoint: Mapping[str, Any], is_resumed: bool) -> None:
         self.origin = storable({name: checkpoint[RECORD][name] for name in ORIGINS if checkpoint[RECORD].get(name)})
+        self.seen = checkpoint[RECORD].get(SEEN, {})
         if not is_resumed:  # Training is about to outdate it.
             self.provenance = Provenance.read(checkpoint)
 

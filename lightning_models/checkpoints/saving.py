@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from lightning_models.checkpoints.format import RECORD
 from lightning_models.checkpoints.provenance import ORIGINS
 from lightning_models.checkpoints.safe_tensors import write_safetensors
+from lightning_models.checkpoints.seen import SEEN
 from lightning_models.checkpoints.sharing import write_shared
 from lightning_models.core import framework
 from lightning_models.core.modes import inference
@@ -48,6 +49,7 @@ def export(model: "ShippedModule[Any]", target: Location, format: str) -> None:
     if target.suffix.lower() in _OTHER_FORMATS:
         raise InputError(f"{target} is named like another format. End it in .safetensors, or name a folder.")
     model.anonymise(checkpoint := to_checkpoint(model))
+    del checkpoint[RECORD][SEEN]
     if target.suffix.lower() == ".safetensors":
         write_safetensors(checkpoint, target)
     else:

@@ -219,6 +219,14 @@ def _locate(
         data_dir, stored_data.get("data_dir")
     ):  # It has its own splits.
         sources.outdated = [*getattr(data, "split_paths", ()), *getattr(data, "data_dir_settings", ())]
+    # Other files need not be saved as the stored ones were, and a wrong encoding can go unnoticed.
+    named = sources.given.keys()
+    if not sources.trains and named & {
+        "input",
+        "model.glossary",
+        *(f"data.{x}" for x in getattr(data, "split_paths", ())),
+    }:
+        sources.outdated += ["encoding", *["columns"] * ("input" in named)]
 
 
 def _as_data(settings: dict[str, Any], model: Any) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from lightning_models.checkpoints.fine_tuning import RowNames, StartingWeights
 from lightning_models.checkpoints.format import RECORD, Source, check_record, class_path, stored_class, write_checkpoint
 from lightning_models.checkpoints.migrations import migrate
 from lightning_models.checkpoints.provenance import Lineage, predict_command
+from lightning_models.checkpoints.seen import SEEN
 from lightning_models.checkpoints.weights import check_fit, named_for
 from lightning_models.core.calibration import Calibration
 from lightning_models.core.checks import FINE_TUNE_HINT
@@ -110,6 +111,7 @@ class ShippedModule(BaseModule, Generic[_Architecture]):
         self._made_parts, self._is_configured = set[nn.Module](), False
         self._start = None if init_from is None else StartingWeights(str(locate(init_from)), self.name)
         if self._start is not None:
+            self.lineage.seen = self._start.record.get(SEEN, {})
             taken = self._differences(self._start.record["architecture"])
             listed = ", ".join(f"{name}={there}" for name, there, _ in self._each_difference(taken))
             say(f"Starting from the weights of {init_from}." + (f" They set {listed}." if taken else ""))
@@ -277,7 +279,7 @@ class ShippedModule(BaseModule, Generic[_Architecture]):
         super().on_save_checkpoint(checkpoint)
         checkpoint["hyper_parameters"]["init_from"] = None  # A checkpoint must never need another file.
         checkpoint[RECORD].update(self.lineage.origin, model=self.name, architecture=plain(self.architecture))
-        checkpoint[RECORD]["assets"] = self.assets
+        checkpoint[RECORD].update({"assets": self.assets, SEEN: self.lineage.seen})
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         origin = self.trainer.ckpt_path if self._is_running else self.lineage.loaded_from or "The checkpoint"

@@ -61,5 +61,17 @@ def report_broken(item: Hashable, problem: str) -> None:
         items.found.setdefault(item, problem)
 
 
+@contextmanager
+def noting_broken() -> Iterator[dict[Hashable, str]]:
+    """What is reported within the block, for a cache to remember. It still reaches the caller's gathering."""
+    with gathering_broken() as outer:
+        token = _current.set(inner := BrokenItems(outer.skips))
+        try:
+            yield inner.found
+        finally:
+            _current.reset(token)
+            outer.found |= inner.found
+
+
 def skips_broken() -> bool:
     return (items := _current.get()) is not None and items.skips

@@ -34,6 +34,14 @@ def composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
+def as_path_text(text: str) -> str:
+    """A path as people paste it: perhaps in quotes, with backslashes, or from `./`."""
+    text = text.strip()
+    if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'":
+        text = text[1:-1]
+    return text.replace("\\", "/").removeprefix("./")
+
+
 class FileFinder:
     """Finds files however their accents are composed. It lists a folder at most once."""
 

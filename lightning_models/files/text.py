@@ -1,61 +1,95 @@
-"""Reading lines of UTF-8 text as people save it."""
+"""Reading lines of text as people save it."""
 
 import bisect
-import codecs
 import gzip
+import re
+import zipfile
 import zlib
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
+
+import webencodings
 
 from lightning_models.errors import InputError
 from lightning_models.files.broken import report_broken, skips_broken
+from lightning_models.files.kinds import binary_kind, kind_of
 
 MAX_LINE_LENGTH = 100_000
 """The most characters in a line."""
-_MAX_LINE_BYTES = 4 * MAX_LINE_LENGTH + 8
+File = Path | zipfile.Path
+_CHUNK = 1 << 16
+_RETURNS_AND_FEED = re.compile(r"(?<!\r)\r+\n")  # Converting line ends twice leaves two returns.
+_LINE_END = re.compile(r"[\r\n]")
+_UNDECODED = re.compile(r"[\x00\udc80-\udcff]")  # UTF-16 without its mark has NULs.
 
 
 class _Readable(Protocol):
-    def readline(self, limit: int, /) -> bytes: ...
+    def read1(self, size: int, /) -> bytes: ...
+
+
+def check_encoding(encoding: str) -> None:
+    if webencodings.lookup(encoding) is None:
+        raise InputError(f"There is no encoding {encoding!r}. Give a name such as windows-1252, shift_jis or gbk.")
+
+
+def plain_name(path: File) -> str:
+    """In lower case, and without `.gz`."""
+    return path.name.lower().removesuffix(".gz")
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[_Readable]:
+def opened(path: File) -> Iterator[Any]:
+    """A file's bytes, unpacked if its name ends in `.gz`."""
     if not path.exists() or path.is_dir():
         raise InputError(f"There is no file at {path}. Check the path.")
     try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as stream:
-            yield stream
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise InputError(f"{path} is not a whole gzip file ({error}). Copy or compress it again.") from None
+        with path.open("rb") as stream:
+            yield gzip.open(stream) if path.name.lower().endswith(".gz") else stream  # noqa: SIM115
+    except (gzip.BadGzipFile, zipfile.BadZipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{path} cannot be unpacked ({error}). Copy or compress it again.") from None
 
 
-def read_lines(path: Path, *, are_items: bool = False, returns_end_lines: bool = True) -> Iterator[str]:
-    """The lines of a file, unpacked if its name ends in `.gz`; see `decode_lines`."""
-    with _opened(path) as stream:
-        yield from decode_lines(stream, str(path), are_items=are_items, returns_end_lines=returns_end_lines)
+def _decoded(stream: _Readable, origin: object, encoding: str | None) -> Iterator[str]:
+    """A byte-order mark beats `encoding`. Bytes that do not decode become lone surrogates."""
+    decoder, chunk = webencodings.IncrementalDecoder(encoding or "utf-8", "surrogateescape"), stream.read1(_CHUNK)
+    if kind := binary_kind(chunk):
+        kind = kind_of(origin) or kind if isinstance(origin, Path) and origin.is_file() else kind
+        cure = "Unpack it" if re.search("archive|zip|xz|Zst", kind) else "Save its contents as plain text or CSV"
+        raise InputError(f"{origin} is {kind}, and not text. {cure}, or give another file.")
+    try:
+        while chunk:
+            # It would wait for a third byte that might complete a mark, and a pipe's first line may have fewer.
+            yield decoder.decode(chunk, final=decoder.encoding is None and chunk.isascii() and len(chunk) < 3)
+            chunk = stream.read1(_CHUNK)
+        yield decoder.decode(b"", final=True)
+    except UnicodeDecodeError:
+        raise InputError(f"{origin} is cut short, or is not {decoder.encoding.name} text. Save it again.") from None
 
 
-def _raw_lines(stream: _Readable, returns_end_lines: bool = True) -> Iterator[bytes]:
-    """With their endings. A line past the limit comes in pieces."""
-    held = b""
-    for piece in iter(partial(stream.readline, _MAX_LINE_BYTES), b""):
-        if not returns_end_lines or not (held or b"\r" in piece):
-            yield piece
-        elif piece.endswith(b"\n"):  # Converting line ends twice leaves two returns before it.
-            yield from ((held + piece).rstrip(b"\r\n") + b"\n").splitlines(keepends=True)
-            held = b""
-        else:
-            *whole, held = (held + piece).splitlines(keepends=True)
-            if len(held) >= _MAX_LINE_BYTES:
-                whole, held = [*whole, held], b""
-            yield from whole
-    yield from [held] * bool(held)
+def _blocks(texts: Iterator[str], returns_end_lines: bool = True) -> Iterator[str]:
+    """Runs of whole lines, each line ending in a feed or a bare return. One past the limit is cut soon after it."""
+    held, is_cut = "", False
+    for text in texts:
+        text = held + text
+        whole = text.rstrip("\r")  # A feed may yet follow.
+        returns = text[len(whole) :][:MAX_LINE_LENGTH]
+        whole = _RETURNS_AND_FEED.sub("\n", whole) if "\r" in whole else whole
+        whole = whole if returns_end_lines else whole.replace("\r", " ")
+        if is_cut:
+            is_cut = (match := _LINE_END.search(whole)) is None
+            whole = whole[match.end() :] if match else ""
+        end = max(whole.rfind("\n"), whole.rfind("\r")) + 1
+        if len(whole) - end > MAX_LINE_LENGTH:
+            whole, end, is_cut = whole + "\n", len(whole) + 1, True
+        held = whole[end:] + returns
+        if end:
+            yield whole[:end]
+    if held and not is_cut:
+        yield held.rstrip("\r") + "\n"
 
 
 @dataclass(frozen=True)
@@ -69,14 +103,16 @@ class LineEnds:
     """The numbers of the lines before that one which end in a bare return."""
 
     @classmethod
-    def of(cls, path: Path) -> "LineEnds":
-        number, filled, returns = 0, 0, array("q")
-        with _opened(path) as stream:
-            for number, raw in enumerate(_raw_lines(stream), 1):
-                filled = filled if raw.isspace() else number
-                if raw.endswith(b"\r"):
-                    returns.append(number)
-        return cls(number, filled, returns[: bisect.bisect_left(returns, filled)])
+    def of(cls, path: File, encoding: str | None = None) -> "LineEnds":
+        lines, filled, returns = 0, 0, array("q")
+        with opened(path) as stream:
+            for block in _blocks(_decoded(stream, path, encoding)):
+                if text := block.rstrip():
+                    filled = lines + text.count("\n") + text.count("\r") + 1
+                if "\r" in block:
+                    returns.extend(n for n, end in enumerate(_LINE_END.findall(block), lines + 1) if end == "\r")
+                lines += block.count("\n") + block.count("\r")
+        return cls(lines, filled, returns[: bisect.bisect_left(returns, filled)])
 
     def without_returns(self) -> "LineEnds":
         return LineEnds(self.lines - len(self.returns), self.filled - len(self.returns), ())
@@ -85,32 +121,51 @@ class LineEnds:
         return max(self.filled, other.filled) <= min(self.lines, other.lines)
 
 
+def read_lines(
+    path: File, encoding: str | None = None, *, are_items: bool = False, returns_end_lines: bool = True
+) -> Iterator[str]:
+    """See `decode_lines`."""
+    with opened(path) as stream:
+        yield from decode_lines(stream, path, encoding, are_items=are_items, returns_end_lines=returns_end_lines)
+
+
 def decode_lines(
-    stream: _Readable, name: str, *, are_items: bool = False, returns_end_lines: bool = True
+    stream: _Readable,
+    origin: object,
+    encoding: str | None = None,
+    *,
+    are_items: bool = False,
+    returns_end_lines: bool = True,
 ) -> Iterator[str]:
     """Lines without their endings or a byte-order mark. If they `are_items`, a broken one is reported, and is blank.
 
+    `encoding` is the user's setting. Where there is no such setting it is None, which means UTF-8.
     LF, CRLF and CR each end a line. Without `returns_end_lines`, a bare CR is read as a space.
     """
-    raws = _raw_lines(stream, returns_end_lines)
-    for number, raw in enumerate(raws, 1):
-        problem = "this is not UTF-8 text, as it holds a NUL byte" if b"\0" in raw else None  # As UTF-16 does.
-        try:
-            # A mark can also start a later line, where files were joined.
-            line = raw.removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n").decode()
-        except UnicodeDecodeError:
-            line, problem = "", "this is not UTF-8 text"
-        if is_long := len(raw) >= _MAX_LINE_BYTES or len(line) > MAX_LINE_LENGTH:
-            problem = f"over {MAX_LINE_LENGTH:,} characters long. Split the line."
-        elif problem:
-            problem += ". Save the file with the encoding UTF-8."
+    done = 0
+    for block in _blocks(_decoded(stream, origin, encoding), returns_end_lines):
+        lines = block[:-1].replace("\r", "\n").split("\n")
+        if "\ufeff" in block:  # A mark also starts a later line, where files were joined.
+            lines = [line.removeprefix("\ufeff") for line in lines]
+        if len(block) > MAX_LINE_LENGTH or _UNDECODED.search(block):
+            yield from (_checked(line, origin, n, encoding, are_items) for n, line in enumerate(lines, done + 1))
         else:
-            yield line.replace("\r", " ")
-            continue
-        # Reading on is of no use in a file of another kind, and could take long in a line without end.
-        if not are_items or (number == 1 and b"\0" in raw) or (is_long and not skips_broken()):
-            raise InputError(f"{name}, line {number}: {problem}")
-        report_broken((name, number), f"{name}, line {number}: {problem}")
-        while raw and not raw.endswith((b"\n", b"\r") if returns_end_lines else b"\n"):
-            raw = next(raws, b"")
-        yield ""
+            yield from lines
+        done += len(lines)
+
+
+def _checked(line: str, origin: object, number: int, encoding: str | None, is_item: bool) -> str:
+    if is_long := len(line) > MAX_LINE_LENGTH:
+        problem = f"over {MAX_LINE_LENGTH:,} characters long. Split the line."
+    elif _UNDECODED.search(line):
+        example = "utf-16le" if "\0" in line else "windows-1252"
+        option = f", or name its encoding, as in --data.encoding {example}" if encoding else ""
+        problem = f"this is not {(encoding or 'utf-8').upper()} text. Save the file as UTF-8{option}."
+    else:
+        return line
+    problem = f"{origin}, line {number}: {problem}"
+    # Reading on is of no use in a file of another kind, and could take long in a line without end.
+    if not is_item or (number == 1 and "\0" in line) or (is_long and not skips_broken()):
+        raise InputError(problem)
+    report_broken((str(origin), number), problem)
+    return ""

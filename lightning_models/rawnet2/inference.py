@@ -19,9 +19,16 @@ from lightning_models.core.evaluation import Samples
 from lightning_models.core.modes import inference
 from lightning_models.core.reporting import first_few, progress_bar, say, warn
 from lightning_models.core.settings import local_path
-from lightning_models.datamodules.readers.speakers.layout import TrialFiles, sample_speakers, speaker_set
+from lightning_models.datamodules.readers.speakers.layout import (
+    SpeakerSet,
+    TrialFiles,
+    sample_speakers,
+    speaker_set,
+    speaker_table,
+)
 from lightning_models.datamodules.readers.speakers.trials import Trials
 from lightning_models.errors import InputError
+from lightning_models.files.cache import default_cache_dir
 from lightning_models.files.listing import find_files
 from lightning_models.files.remote import AnyPath
 from lightning_models.rawnet2.batch import Crops, Utterances
@@ -279,7 +286,8 @@ class Verifier:
     ) -> dict[str, float]:
         learnt, count = self._of_speakers(), len(CONDITIONS) if conditions else 1
         if cohort_dir is not None:
-            cohort = speaker_set(local_path(cohort_dir))
+            table = speaker_table([folder := local_path(cohort_dir)])
+            cohort = SpeakerSet.listed(table, default_cache_dir(), self.sample_rate) if table else speaker_set(folder)
             chosen = sample_speakers(cohort.labels)
             embeddings = self._raw_embeddings(
                 self._open(cohort.root / cohort.files[n] for n in chosen), conditions, True

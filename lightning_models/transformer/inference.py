@@ -147,10 +147,13 @@ class Translator:
         text = [Line(source, prefix, self.glossary) for source, prefix in zip(lines.sources, prefixes, strict=True)]
         return [found[0] for found in replace(self, documents=_WHOLE_LINES)._translate_lines(text)]
 
-    def predict(self, lines: Lines) -> list[str] | _Lists | list[float]:
+    def predict(self, lines: Lines) -> list[str] | _Lists | list[float | None]:
         """What the lines have `wanted`."""
         if lines.wanted == "score":
-            return self.score(lines.sources, lines.references, lines.numbers)
+            rows = zip(
+                self.score(lines.sources, lines.references, lines.numbers), lines.sources, lines.references, strict=True
+            )
+            return [score if as_it_looks(source + target) else None for score, source, target in rows]
         if lines.source_ids and self.glossary is None:
             lists = self.searcher.translate(lines.source_ids)
         else:

@@ -25,6 +25,7 @@ from lightning_models.core.shipped import Assets, ShippedModule
 from lightning_models.errors import InputError
 from lightning_models.files.atomic import atomic_folder
 from lightning_models.files.remote import Location
+from lightning_models.files.tables import NO_OPTIONS
 from lightning_models.metrics import BLEU, CHRF, WeightedMean
 from lightning_models.optim import OptimizerSettings, ScheduleSettings
 from lightning_models.transformer.assets import assets_for, described, directions_in, grown, row_names
@@ -291,7 +292,7 @@ class Transformer(ShippedModule[Architecture]):
 
     def predict_step(
         self, batch: Lines | Pairs, batch_idx: int, dataloader_idx: int = 0
-    ) -> list[str] | list[list[Translation]] | list[float]:
+    ) -> list[str] | list[list[Translation]] | list[float | None]:
         """For each line its translation or, with `nbest` above 1, a list of them with scores."""
         if not (lines := self._as_lines(batch, dataloader_idx)).numbers:
             return []
@@ -391,7 +392,8 @@ class Transformer(ShippedModule[Architecture]):
 
     def _glossary(self, direction: Direction) -> Glossary | None:
         if self._terms is not None and direction[:2] not in self._glossaries:
-            self._glossaries[direction[:2]] = Glossary.of(self._terms, direction[:2])
+            options = getattr(self._data, "table_options", NO_OPTIONS) if self._is_running else NO_OPTIONS
+            self._glossaries[direction[:2]] = Glossary.of(self._terms, direction[:2], options.encoding)
         return self._glossaries.get(direction[:2])
 
     @property

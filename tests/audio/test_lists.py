@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 
 from lightning_models import InputError
-from lightning_models.audio.files import AUDIO_SUFFIXES
 from lightning_models.datamodules.rawnet2.prediction import Inputs
 from lightning_models.datamodules.rawnet2.splits import find_places
 from lightning_models.datamodules.readers.recordings.lists import read_list
 from lightning_models.datamodules.readers.speakers.layout import TrialFiles, speaker_set
 from lightning_models.datamodules.vocoding.layout import find_split
+from lightning_models.files.tables import open_table
 from tests.kits.sound import hum, save
 
 ON_DISK = unicodedata.normalize("NFD", "é") + "/ü"
@@ -27,6 +27,10 @@ def _recordings(tmp_path):
 def _written(text, name="list.tsv"):
     Path(name).write_text(text, encoding="utf-8")
     return Path(name).absolute()
+
+
+def _listed(path):
+    return read_list(open_table(path, has_comments=True), Path("cache"), 16_000)[:2]
 
 
 def _rows(form, above=""):
@@ -51,13 +55,13 @@ def _rows(form, above=""):
 )
 def test_a_list_gives_its_files(tmp_path, form, above):
     path = _written(_rows(form, above))
-    assert read_list(path, AUDIO_SUFFIXES) == (tmp_path, NAMES)
-    assert Inputs(path, None, tmp_path / "cache").names == NAMES
+    assert _listed(path) == (tmp_path, NAMES)
+    assert Inputs(path, None, tmp_path / "cache", 16_000).names == NAMES
 
 
 @pytest.mark.parametrize("above", ["", "LJ Speech\n", "Clips\n", "id|text\n"])
 def test_a_list_of_clips_may_have_a_title(tmp_path, above):
-    assert read_list(_written(f"{above}x1|One.\nx2|Two.\n"), AUDIO_SUFFIXES) == (
+    assert _listed(_written(f"{above}x1|One.\nx2|Two.\n")) == (
         tmp_path / "wavs",
         ["x1.wav", "x2.wav"],
     )
@@ -68,17 +72,16 @@ def test_a_list_of_clips_may_have_a_title(tmp_path, above):
 )
 def test_a_first_line_without_its_file_is_no_title(text):
     with pytest.raises(InputError, match="line 1"):
-        read_list(_written(text), AUDIO_SUFFIXES)
+        _listed(_written(text))
 
 
-def test_a_line_break_in_a_cell_is_named():
-    with pytest.raises(InputError, match="line 2"):
-        read_list(_written('b.wav,"One,\ntwo."\nc.wav,Three.\n'), AUDIO_SUFFIXES)
+def test_a_cell_may_hold_a_line_break():
+    assert _listed(_written('b.wav,"One,\ntwo."\nc.wav,Three.\n'))[1] == ["b.wav", "c.wav"]
 
 
 def test_all_missing_files_are_named_at_once():
     with pytest.raises(InputError, match=r"(?s)2 items.*line 2.*y\.wav.*line 4.*z\.wav"):
-        read_list(_written("c.wav\ny.wav\nb.wav\nz.wav\n"), AUDIO_SUFFIXES)
+        _listed(_written("c.wav\ny.wav\nb.wav\nz.wav\n"))
 
 
 TRIALS = [("a, b.wav", "é/ü.wav", 1), ("c.wav", "a, b.wav", 0), ("c.wav", "é/ü.wav", 0), ("b.wav", "c.wav", 1)]
@@ -102,7 +105,10 @@ def test_trials_give_their_pairs_and_labels(tmp_path, title, header, form):
         for n, (a, b, x) in enumerate(TRIALS)
     ]
     path = _written(title + header + "\n".join(lines), "trials.tsv")
-    for trials in (TrialFiles.read(path, None, labelled=True).trials, Inputs(path, None, tmp_path / "cache").trials):
+    for trials in (
+        TrialFiles.read(path, None, labelled=True).trials,
+        Inputs(path, None, tmp_path / "cache", 16_000).trials,
+    ):
         found = [
             (trials.names[a], trials.names[b], x) for (a, b), x in zip(trials.pairs, trials.is_target, strict=True)
         ]
@@ -111,7 +117,7 @@ def test_trials_give_their_pairs_and_labels(tmp_path, title, header, form):
 
 
 def test_pairs_need_no_label_under_any_header(tmp_path):
-    trials = Inputs(_written("file1,file2\nb.wav,c.wav\n"), None, tmp_path / "cache").trials
+    trials = Inputs(_written("file1,file2\nb.wav,c.wav\n"), None, tmp_path / "cache", 16_000).trials
     assert trials.names == ["b.wav", "c.wav"] and trials.is_target is None
 
 
@@ -122,8 +128,8 @@ def test_two_columns_that_could_be_the_labels_are_refused():
 
 def test_a_table_is_a_split_only_if_it_lists_recordings(tmp_path):
     _written("id,label\n17,dog\n", "train.csv")
-    assert find_split(tmp_path, "train") is None and find_split(tmp_path, "val") is None
-    assert _written("path\tsentence\nc.wav\tHello\n", "dev.tsv") == find_split(tmp_path, "val")
+    assert find_split(tmp_path, "train") == find_split(tmp_path, "val") == []
+    assert [_written("path\tsentence\nc.wav\tHello\n", "dev.tsv")] == find_split(tmp_path, "val")
 
 
 def _speakers(*texts):

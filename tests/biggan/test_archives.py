@@ -114,4 +114,4 @@ def test_npz_files_are_splits_where_one_is_for_training(tmp_path):
     (arrays := Path("arrays")).mkdir()
     shutil.move(folder / "val.npz", arrays)
     np.savez(arrays / "train.npz", x=PLANES, y=LABELS, classes=list("abc"))
-    assert [len(prepared(arrays).reference(split)) for split in ("train", "val")] == [len(PLANES), 2]
+    assert [len(prepared(arrays).reference(split)) for split in ("train", "val")] == [len(PLANES) - 2, 2]

@@ -26,7 +26,7 @@ def test_any_mix_of_line_feeds_and_returns_ends_lines_and_nothing_else_does(seed
     inner = "aü字 \t\x0b\x0c\x1c\x85\u2028\u2029"
     lines = ["".join(draw.choices(inner, k=draw.randint(1, 6))) for _ in range(draw.randint(1, 6))] + ["z"]
     text = "".join(line + draw.choice(["\n", "\r\n", "\r", "\r\r\n"]) for line in lines)
-    saved = draw.choice([text, text.rstrip()]).encode(draw.choice(["utf-8", "utf-8-sig"]))
+    saved = draw.choice([text, text.rstrip()]).encode(draw.choice(["utf-8", "utf-8-sig", "utf-16"]))
     assert list(decode_lines(io.BytesIO(saved), "file")) == lines
 
 
@@ -34,13 +34,12 @@ def test_any_mix_of_line_feeds_and_returns_ends_lines_and_nothing_else_does(seed
     ("saved", "words"),
     [
         ("a\nfünf\n".encode("cp1252"), "line 2.*UTF-8"),
-        ("a\r\nb\r\n".encode("utf-16"), "line 1.*UTF-8"),
         ("a\nb\n".encode("utf-16-le"), "line 1.*UTF-8"),
         (b"a\r" + b"x" * 9 * MAX_LINE_LENGTH, "line 2.*100,000"),
         (b"a\n" + b"x" * (MAX_LINE_LENGTH + 1), "line 2.*100,000"),
         ("字".encode() * 3 * MAX_LINE_LENGTH, "line 1.*100,000"),
     ],
-    ids=range(6),
+    ids=range(5),
 )
 def test_other_text_is_refused_with_its_line(saved, words):
     with pytest.raises(InputError, match=f"file, {words}"):

@@ -20,19 +20,21 @@ import torch
 from lightning_models import InputError, load_recipe
 from lightning_models.audio import layouts
 from lightning_models.audio.arrays import read_mel
-from lightning_models.audio.files import AUDIO_SUFFIXES, examine, read_crop
+from lightning_models.audio.files import examine, read_crop
 from lightning_models.checkpoints.loading import with_weights
 from lightning_models.checkpoints.pickles import read_inert
 from lightning_models.core import catalog
 from lightning_models.datamodules.readers.images.packed import read_cifar
 from lightning_models.datamodules.readers.recordings.lists import read_list
 from lightning_models.datamodules.readers.speakers.layout import TrialFiles, speaker_set
-from lightning_models.datamodules.transformer.corpora import TabSeparated
+from lightning_models.datamodules.transformer.corpora import OneFile
 from lightning_models.datamodules.transformer.indexed import IndexedFile
+from lightning_models.files.tables import open_table
 from lightning_models.transformer.convert.fairseq_vocabulary import read_dictionary
 from lightning_models.transformer.text.tokenizers import bpe_splitter, read_bpe_codes
 from tests.audio.test_files import written
 from tests.commands import call
+from tests.forms import as_opus, as_parquet, as_po, as_tmx, as_xliff
 from tests.kits.sound import hum
 from tests.originals import KINDS, write_original
 from tests.transformer.test_binary import write_indexed
@@ -141,13 +143,28 @@ def _sound(name, subtype=None, copies=1):
     return [path], lambda: (layouts._parts.cache_clear(), examine(path), read_crop(path, 22_050, 22_050, 2000, 2000))
 
 
+def _listed(path):
+    return read_list(open_table(path), Path("cache"), 16_000)
+
+
+def _pairs(path):
+    return list(OneFile([path], ("en", "de")))
+
+
 _TEXTS = {
+    "csv": ({"a_csv": 'Title;;\r\nid;en;de\r\n1;"a\n""b""";c\r\n2;d;e\r\n'.encode("utf-16")}, _pairs),
+    "json lines": ({"a_jsonl": '{"translation": {"en": "a", "de": "\\u00fc"}}\n{"translation": null}\n'}, _pairs),
+    "tmx": ({"a_tmx": as_tmx([("a <ph>x</ph>", "b"), ("c", "d")])}, _pairs),
+    "xliff": ({"a_xlf": as_xliff([("a <x/>", "b"), ("c", "d")])}, _pairs),
+    "po": ({"a_po": as_po([("a", "b"), ("c", "d")])}, _pairs),
+    "opus": ({"a_zip": as_opus([("a", "b"), ("c", "d")])}, _pairs),
+    "parquet": ({"a_parquet": as_parquet([{"en": "a", "de": "b"}] * 3)}, _pairs),
     "dictionary": ({"dict_txt": "a 5\nb@@ 3\n. 2 #fairseq:overwrite\n"}, read_dictionary),
     "codes": ({"codes": "#version: 0.2\na b\nab c</w> 7\n"}, lambda path: bpe_splitter(read_bpe_codes(path))),
-    "table": ({"a_tsv": 'en\tde\n"a ""b"""\t"c"\nd\te\n'}, lambda path: list(TabSeparated(path, ("en", "de")))),
-    "list": ({"list_txt": 'a/1|Text.\n"wavs/a/2.wav"\nwavs\\b\\1.wav,x\n'}, lambda p: read_list(p, AUDIO_SUFFIXES)),
+    "table": ({"a_tsv": 'en\tde\n"a ""b"""\t"c"\nd\te\n'}, _pairs),
+    "list": ({"list_txt": 'a/1|Text.\n"wavs/a/2.wav"\nwavs\\b\\1.wav,x\n'}, _listed),
     "trials": (
-        {"trials_txt": '1 a/1.wav "a/2.wav"\na/1.wav,b/1.wav,nontarget\n'},
+        {"trials_txt": '1 a/1.wav "a/2.wav"\n0 a/1.wav b/1.wav\n'},
         lambda path: TrialFiles.read(path, path.parent / "wavs", labelled=True),
     ),
     "wide trials": (
@@ -156,7 +173,7 @@ _TEXTS = {
     ),
     "wide list": (
         {"list_tsv": "Title\nid\tpath\n1\twavs/a/1.wav\n2\twavs/b/1.wav\n"},
-        lambda p: read_list(p, AUDIO_SUFFIXES),
+        _listed,
     ),
     "kaldi": ({"wav_scp": "u wavs/a/1.wav\nv wavs/b/1.wav\n", "utt2spk": "u a\nv b\n"}, speaker_set),
     "config": ({"a_yaml": "model: &m\n  optimizer: {lr: 1e-3}\ndata: {x: [2026-01-02, *m]}\n"}, load_recipe),

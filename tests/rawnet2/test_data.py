@@ -9,6 +9,7 @@ from lightning_models.datamodules import RawNet2DataModule
 from lightning_models.datamodules.rawnet2 import AugmentationSettings
 from lightning_models.datamodules.rawnet2.augmentation import Augmenter
 from lightning_models.datamodules.readers.speakers.trials import read_trials
+from lightning_models.files.tables import open_table
 from tests.audio.test_files import write_m4a
 from tests.kits.sound import hum, save
 
@@ -131,7 +132,7 @@ def test_any_trial_list_is_read_back_in_every_form(tmp_path):
         rows = [(*random.choice(names, 2), n) for n in [0, 1, *random.integers(2, size=6)]]
         lines = [form.format(a=a, b=b, n=n, word=["NonTarget", "target"][n]) for a, b, n in rows]
         (tmp_path / "list").write_text(random.choice(["\n", "\r\n", "\n\n"]).join(lines), "utf-8-sig")
-        trials, files = read_trials(tmp_path / "list", str.upper, "here", labelled=True)
+        trials, files = read_trials(open_table(tmp_path / "list"), str.upper, "here", labelled=True)
         assert [
             (*(trials.names[i] for i in pair), n) for pair, n in zip(trials.pairs, trials.is_target, strict=True)
         ] == rows

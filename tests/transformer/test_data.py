@@ -10,7 +10,7 @@ from lightning_models.datamodules import TransformerDataModule
 from lightning_models.datamodules.transformer import preparation
 from lightning_models.datamodules.transformer.batching import EvaluationBatches, TokenBatches
 from lightning_models.datamodules.transformer.builtin import number_words, spell
-from lightning_models.datamodules.transformer.corpora import InMemory, Place, TabSeparated, TwoFiles
+from lightning_models.datamodules.transformer.corpora import InMemory, OneFile, Place, TwoFiles
 from lightning_models.datamodules.transformer.evaluation import EvaluationSet
 from lightning_models.datamodules.transformer.prediction import PredictionBatches
 from lightning_models.datamodules.transformer.preparation import TrainingText
@@ -68,7 +68,7 @@ def test_every_form_of_a_corpus_gives_the_same_split(tmp_path):
 
 
 def test_no_copy_of_a_held_out_source_is_trained_on():
-    datamodule = TransformerDataModule(train_pairs=PAIRS * 3)
+    datamodule = TransformerDataModule(train_pairs=PAIRS * 3, clean=False)
     trained = trained_pairs(datamodule)
     assert len(trained) == 76 * 3
     assert not set(trained) & set(validation_pairs(datamodule))
@@ -76,9 +76,10 @@ def test_no_copy_of_a_held_out_source_is_trained_on():
 
 def test_skipped_training_pairs_are_counted_and_validation_keeps_every_line(messages):
     pairs = [*PAIRS, ("", "eins"), ("one", " "), ("one " * 50, "eins")]
-    datamodule = TransformerDataModule(train_pairs=pairs, val_pairs=pairs, max_length=20)
+    others = [(source and f"{source} more", target) for source, target in pairs]
+    datamodule = TransformerDataModule(train_pairs=pairs, val_pairs=others, max_length=20, clean=False)
     assert trained_pairs(datamodule) == sorted(PAIRS)
-    assert validation_pairs(datamodule) == sorted(pairs)
+    assert validation_pairs(datamodule) == sorted(others)
     assert any("81, 82" in message for message in messages)
     assert any(message.startswith("Skipping 1 training pairs that are longer than 20") for message in messages)
 
@@ -90,8 +91,8 @@ def test_skipped_training_pairs_are_counted_and_validation_keeps_every_line(mess
         ("de\ten\nb\ta\nd\tc", [("a", "b"), ("c", "d")]),
         ("German\tEnglish\nb\ta\n", [("a", "b")]),
         ("de-DE\ten-US\nb\ta\n", [("a", "b")]),
-        ("A title\t\nde\ten\nb\ta\n", [("A title", ""), ("a", "b")]),
-        ("a\tb\t\n\t\t\n", [("a", "b"), ("", "")]),
+        ("A title\t\nde\ten\nb\ta\n", [("a", "b")]),
+        ("a\tb\t\n\t\t\nc\td\n\t\n", [("a", "b"), ("", ""), ("c", "d")]),
         ('"Hi"\t"Hallo"\nhe said "no"\ter\n', [('"Hi"', '"Hallo"'), ('he said "no"', "er")]),
         ('"say ""no"""\tnein\n"a, b"\tc\n', [('say "no"', "nein"), ("a, b", "c")]),
         ('"a"\t"b"\n', [("a", "b")]),
@@ -99,7 +100,7 @@ def test_skipped_training_pairs_are_counted_and_validation_keeps_every_line(mess
 )
 def test_tables_as_spreadsheets_save_them(tmp_path, text, expected):
     (tmp_path / "a.tsv").write_text(text)
-    assert list(TabSeparated(tmp_path / "a.tsv", ("en", "de"))) == expected
+    assert list(OneFile([tmp_path / "a.tsv"], ("en", "de"))) == expected
 
 
 def test_surplus_blank_lines_at_the_end_misalign_nothing(tmp_path):
@@ -117,7 +118,7 @@ def test_surplus_blank_lines_at_the_end_misalign_nothing(tmp_path):
         ({"train.en": "", "train.de": ""}, "train.en"),
         ({"train.en": "a\n", "train.de": "b\n"}, "at least 2"),
         ({"train.tsv": "a\tb\nc,d\n"}, "train.tsv, line 2"),
-        ({"train.tsv": "a\tb\tc\n"}, "train.tsv, line 1"),
+        ({"train.tsv": "a\tb\tc\n"}, "train.tsv.*line 1.*columns"),
         ({"train.tsv": "a\tb\n", "valid.tsv": "\n"}, "valid.tsv"),
         ({"train.tsv": "a\tb\nc\td\n", "test.en": "a\nb\n", "test.de": "a\n"}, "test.en.* 2 "),
         ({"train.tsv.gz": "a\tb\n"}, "train.tsv.gz"),
@@ -132,7 +133,7 @@ def test_broken_corpora_are_refused_while_setting_up(tmp_path, files, words):
 
 def test_two_lists_in_place_of_pairs_are_refused():
     with pytest.raises(InputError, match="zip"):
-        TransformerDataModule(train_pairs=(["a", "b", "c"], ["x", "y", "z"]))
+        TransformerDataModule(train_pairs=(["a", "b", "c"], ["x", "y", "z"])).setup("fit")
 
 
 @pytest.mark.parametrize("size", [200, 600, 32_000])
@@ -170,10 +171,10 @@ def test_a_translation_never_holds_a_line_break():
 
 @pytest.mark.parametrize("seed", range(8))
 def test_token_batches_hold_every_pair_once_within_their_limits(seed, tmp_path, monkeypatch):
-    monkeypatch.setattr(preparation, "_ENCODING_CHUNK", 7)
+    monkeypatch.setattr(preparation, "_CHUNK", 7)
     draw = random.Random(seed)
     pairs = [("a " * draw.randint(1, 30), "b " * draw.randint(1, 30)) for _ in range(draw.randint(20, 300))]
-    text = TrainingText(InMemory(pairs, "pairs"), tmp_path, hold_out=False)
+    text = TrainingText(InMemory(pairs, "pairs"), ("en", "de"), tmp_path, hold_out=False, cleans=False)
     sources, targets, _ = text.encode(text.learn_vocabulary(20))
     budget, cap = draw.randint(25, 300), draw.choice([None, 3])
     batches = TokenBatches(

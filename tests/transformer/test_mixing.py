@@ -28,7 +28,12 @@ def _table(name, numbers):
 def _mixed(random, sizes, weights=None, temperature=1.0):
     sides = [[SimpleNamespace(lengths=random.integers(2, 40, size, np.int32)) for _ in range(2)] for size in sizes]
     return MixedBatches(
-        [(*pair, None) for pair in sides], weights, temperature, max_tokens=120, max_pairs=None, max_length=99
+        [(*pair, np.zeros(len(pair[0].lengths), bool)) for pair in sides],
+        weights,
+        temperature,
+        max_tokens=120,
+        max_pairs=None,
+        max_length=99,
     )
 
 

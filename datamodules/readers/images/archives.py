@@ -1,40 +1,30 @@
 """Images in a zip or a tar, which is read once from start to end and never unpacked."""
 
 import io
-import itertools
 import json
 import lzma
 import posixpath
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 
-from lightning_models.core.reporting import progress_bar
-from lightning_models.datamodules.readers.images.classes import LABELS_FILE, SHEET, classes_of
-from lightning_models.datamodules.readers.images.decoding import (
-    IMAGE_SUFFIXES,
-    Square,
-    image_size,
-    lost_share,
-    read_image,
-)
+from lightning_models.datamodules.readers.images.classes import LABEL_SUFFIX, LABELS_FILE, SHEET, classes_of
+from lightning_models.datamodules.readers.images.decoding import FACTS, IMAGE_SUFFIXES, Square, image_size
 from lightning_models.datamodules.readers.images.sets import ImageSet
-from lightning_models.datamodules.readers.survey import stamp, write_rows
+from lightning_models.datamodules.readers.images.streams import write_images
+from lightning_models.datamodules.readers.survey import cached_with_broken, stamp
 from lightning_models.errors import InputError
-from lightning_models.files.broken import gathering_broken, report_broken
-from lightning_models.files.cache import cached_folder, digest
+from lightning_models.files.cache import digest
 from lightning_models.files.listing import SPLIT_NAMES, is_visible, without_suffix, written_by_runs
 
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _LARGEST_MEMBER = 1 << 30
-_AT_ONCE = 16
 _CONTENTS = "contents.json"
 _DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, KeyError, OSError)
 
@@ -59,6 +49,10 @@ def _members(path: Path) -> Iterator[tuple[str, Callable[[], IO[bytes] | None]]]
             yield from ((one.name, partial(tar.extractfile, one)) for one in tar if not one.isdir())
 
 
+def _is_labels(name: str) -> bool:
+    return posixpath.basename(name) == LABELS_FILE or name.endswith(LABEL_SUFFIX)
+
+
 def _files(path: Path, seen: list[str] | None = None) -> Iterator[tuple[str, bytes]]:
     """The visible images and label files, in the archive's order. `seen` gets the name of every file."""
     try:
@@ -66,7 +60,7 @@ def _files(path: Path, seen: list[str] | None = None) -> Iterator[tuple[str, byt
             name = posixpath.normpath(stored.replace("\\", "/")).lstrip("/")
             if seen is not None:
                 seen.append(name)
-            is_wanted = name.lower().endswith(IMAGE_SUFFIXES) or posixpath.basename(name) == LABELS_FILE
+            is_wanted = name.lower().endswith(IMAGE_SUFFIXES) or _is_labels(name)
             if is_wanted and all(map(is_visible, name.split("/"))) and (stream := opened()) is not None:
                 with stream:
                     if len(contents := stream.read(_LARGEST_MEMBER + 1)) > _LARGEST_MEMBER:
@@ -84,7 +78,9 @@ def _files(path: Path, seen: list[str] | None = None) -> Iterator[tuple[str, byt
 
 def image_files(path: Path) -> Iterator[tuple[str, IO[bytes]]]:
     """The images' names and contents, without a prediction's sheet."""
-    return ((name, io.BytesIO(x)) for name, x in _files(path) if posixpath.basename(name) not in (LABELS_FILE, SHEET))
+    return (
+        (name, io.BytesIO(x)) for name, x in _files(path) if not _is_labels(name) and posixpath.basename(name) != SHEET
+    )
 
 
 def first_side(path: Path) -> int | None:
@@ -92,33 +88,17 @@ def first_side(path: Path) -> int | None:
 
 
 def _decode(path: Path, square: Square, folder: Path) -> None:
-    lost, texts, broken = list[tuple[str, float]](), dict[str, str](), dict[str, str]()
-    names: list[str] = []
+    names, texts = list[str](), dict[str, str]()
 
-    def decoded(file: tuple[str, bytes]) -> tuple[np.ndarray, float] | InputError:
-        place, contents = path / file[0], file[1]
-        try:
-            return read_image(place, *square, io.BytesIO(contents)), lost_share(place, io.BytesIO(contents))
-        except InputError as error:
-            return error
+    def images() -> Iterator[tuple[str, Path, bytes]]:
+        for name, contents in _files(path, names):
+            if _is_labels(name):
+                texts[name] = contents.decode("latin-1")
+            else:
+                yield name, path / name, contents
 
-    def rows() -> Iterator[np.ndarray]:
-        files = _files(path, names)
-        with ThreadPoolExecutor() as pool, progress_bar(f"Reading {path.name}", None, "images") as bar:
-            while some := list(itertools.islice(files, _AT_ONCE)):
-                texts.update({name: x.decode("latin-1") for name, x in some if name.endswith(LABELS_FILE)})
-                images = [file for file in some if file[0] not in texts]
-                for (name, _), outcome in zip(images, pool.map(decoded, images), strict=True):
-                    if isinstance(outcome, InputError):
-                        broken[name] = str(outcome)
-                    else:
-                        lost.append((name, outcome[1]))
-                        yield outcome[0]
-                bar.update(len(images))
-
-    write_rows(folder, rows())
-    contents = {"lost": lost, "texts": texts, "broken": broken, "of_runs": written_by_runs(names)}
-    (folder / _CONTENTS).write_text(json.dumps(contents))
+    facts = write_images(folder, images(), square, path.name)
+    (folder / _CONTENTS).write_text(json.dumps({"facts": facts, "texts": texts, "of_runs": written_by_runs(names)}))
 
 
 def _tops(names: Sequence[str], prefix: str) -> dict[str, int]:
@@ -130,7 +110,7 @@ def _tops(names: Sequence[str], prefix: str) -> dict[str, int]:
     return depths
 
 
-def _split_folders(names: Sequence[str], texts: Sequence[str]) -> dict[str, str]:
+def _split_folders(names: Sequence[str], texts: Collection[str]) -> dict[str, str]:
     """The prefix of each split's files, by the rules for a folder. One folder round the whole is looked through."""
     kinds, root = {name: split for split, spellings in SPLIT_NAMES.items() for name in spellings}, ""
     while len(tops := _tops(names, root)) == 1 and root + LABELS_FILE not in texts:
@@ -147,20 +127,17 @@ def read_archive(
     path: Path, split: str, square: Square, cache: Path, known: Sequence[str] | None, *, or_all: bool = False
 ) -> ImageSet | None:
     """The images of a `split`, or None. With `or_all`, an archive without that split gives its training images."""
-    entry = cached_folder(
+    entry = cached_with_broken(
         cache / digest(_CONTENTS, stamp(path.parent, [path.name]), *square), partial(_decode, path, square)
     )
     contents = json.loads((entry / _CONTENTS).read_text())
-    of_runs = tuple(contents.get("of_runs", ()))
-    with gathering_broken():
-        for name, problem in contents.get("broken", {}).items():
-            report_broken(path / name, problem)
-    rows = {name: row for row, (name, _) in enumerate(contents["lost"])}  # Of two of one name, the later counts.
+    of_runs = tuple(contents["of_runs"])
+    rows = {name: row for row, (name, _) in enumerate(contents["facts"])}  # Of two of one name, the later counts.
     rows = {name: row for name, row in rows.items() if not name.startswith(of_runs)}
     if known is None:
         rows, folders = {name: row for name, row in rows.items() if posixpath.basename(name) != SHEET}, {"train": ""}
     else:
-        folders = _split_folders(list(rows), list(contents["texts"]))
+        folders = _split_folders(list(rows), contents["texts"])
     if (prefix := folders.get(split, folders["train"] if or_all else None)) is None:
         return None
     others = tuple(other for other in folders.values() if other != prefix and other.startswith(prefix))
@@ -168,7 +145,9 @@ def read_archive(
     if not files:
         return None
     files.sort(key=lambda name: (without_suffix(name), name))
-    text, chosen = contents["texts"].get(prefix + LABELS_FILE), np.array([rows[prefix + name] for name in files])
-    classes = classes_of(path / prefix, files, None if text is None else text.encode("latin-1"), known)
-    lost = np.array([share for _, share in contents["lost"]])[chosen]
-    return ImageSet(path / prefix, square.side, [entry], *classes, rows=chosen, lost=lost)
+    texts = {
+        x.removeprefix(prefix): text.encode("latin-1") for x, text in contents["texts"].items() if x.startswith(prefix)
+    }
+    chosen, classes = np.array([rows[prefix + name] for name in files]), classes_of(path / prefix, files, texts, known)
+    facts = np.array([tuple(facts) for _, facts in contents["facts"]], FACTS)[chosen]
+    return ImageSet(path / prefix, square.side, [entry], *classes, rows=chosen, facts=facts)

@@ -15,7 +15,7 @@ from torch import Tensor
 from lightning_models.core.extras import require
 from lightning_models.core.reporting import progress_bar
 from lightning_models.datamodules.readers.images.classes import MAX_CLASSES, one_class, read_class_names
-from lightning_models.datamodules.readers.images.decoding import Square, squared
+from lightning_models.datamodules.readers.images.decoding import FACTS, Square, squared
 from lightning_models.datamodules.readers.images.levels import as_bytes, check_levels
 from lightning_models.datamodules.readers.images.sets import ImageSet
 from lightning_models.datamodules.readers.survey import cached_rows, stamp
@@ -40,10 +40,18 @@ def _cached(path: Path, planes: Any, square: Square, cache: Path, key: str | Non
         with progress_bar(f"Reading {path.name}", len(planes), "images") as bar:
             for start in range(0, len(planes), _BLOCK):
                 for image in planes[start : start + _BLOCK].transpose(0, 2, 3, 1):
-                    yield image if image.shape[:2] == (side, side) else squared(Image.fromarray(image), *square)
+                    yield (
+                        image
+                        if image.shape[:2] == (side, side)
+                        else squared(Image.fromarray(image), side, square.resize)
+                    )
                     bar.update()
 
     return cached_rows(cache, [key or stamp(path.parent, [path.name]), *square], rows)
+
+
+def _facts(count: int, sides: tuple[int, ...]) -> np.ndarray:
+    return np.repeat(np.array([(1 - min(sides) / max(sides), 0)], FACTS), count)
 
 
 def cifar_files(folder: Path, split: str) -> list[Path]:
@@ -93,8 +101,9 @@ def read_hdf5(path: Path, square: Square, cache: Path) -> ImageSet:
             "Write it again, or give the folder of images."
         ) from None
     names = [str(number) for number in range(labels.max() + 1)]
-    lost = np.full(len(labels), 1 - min(sides) / max(sides))
-    return ImageSet(path, square.side, [entry], labels.astype(np.int32), names, named=False, lost=lost)
+    return ImageSet(
+        path, square.side, [entry], labels.astype(np.int32), names, named=False, facts=_facts(len(labels), sides)
+    )
 
 
 def as_planes(images: Any, origin: object) -> np.ndarray:
@@ -133,16 +142,15 @@ def _npz_arrays(path: Path) -> tuple[np.ndarray, dict[str, np.ndarray]]:
 def read_npz(path: Path, square: Square, cache: Path) -> ImageSet:
     """Its labels, if any, are `y`, `labels` or `arr_1`, and their names `classes`."""
     planes, others = _npz_arrays(path)
-    entries, sides = [_cached(path, planes, square, cache)], planes.shape[2:]
-    lost = np.full(len(planes), 1 - min(sides) / max(sides))
+    entries, facts = [_cached(path, planes, square, cache)], _facts(len(planes), planes.shape[2:])
     if (labels := next((others[name].flatten() for name in ("y", "labels", "arr_1") if name in others), None)) is None:
-        return ImageSet(path, square.side, entries, *one_class(len(planes)), lost=lost)
+        return ImageSet(path, square.side, entries, *one_class(len(planes)), facts=facts)
     names = [str(name) for name in np.ravel(others.get("classes", []))]
     limit = len(names) or MAX_CLASSES
     if len(labels) != len(planes) or labels.dtype.kind not in "iu" or not 0 <= labels.min() <= labels.max() < limit:
         raise InputError(f"{path} must have a whole number from 0 to {limit - 1:,} as each image's label.")
     numbers = [str(number) for number in range(int(labels.max()) + 1)]
-    return ImageSet(path, square.side, entries, labels.astype(np.int32), names or numbers, bool(names), lost=lost)
+    return ImageSet(path, square.side, entries, labels.astype(np.int32), names or numbers, bool(names), facts=facts)
 
 
 def side_in(path: Path) -> int | None:

@@ -15,7 +15,7 @@ from lightning_models.core.reporting import progress_bar
 from lightning_models.core.settings import local_path
 from lightning_models.datamodules.readers.images import packed
 from lightning_models.datamodules.readers.images.decoding import Resize, Square
-from lightning_models.datamodules.readers.images.reading import FORMS, own_side, read_images
+from lightning_models.datamodules.readers.images.reading import FORMS, in_own_depth, own_side, read_images
 from lightning_models.datamodules.readers.images.sets import ImageSet
 from lightning_models.errors import InputError
 from lightning_models.files.cache import default_cache_dir
@@ -32,7 +32,7 @@ def _image_set(images: Any, square: Square, cache: Path, role: str) -> ImageSet:
     if not isinstance(images, str | os.PathLike):
         found: ImageSet | None = packed.read_array(packed.as_planes(images, f"The {role} set"), square, cache)
     else:
-        found = read_images(local_path(images), "train", square, cache, known=None)
+        found = in_own_depth(lambda own: read_images([local_path(images)], "train", own, cache, known=None), square)
     if found is None:
         raise InputError(f"There are no {role} images in {images}. We read {FORMS}.")
     if len(found) < _FEWEST_IMAGES:

@@ -149,7 +149,7 @@ class OldRun:
         found = {"max_tokens": options.get("max_tokens"), "batch_size": options.get("batch_size")}
         found["batch_size"] = found["batch_size"] or options.get("max_sentences")
         found["batch_multiple"] = options.get("required_batch_size_multiple", 8) if options else None
-        return {name: value for name, value in found.items() if value is not None}
+        return {name: value for name, value in found.items() if value is not None} | {"clean": False}
 
     def optimizer_states(self, weights: Mapping[str, Tensor], tying: str) -> OptimizerStates:
         """Under our names; empty where there is none that fits `weights`, which have the original's names."""

@@ -14,6 +14,7 @@ from lightning_models.checkpoints.pickles import read_inert
 from lightning_models.core.reporting import first_few, say, warn
 from lightning_models.errors import InputError
 from lightning_models.files.hub import ModelFiles, is_repository_name
+from lightning_models.files.kinds import kind_of
 from lightning_models.transformer.convert import fairseq_weights as layout
 from lightning_models.transformer.convert.huggingface_vocabulary import READERS, Tokenizer
 from lightning_models.transformer.convert.imported import Imported
@@ -56,6 +57,8 @@ def locate(source: str | os.PathLike[str], given: Mapping[str, Any]) -> ModelFil
 
 
 def read(files: ModelFiles, given: Mapping[str, Any]) -> Imported:
+    if isinstance(files.source, Path) and (file := files.find("model.bin")) and (other := kind_of(file)):
+        raise InputError(f"{file} is {other}, which we do not read. Give the model that it was converted from.")
     if isinstance(files.source, Path) and files.find("config.json") is None:
         raise InputError(
             f"{files.source} has no config.json. Give a folder of Transformers, or a fairseq checkpoint's file."

@@ -49,6 +49,18 @@ def language_of(code: str) -> str | None:
     return variety.language if variety else None
 
 
+def is_language(name: str) -> bool:
+    """Whether it is a language's code of two letters, perhaps with a region, or its name in English."""
+    is_code = re.fullmatch(r"[a-z]{2}([-_][a-z]{2,4})?", name.lower()) and language_of(name) and not name.istitle()
+    return bool(is_code) or name.title() in babel.Locale("en").languages.values()
+
+
+def script_of(code: str) -> str | None:
+    """The code in ISO 15924 of the script that the language is usually written in."""
+    variety = _variety(code)
+    return variety and (variety.script or _usual_script(variety.language))
+
+
 def language_distance(code: str, known: str) -> tuple[bool, bool, int] | None:
     """Whether `known` has another script than `code` asks for, whether another region, and how much else differs.
 

@@ -1,0 +1,1 @@
+"""Reading sentence pairs and terms from the files that people keep them in."""
