@@ -63,8 +63,9 @@ class TrainingSet(ABC):
         reasons = np.zeros(len(is_wanted), np.uint8)
         for split, is_shared in shared.items():
             reasons[is_new := is_shared & is_wanted & (reasons == Reason.KEPT)] = _LEAKS[split]
-            if count := is_new.sum():
-                say(f"Leaving out {count:,} pairs of {self.name} whose source is also in a {SPLIT_KINDS[split]} set.")
+            if count := int(is_new.sum()):
+                pairs = f"{count:,} pair{'s' * (count > 1)}"
+                say(f"Leaving out {pairs} of {self.name} whose source is also in a {SPLIT_KINDS[split]} set.")
         if reasons[is_wanted].all():
             raise InputError(
                 f"Every pair in {self.name} is also in a validation or test set, so its scores would only show what "
@@ -128,7 +129,7 @@ class _FromText(TrainingSet):
             )
         if dirty == total:
             raise InputError(f"{report}\nNone is left. {_AS_IT_IS}")
-        say(report)
+        say(report if dirty else f"None of {total:,} pairs in {self.name} is dirt ({', '.join(map(str, DIRT))}).")
 
     def held_out(self, tag: str | None) -> EvaluationSet:
         survey = self.text.survey

@@ -160,7 +160,8 @@ def _checked(line: str, origin: object, number: int, encoding: str | None, is_it
     elif _UNDECODED.search(line):
         example = "utf-16le" if "\0" in line else "windows-1252"
         option = f", or name its encoding, as in --data.encoding {example}" if encoding else ""
-        problem = f"this is not {(encoding or 'utf-8').upper()} text. Save the file as UTF-8{option}."
+        cause = ", as it holds a NUL" * ("\0" in line)
+        problem = f"this is not {(encoding or 'utf-8').upper()} text{cause}. Save the file as UTF-8{option}."
     else:
         return line
     problem = f"{origin}, line {number}: {problem}"

@@ -192,3 +192,13 @@ def test_bad_files_are_refused_before_training(project, tmp_path, damage, words)
 def test_ids_of_another_dictionary_are_refused(project, fairseq_model):
     with pytest.raises(InputError, match=r"dict\.en\.txt.*id 5"):
         _validate(fairseq_model, project)
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+def test_a_binary_training_set_loses_the_sources_of_its_validation_set(project, legacy):
+    scored = IndexedFile(project / "valid.en-de.en.idx", project / "valid.en-de.en.bin")[3].tolist()
+    others = [[*scored[-2::-1], 2], [9, 2]]  # The first has the same length and sum.
+    for language in ("en", "de"):
+        write_indexed(project / f"train.en-de.{language}", [scored, *others], legacy)
+    (datamodule := TransformerDataModule(project)).setup("fit")
+    assert [source for source, _ in _trained_pairs(datamodule)] == sorted(others)

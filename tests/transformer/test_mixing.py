@@ -63,8 +63,9 @@ def test_a_temperature_evens_out_the_shares_and_every_pair_is_as_likely():
 def test_a_mixed_run_resumes_exactly_and_scores_each_corpus(ranks):
     _table("big.tsv", range(1, 120))
     _table("small.tsv", range(500, 520))
-    corpora = [{"path": "big.tsv", "val_path": "big.tsv"}, {"path": "small.tsv", "weight": 2, "tag": "bt"}]
-    corpora += [{"path": "big.tsv", "source_lang": "de", "target_lang": "en", "val_path": "small.tsv"}]
+    _table("valid.tsv", range(700, 720))
+    corpora = [{"path": "big.tsv", "val_path": "valid.tsv"}, {"path": "small.tsv", "weight": 2, "tag": "bt"}]
+    corpora += [{"path": "big.tsv", "source_lang": "de", "target_lang": "en", "val_path": "valid.tsv"}]
     for folder, steps in (("whole", 16), ("parts", 7), ("parts", 16)):
         flags = ["--data.corpora", json.dumps(corpora), "--trainer.default_root_dir", folder]
         said = run(*_FIT, *flags, "--trainer.max_steps", steps, ranks=ranks).succeeded().err
@@ -115,16 +116,18 @@ def test_a_list_of_paths_is_several_corpora():
     )
     assert "2 corpora" in said
     run("validate", "--ckpt_path", "runs/Transformer/checkpoints/last.ckpt").succeeded()
-    assert len(_decoded(TransformerDataModule(train_path=[Path("a.tsv"), "b.tsv"], val_path="a.tsv"))) == 49
+    _table("valid.tsv", range(48, 60))
+    assert len(_decoded(TransformerDataModule(train_path=[Path("a.tsv"), "b.tsv"], val_path="valid.tsv"))) == 47
 
 
 @pytest.mark.slow
 def test_a_fine_tune_adds_a_tag_and_keeps_every_trained_row(fairseq_model, fairseq_folder):
     fairseq_model.save_checkpoint("start.ckpt")
     _table("a.tsv", range(1, 30))
+    _table("valid.tsv", range(30, 40))
     corpora = [{"path": "a.tsv", "tag": "numbers"}, {"path": str(fairseq_folder / "mmap/valid"), "tag": "old"}]
     flags = ["--config=transformer/finetune", "--model.init_from=start.ckpt", "--model.freeze=[embedding]"]
-    flags += ["--data.val_path=a.tsv", "--trainer.default_root_dir=run", "--model.max_len_b=2"]
+    flags += ["--data.val_path=valid.tsv", "--trainer.default_root_dir=run", "--model.max_len_b=2"]
     run("fit", *flags, "--data.corpora", json.dumps(corpora), "--trainer.max_steps=2").succeeded()
     model = Transformer.load_from_checkpoint("run/checkpoints/last.ckpt")
     assert model.vocabulary.source_symbols[704:] == ["<numbers>", "<old>"]

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -105,10 +106,13 @@ def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     """None if it is sRGB already. As in a browser, a profile that is damaged or does not fit counts for that."""
     try:
         own = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-        is_srgb = (own.profile.profile_description or "").startswith("sRGB")
-        return None if is_srgb else ImageCms.buildTransform(own, ImageCms.createProfile("sRGB"), mode, "RGB")
+        transform = ImageCms.buildTransform(own, ImageCms.createProfile("sRGB"), mode, "RGB")
     except (OSError, ValueError, ImageCms.PyCMSError):
         return None
+    # The profiles of sRGB go by many names, and differ in their rounding.
+    probe = Image.fromarray(np.array([[*itertools.product(range(15, 256, 48), repeat=3)]], np.uint8)).convert(mode)
+    change = np.asarray(transform.apply(probe), int) - np.asarray(probe.convert("RGB"))
+    return transform if np.abs(change).max() > 1 else None
 
 
 def _in_rgb(image: Image.Image, origin: object, white: int) -> Image.Image:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from lightning_models.core.reporting import say
 from lightning_models.datamodules.readers.images.classes import Classes, classes_from, one_class
 from lightning_models.datamodules.readers.images.decoding import FACTS, IMAGE_SUFFIXES, Square
 from lightning_models.datamodules.readers.images.folders import read_files
@@ -42,6 +43,8 @@ def read_table(table: Table, square: Square, cache: Path) -> ImageSet | None:
 
     def classes(labels: list[str]) -> Classes:
         if "label" not in listed.layout.columns:
+            if len(listed.layout.header) > 1:
+                say(f"No column of {table.name} is headed `label`, so it has one class. --data.columns can name one.")
             return one_class(len(labels))
         return classes_from(labels, table.name, table.class_names(listed.layout.columns["label"]))
 

@@ -23,7 +23,7 @@ def _parsed(path: Path, encoding: str | None) -> polib.POFile:
         stated = re.search(rb'(?m)^"Content-Type:.*charset=([\w-]+)', stream.read(_HEADER_BYTES))
     if stated and (own := webencodings.lookup(stated[1].decode())) and encoding in (None, "utf-8"):
         encoding = own.name if encoding or own.name != "utf-8" else None
-    lines = (" ".join(line.splitlines()) for line in read_lines(path, encoding))  # polib would cut at U+2028 too.
+    lines = [" ".join(line.splitlines()) for line in read_lines(path, encoding)]  # polib would cut at U+2028 too.
     try:
         return polib.pofile("\n".join(lines) + "\n", encoding="utf-8")
     except (OSError, ValueError, LookupError) as error:

@@ -11,6 +11,7 @@ from scipy.special import ndtri
 _CORRELATION = 0.8  # Of translations' lengths. Multi30k's captions reach 0.87, and running text more.
 _OUTLIERS = 0.05
 _MOST_SHIFT = 10
+_LEAST_LEAD = 0.3  # Nats a pair. A true slip has about 1.
 _MARGIN = 8.0  # Nats beyond the evidence that chance would give once in the whole search.
 
 
@@ -42,14 +43,20 @@ def _evidence(x: NDArray[np.float32], y: NDArray[np.float32]) -> NDArray[np.floa
     return evidence
 
 
+def _is_sharp(slip: Slip, x: NDArray[np.float32], y: NDArray[np.float32]) -> bool:
+    """Where a corpus is sorted by length, or repeats itself, the next shifts fit about as well."""
+    places = np.arange(slip.start, slip.start + slip.length)
+    lower, own, higher = (_evidence(x[places], y.take(places + slip.shift + n, mode="clip")).mean() for n in (-1, 0, 1))
+    return bool(own - max(lower, higher) > _LEAST_LEAD)
+
+
 def find_slips(source_lengths: ArrayLike, target_lengths: ArrayLike, more_shifts: Iterable[int] = ()) -> list[Slip]:
     """For each shift, the stretch that it pairs up best, if that is far beyond chance. The earliest comes first."""
     if min(np.size(source_lengths), np.size(target_lengths)) <= _MOST_SHIFT:
         return []
     x, y = _normal_scores(source_lengths), _normal_scores(target_lengths)
     count, slips = min(len(x), len(y)), []
-    # Lines that fit as they stand count for nothing, or a corpus that is sorted by length would fit at any shift.
-    as_given = _evidence(x[:count], y[:count]).clip(0)
+    as_given = _evidence(x[:count], y[:count]).clip(0)  # Lines that fit as they stand count for nothing.
     for shift in {*range(-_MOST_SHIFT, _MOST_SHIFT + 1), *more_shifts} - {0}:
         first, end = max(-shift, 0), min(count, len(y) - shift)
         if end <= first:
@@ -58,6 +65,7 @@ def find_slips(source_lengths: ArrayLike, target_lengths: ArrayLike, more_shifts
         totals = np.append(0, gains.cumsum(dtype=np.float64))
         last = int((totals - np.minimum.accumulate(totals)).argmax())
         start = int(totals[: last + 1].argmin())
-        if totals[last] - totals[start] > math.log(2 * _MOST_SHIFT * count) + _MARGIN:
-            slips.append(Slip(first + start, last - start, shift))
+        slip = Slip(first + start, last - start, shift)
+        if totals[last] - totals[start] > math.log(2 * _MOST_SHIFT * count) + _MARGIN and _is_sharp(slip, x, y):
+            slips.append(slip)
     return sorted(slips)
