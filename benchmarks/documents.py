@@ -1,25 +1,29 @@
 """How well a translator does on documents, spans and terms: `python -m benchmarks.documents CKPT DATA_DIR [SPLIT]`.
 
-DATA_DIR holds `train` and SPLIT (by default `valid`) as two text files each.
+DATA_DIR holds `train` and SPLIT (by default `valid`) as two text files each. `benchmarks.catalogues` writes one of
+software strings.
 """
 
 import random
 import re
+import statistics
 import sys
 from collections import Counter
 from pathlib import Path
 
+from benchmarks.measure import seconds
 from lightning_models import Transformer
 from lightning_models.files.text import read_lines
 from lightning_models.metrics import BLEU
-from lightning_models.transformer.documents.spans import count_whole
+from lightning_models.transformer.documents.spans import count_whole, find_spans, positional_placeholders
 
 _WORD = re.compile(r"\w{4,}")
+_BARE = {"split_sentences": False, "protect_spans": False, "normalize_case": False}
 _SPANS = ["1,250", "https://example.com/a?b=1", "anna@example.org", "{count}", "%s", "😀", "A380", "10:30"]
 
 
-def _bleu(translations: list[str], references: list[str]) -> float:
-    metric = BLEU()
+def _bleu(translations: list[str], references: list[str], caseless: bool = False) -> float:
+    metric = BLEU(lowercase=caseless)
     metric.update(translations, references)
     return float(metric.compute())
 
@@ -64,6 +68,30 @@ def _with_span(sentence: str, draw: random.Random) -> tuple[str, str]:
     return " ".join(words), span
 
 
+def _speed_against_bare(model: Transformer, sources: list[str]) -> float:
+    ratios = []
+    for _ in range(7):
+        ids = seconds(lambda: model.translate(sources, **_BARE))
+        ratios.append(ids / seconds(lambda: model.translate(sources)))
+    return statistics.median(ratios)
+
+
+def _own_spans(model: Transformer, sources: list[str], references: list[str]) -> None:
+    """The sentences that have spans as they are."""
+    pairs = [pair for pair in zip(sources, references, strict=True) if find_spans(pair[0])]
+    sources, references = map(list, zip(*pairs, strict=True))
+    for name, settings in (("protected", {}), ("by the network alone", _BARE)):
+        found = [best for (best,) in model.translate_nbest(sources, **settings)]
+        texts = [best.text for best in found]
+        broken = sum(
+            positional_placeholders(a) != positional_placeholders(b) for a, b in zip(sources, texts, strict=True)
+        )
+        print(
+            f"The {len(pairs):,} with spans of their own, {name}: BLEU {_bleu(texts, references):.2f}, "
+            f"{broken:,} with other printf arguments, {sum(best.mended for best in found):,} mended"
+        )
+
+
 def main(checkpoint: str, folder: str, split: str = "valid") -> None:
     model, draw = Transformer.load_from_checkpoint(checkpoint, documents={}), random.Random(0)
     training, pairs = (
@@ -71,8 +99,18 @@ def main(checkpoint: str, folder: str, split: str = "valid") -> None:
         for name in ("train", split)
     )
     sources, references = map(list, zip(*pairs, strict=True))
-    bare, plain = model.translate(sources, split_sentences=False, protect_spans=False), model.translate(sources)
+    bare, plain = model.translate(sources, **_BARE), model.translate(sources)
     print(f"Sentences: BLEU {_bleu(plain, references):.2f}, and {_bleu(bare, references):.2f} by the network alone")
+
+    print(f"Their speed is {_speed_against_bare(model, sources):.3f} of the network's alone")
+    _own_spans(model, sources, references)
+    for name, change in (("Ordinary lines", str), ("Capitals", str.upper), ("Title case", str.title)):
+        texts = (model.translate([*map(change, sources)], **settings) for settings in ({}, _BARE))
+        print(
+            "{}: caseless BLEU {:.2f}, and {:.2f} by the network alone".format(
+                name, *(_bleu(x, references, True) for x in texts)
+            )
+        )
 
     lines, joined = _in_fours(sources), _in_fours(references)
     scores = [_bleu(model.translate(lines, split_sentences=mode), joined) for mode in (True, False)]

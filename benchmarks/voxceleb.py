@@ -12,6 +12,7 @@ from benchmarks.measure import in_new_process, seconds
 from lightning_models.cli.quiet import without_chatter
 from lightning_models.datamodules import RawNet2DataModule
 from lightning_models.datamodules.readers.speakers.trials import read_trials
+from lightning_models.files.tables import open_table
 from lightning_models.rawnet2.evaluation import score_trials, trial_metrics
 from lightning_models.rawnet2.scoring.scorer import Scorer, Scoring
 
@@ -48,7 +49,7 @@ def _score(folder: Path) -> tuple[float, float]:
     embeddings = random.standard_normal((EMBEDDINGS, 1024), dtype=np.float32)
 
     def score() -> None:
-        trials, metrics = read_trials(path, str, "", labelled=True)[0], trial_metrics(0.01)
+        trials, metrics = read_trials(open_table(path), str, "", labelled=True)[0], trial_metrics(0.01)
         score_trials(metrics, trials, embeddings, Scorer(Scoring(), {}), 3)
         for metric in metrics.values():
             metric.compute()

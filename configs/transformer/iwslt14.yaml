@@ -11,6 +11,7 @@ model:
     beam: 5
     max_len_a: 1.2
     max_len_b: 10
+    documents: {in_scoring: false}
 data:
   class_path: lightning_models.datamodules.TransformerDataModule
   init_args:

@@ -12,6 +12,7 @@ model:
     max_len_a: 0
     max_len_b: 200
     bleu_lowercase: true
+    documents: {in_scoring: false}
 data:
   class_path: lightning_models.datamodules.TransformerDataModule
   init_args:

@@ -63,22 +63,16 @@ def sentence_keys(sentences: Iterable[str]) -> Keys:
     return np.frombuffer(b"".join(map(_key, sentences)), "<u8")
 
 
-def _misread_utf8(codec: str, leads: Iterable[int]) -> str:
-    lead, rest = (re.escape(bytes(codes).decode(codec, "ignore")) for codes in (leads, range(0x80, 0xC0)))
-    return f"(?<=[{lead}])[{rest}]"
+def _misread(codec: str, codes: Iterable[int]) -> str:
+    return re.escape(bytes(codes).decode(codec, "ignore"))
 
 
 # What UTF-8's first two bytes look like in common code pages. It spares ftfy, which is slow, the other sentences.
-_SUSPECT = re.compile(
-    "[^\0-\x7f](?:{})".format(
-        "|".join(
-            [
-                *(_misread_utf8(codec, range(0xC2, 0xF1)) for codec in ("latin-1", "cp1252")),
-                *(_misread_utf8(codec, b"\xc2\xc3\xc4\xc5\xd0\xd1\xe2") for codec in ("cp1250", "cp1251", "mac-roman")),
-            ]
-        )
-    )
-)
+_LEADS = dict.fromkeys(("latin-1", "cp1252"), bytes(range(0xC2, 0xF1)))
+_LEADS |= dict.fromkeys(("cp1250", "cp1251", "mac-roman"), b"\xc2\xc3\xc4\xc5\xd0\xd1\xe2")
+_SECONDS = {codec: _misread(codec, range(0x80, 0xC0)) for codec in _LEADS}
+_TWO_BYTES = "|".join(f"(?<=[{_misread(codec, leads)}][{_SECONDS[codec]}])" for codec, leads in _LEADS.items())
+_SUSPECT = re.compile(f"[{''.join(_SECONDS.values())}](?:{_TWO_BYTES})")
 
 
 def is_mojibake(text: str) -> bool:

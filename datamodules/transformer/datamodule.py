@@ -17,6 +17,7 @@ from lightning_models.datamodules.loader import ResumableLoader
 from lightning_models.datamodules.transformer import builtin, layout, mixing
 from lightning_models.datamodules.transformer.batching import TokenBatches
 from lightning_models.datamodules.transformer.corpora import Corpus
+from lightning_models.datamodules.transformer.documents import DocumentFile
 from lightning_models.datamodules.transformer.evaluation import EvaluationSet
 from lightning_models.datamodules.transformer.layout import AnyCorpus
 from lightning_models.datamodules.transformer.mixing import MixedBatches, TrainingCorpus
@@ -40,6 +41,7 @@ from lightning_models.files.text import read_lines
 from lightning_models.kernels import runs_behind_host
 from lightning_models.transformer import Transformer, Vocabulary
 from lightning_models.transformer.batch import Lines, Pairs
+from lightning_models.transformer.documents.formats import Format, format_of
 from lightning_models.transformer.parallel.pairs import Languages
 from lightning_models.transformer.parallel.tables import ROLES, PairTable
 from lightning_models.transformer.text.directions import NO_TAG, Direction, Directions, tag_symbol
@@ -68,6 +70,7 @@ class TransformerDataModule(BaseDataModule):
         pre_split: Whether the sets' text is split into subwords already. Null tells by the subwords' marks.
         pre_split_input: Whether the input of `predict` is.
         task: What `predict` does: `translate` lines, or `score` the pairs of a corpus.
+        input_format: What `predict` translates: lines of `text`, or a document. Null goes by the file's ending.
         output_format: How `predict` writes. Null means text, but JSON lines for lists or scores in a `.jsonl` file.
         train_pairs: The training set from Python: a DataFrame, a `Dataset`, or rows such as (source, target).
         val_pairs: The validation set, likewise.
@@ -89,6 +92,7 @@ class TransformerDataModule(BaseDataModule):
 
     model_class = Transformer
     _model: Transformer | None
+    _document: DocumentFile | None
     column_roles = ROLES
     data_dir_settings = (
         *BaseDataModule.data_dir_settings,
@@ -123,6 +127,7 @@ class TransformerDataModule(BaseDataModule):
         pre_split: bool | None = None,
         pre_split_input: bool = False,
         task: Literal["translate", "score"] = "translate",
+        input_format: Literal["text", Format] | None = None,
         output_format: OutputFormat | None = None,
         train_pairs: Rows | None = None,
         val_pairs: Rows | None = None,
@@ -152,6 +157,7 @@ class TransformerDataModule(BaseDataModule):
         )
         self.source_lang, self.target_lang, self.tag = source_lang, target_lang, tag
         self.task, self.output_format, self.temperature = task, output_format, temperature
+        self.input_format, self._document = input_format, None
         if task not in ("translate", "score") or output_format not in (None, "text", "jsonl"):
             raise InputError("task is translate or score, and output_format is text or jsonl. Check both.")
         if corpora and any(other is not None for other in (train_path, train_pairs, train_subset)):
@@ -383,6 +389,9 @@ class TransformerDataModule(BaseDataModule):
         """The lines or pairs of `predict_input` or, if that is not set, of the test set."""
         wanted = "score" if self.task == "score" else "nbest" if self.output_format == "jsonl" else "text"
         like = Lines([], [], direction=self.asked_direction, wanted=wanted)  # type: ignore[arg-type]
+        if file := self._open_document():
+            batches = PredictionBatches(file.document.texts, like, file.document.line_numbers)
+            return self.prediction_loader(batches, file.files, num_workers=0)
         if (stream := stream_at(self.predict_input)) is not None:
             if self.trainer is not None and self.trainer.world_size > 1:
                 raise InputError(f"{stream.name} cannot feed several devices. Give a file, or --trainer.devices 1.")
@@ -392,6 +401,26 @@ class TransformerDataModule(BaseDataModule):
             batches = PredictionBatches(items := self._stored_items(), like)
         reads = items.files if isinstance(items, Corpus) else ()
         return self.prediction_loader(batches, reads, num_workers=0)  # Workers would share the spool's file position.
+
+    def _open_document(self) -> DocumentFile | None:
+        path = None if self.predict_input in (None, "-") else absolute(self.predict_input or "")
+        format, self._document = self.input_format or (format_of(path) if path else None), None
+        if self.task != "translate" or self.predict_input is None or format is None or format == "text":
+            return None
+        model = self._model
+        if (
+            self.output_format
+            or self.pre_split_input
+            or (model and (model.search.nbest > 1 or not model.documents.protect_spans))
+        ):
+            raise InputError(
+                f"A document keeps its form, so it takes no nbest, output_format or pre_split_input, and needs "
+                f"protect_spans. To translate {path or 'the input'} line by line, set --data.input_format text."
+            )
+        if path is None and self.trainer is not None and self.trainer.world_size > 1:
+            raise InputError("Standard input cannot feed several devices. Give a file, or --trainer.devices 1.")
+        self._document = DocumentFile(path, format, self.table_options.encoding)
+        return self._document
 
     def _stored_items(self) -> Iterable[Item]:
         if self.predict_input is None:
@@ -433,6 +462,8 @@ class TransformerDataModule(BaseDataModule):
 
     def prediction_writer(self, output: AnyPath) -> AbstractContextManager[Callable[[list[Any]], object]]:
         assert self.destination is not None
+        if self._document is not None:
+            return self._document.writing(self.destination, self.journal())
         return writing(self.destination, self.journal(), self.output_format)
 
     @property

@@ -5,7 +5,7 @@ import itertools
 import json
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -43,8 +43,9 @@ def _as_lines(items: list[Any], first: int, like: Lines) -> Lines:
 class PredictionBatches(NumberedBatches):
     """Runs of a file's lines. They are spooled to disk, so that all are checked first and memory stays flat."""
 
-    def __init__(self, items: Iterable[Item], like: Lines = _NO_LINES) -> None:
-        """The batches have the direction of `like`, and want the same."""
+    def __init__(self, items: Iterable[Item], like: Lines = _NO_LINES, numbers: Sequence[int] = ()) -> None:
+        """The batches have the direction of `like`, and want the same. `numbers` are the items' lines in a document."""
+        self._numbers = numbers
         self._spool, self._like = tempfile.TemporaryFile(), like  # noqa: SIM115
         self._offsets = []
         items = iter(items)
@@ -57,7 +58,8 @@ class PredictionBatches(NumberedBatches):
 
     def load(self, entry: int, random: np.random.Generator) -> Lines:
         self._spool.seek(self._offsets[entry])
-        return _as_lines(json.loads(self._spool.readline()), entry * _LINES, self._like)
+        lines = _as_lines(json.loads(self._spool.readline()), entry * _LINES, self._like)
+        return replace(lines, numbers=[self._numbers[n] for n in lines.numbers]) if self._numbers else lines
 
 
 class _Arrivals:

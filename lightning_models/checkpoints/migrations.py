@@ -102,6 +102,16 @@ def _upgrade_weights(checkpoint: _Dict, record: _Dict) -> None:
             group["param_names"] = [*map(renamed, group["param_names"])]
 
 
+def _keep_comparable(checkpoint: _Dict, record: _Dict) -> None:
+    """A run's place in its epoch counts all pairs. Imports, and the originals' recipes, which name a preset, go on
+    scoring whole lines.
+    """
+    checkpoint.get("datamodule_hyper_parameters", {}).setdefault("clean", False)
+    settings, origin = checkpoint.get("hyper_parameters", {}), record.get("provenance", {}).get("origin", {})
+    if "imported_from" in record | origin or settings.get("preset", "transformer") != "transformer":
+        settings["documents"] = settings.get("documents", {}) | {"in_scoring": False}
+
+
 def _remember_speakers(record: _Dict) -> None:
     from lightning_models.checkpoints.seen import SEEN, name_keys, with_contents  # It needs torch too.
 
@@ -120,8 +130,8 @@ def _from_2(checkpoint: _Dict, record: _Dict) -> None:
         validation.pop("preview", None)  # It quotes the data, and a resumed run would pass it on.
     if "position" in record:
         record.setdefault("logged_step", record["position"]["step"])
-    if record.get("model") == "transformer" and "datamodule_hyper_parameters" in checkpoint:
-        checkpoint["datamodule_hyper_parameters"].setdefault("clean", False)  # Its place in the epoch counts all pairs.
+    if record.get("model") == "transformer":
+        _keep_comparable(checkpoint, record)
     if record.get("model") == "rawnet2":
         _remember_speakers(record)
         for holder, name in ((checkpoint, "callbacks"), (record, "provenance")):

@@ -35,7 +35,7 @@ def update_scores(results: SetResults, lines: Lines, translations: list[Translat
     results.outputs |= dict(zip(lines.numbers, shown, strict=True))
 
 
-def finish_set(results: SetResults, previews: int, reports_limits: bool) -> None:
+def finish_set(results: SetResults, previews: int, reports_limits: bool, is_as_predicted: bool) -> None:
     if not (outputs := results.gather_outputs()):
         return
     numbers, _, translations, _ = zip(*outputs, strict=True)
@@ -46,6 +46,8 @@ def finish_set(results: SetResults, previews: int, reports_limits: bool) -> None
         f"source:      {source}\ntranslation: {translation.text}\nreference:   {reference}"
         for _, source, translation, reference in outputs[:previews]
     )
+    if not is_as_predicted:
+        results.samples.notes["scored_on"] = "whole, unprotected lines, since documents.in_scoring is false"
     for name in ("bleu", "chrf"):
         results.metrics[name].compute()
         results.samples.notes[f"{name}_signature"] = results.metrics[name].signature

@@ -17,15 +17,15 @@ from lightning_models.core.settings import OrChanges, suggest
 from lightning_models.errors import InputError
 from lightning_models.files.characters import as_it_looks
 from lightning_models.transformer.batch import Lines
+from lightning_models.transformer.documents.formats import Format, parse
 from lightning_models.transformer.documents.lines import DocumentTranslator, Line
-from lightning_models.transformer.documents.protection import Documents
+from lightning_models.transformer.documents.protection import WHOLE_LINES, Documents
 from lightning_models.transformer.documents.terms import Glossary, Terms
 from lightning_models.transformer.search.decoding import BeamRules
 from lightning_models.transformer.search.searcher import Searcher, Translation, checked_text, report_limits
 from lightning_models.transformer.text.directions import Direction, Directions
 
 _MANY_LINES = 10
-_WHOLE_LINES = Documents(split_sentences=False, protect_spans=False)
 _Lists = list[list[Translation]]
 
 
@@ -63,6 +63,7 @@ class TextSettings(SearchSettings, total=False):
     protect_spans: bool
     spell_numbers: bool
     localize_numbers: bool
+    normalize_case: bool
 
 
 def checked_settings(settings: Mapping[str, Any], kind: type) -> Mapping[str, Any]:
@@ -117,6 +118,14 @@ class Translator:
         _report(texts, lists, range(len(lists)))
         return lists
 
+    def translate_document(self, text: str, format: Format, terms: Terms | None) -> str:
+        if not self.documents.protect_spans or self.searcher.search.nbest > 1:
+            raise InputError("A document needs protect_spans for its markup, and has no room for an nbest above 1.")
+        document, (glossary,) = parse(text, format), self._glossaries(terms, 1)
+        lists = self._translate_lines([Line(source, [], glossary) for source in document.texts])
+        _report(document.texts, lists, document.line_numbers)
+        return document.written([found[0].text for found in lists])
+
     def _glossaries(self, terms: Terms | Sequence[Terms] | None, count: int) -> list[Glossary | None]:
         """One for each line."""
         if not isinstance(terms, list | tuple):
@@ -132,20 +141,24 @@ class Translator:
         for number, line in enumerate(lines):
             own, text = self.directions.of_line(self.direction, line.text)
             groups[own][number] = replace(line, text=text)
+        settings = self.documents if self.searcher.vocabulary.reads_words else WHOLE_LINES
         for own, group in groups.items():
             searcher = replace(self.searcher, vocabulary=self.directions.vocabulary_for(own))
-            lists = DocumentTranslator(searcher, self.documents, own).translate([*group.values()])
+            lists = DocumentTranslator(searcher, settings, own).translate([*group.values()])
             found |= zip(group, lists, strict=True)
         return [found[number] for number in range(len(lines))]
 
     def translate_for_scoring(self, lines: Lines, sides: tuple[Any, Any], prefix_size: int) -> list[Translation]:
-        """Whole and unprotected, with so many tokens of each reference forced. `sides` are the lines' ids."""
+        """With so many tokens of each reference forced. `sides` are the ids. Lines that came as ids stay whole."""
         starts = (self.searcher.vocabulary.split_start(ids, "target") for ids in sides[1])
         prefixes = [ids[: min(prefix_size, self.searcher.max_positions - len(start))] for start, ids in starts]
-        if self.glossary is None:
+        is_whole = bool(lines.source_ids) or not self.documents.in_scoring
+        if is_whole and self.glossary is None:
             return [found[0] for found in self.searcher.translate(sides[0], prefixes)]
         text = [Line(source, prefix, self.glossary) for source, prefix in zip(lines.sources, prefixes, strict=True)]
-        return [found[0] for found in replace(self, documents=_WHOLE_LINES)._translate_lines(text)]
+        return [
+            found[0] for found in (replace(self, documents=WHOLE_LINES) if is_whole else self)._translate_lines(text)
+        ]
 
     def predict(self, lines: Lines) -> list[str] | _Lists | list[float | None]:
         """What the lines have `wanted`."""
@@ -180,6 +193,6 @@ class Translator:
 def _report(sources: Sequence[str], lists: _Lists, numbers: Iterable[int]) -> None:
     report_limits([found[0] for found in lists], numbers, warn_on_this_rank)
     pairs = zip(sources, lists, strict=False)
-    copied = sum(found[0] == Translation(text.strip()) and bool(found[0].text) for text, found in pairs)
+    copied = sum(found[0] == Translation(text.rstrip()) and bool(found[0].text) for text, found in pairs)
     if copied >= _MANY_LINES and copied == sum(bool(text.strip()) for text in sources):
         warn_on_this_rank("No line has words, so all are copied. To translate them, set protect_spans to false.")

@@ -32,6 +32,7 @@ from lightning_models.transformer.assets import assets_for, described, direction
 from lightning_models.transformer.batch import Lines, Pairs, ParallelData, collate
 from lightning_models.transformer.convert.ctranslate import write_ctranslate2
 from lightning_models.transformer.convert.original import read_model
+from lightning_models.transformer.documents.formats import Format
 from lightning_models.transformer.documents.protection import Documents
 from lightning_models.transformer.documents.terms import Glossary, Terms
 from lightning_models.transformer.evaluation import NATS_PER_BIT, finish_set, update_losses, update_scores
@@ -108,7 +109,7 @@ class Transformer(ShippedModule[Architecture]):
         sampling_temperature: Log-probabilities are divided by this before each draw.
         sampling_seed: Decides the draws, together with each source.
         documents: How text is cut into sentences, and what in it is kept unchanged.
-        glossary: A file of two columns: source terms, and what must stand for them in a translation.
+        glossary: A file of pairs: source terms, and what must stand for them in a translation.
         ensemble: Checkpoints with the same dictionaries, whose probabilities are averaged with this model's.
         int8: Translate in 8-bit integers, on an x86 processor. That is faster for wide networks, and slightly worse.
         prefix_size: When scoring, so many tokens at the start of each reference are forced.
@@ -286,7 +287,7 @@ class Transformer(ShippedModule[Architecture]):
 
     def on_validation_epoch_end(self) -> None:
         for results in self.evaluation:
-            finish_set(results, self.previews, reports_limits=not self.trainer.sanity_checking)
+            finish_set(results, self.previews, not self.trainer.sanity_checking, self.documents.in_scoring)
 
     on_test_epoch_end = on_validation_epoch_end
 
@@ -348,6 +349,14 @@ class Transformer(ShippedModule[Architecture]):
         """Like `translate`, but the `nbest` best translations of each line, best first, with `.text` and `.score`."""
         with self._translator(checked_settings(settings, TextSettings)) as translator:
             return translator.translate(sentences, prefixes, pre_split, terms)
+
+    @with_keywords(TextSettings)
+    def translate_document(
+        self, text: str, format: Format, *, terms: Terms | None = None, **settings: Unpack[TextSettings]
+    ) -> str:
+        """A file's contents in `markdown`, `html`, `srt`, `vtt` or `po`, with only its text translated."""
+        with self._translator({"nbest": 1, **checked_settings(settings, TextSettings)}) as translator:
+            return translator.translate_document(text, format, terms)
 
     @with_keywords(SearchSettings)
     def generate(

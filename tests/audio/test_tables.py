@@ -165,6 +165,7 @@ def test_speakers_that_training_has_seen_are_named_beside_the_score_and_on_the_c
     assert "1 of 2" in (card := Path("shared/README.md").read_text()) and "id1" not in card
 
 
+@pytest.mark.slow
 def test_a_run_on_arrays_resumes_exactly_and_its_checkpoint_holds_none(files):
     rows = {f"{split}_rows": [(samples(path), speaker) for path, speaker in own] for split, own in files.items()}
     for folder, steps in (("whole", 5), ("parts", 2), ("parts", 5)):

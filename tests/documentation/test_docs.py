@@ -63,6 +63,7 @@ def _write_inputs(name, kit):
             kit.write_inputs(Path(file), range(3))
         for folder in ("dogs", "rest"):
             shutil.copytree("DIR", folder)
+        Path("README.md").write_text("# One\n\nTwo `code`.\n")
         Path("terms.csv").write_text("dog,Hund\n")
         return
     for folder in ("recordings", "mels_or_recordings"):

@@ -63,6 +63,7 @@ def test_one_set_cannot_serve_for_training_and_scoring():
         trained_pairs(TransformerDataModule(train_pairs=PAIRS, val_pairs=PAIRS, test_pairs=PAIRS))
 
 
+@pytest.mark.slow
 def test_a_later_test_set_that_was_trained_on_is_reported_beside_its_score():
     def tested(model, pairs):
         trainer = Trainer(callbacks=ScoreReport(Path("scores"), False), logger=False)

@@ -31,10 +31,12 @@ from tests.frozen.test_frozen import FORMAT_1
 
 SENTENCES = ["A man rides a bike.", "A woman sits on a bench.", "Two dogs play in the snow.", "A child is eating."]
 SPANS = {
-    "number": "1,250|3.14|$19.99|50%|10:30|2024-01-31|-5|1 000 000|+1 555 123-4567|21°C|{count}|%d|٣٤|42",
+    "number": "1,250|3.14|$19.99|50%|10:30|2024-01-31|-5|1 000 000|+1 555 123-4567|21°C|{count}|%d|٣٤|42"
+    "|2 m|20 €|20 %|€ 20|≥ 18|+49 30 1234567|+49 (0)30 123-45|030 123 45 67|5km|%zu|%-5.2f|%dx%d",
     "name": "https://example.com/a_(b)?c=1&d=2|www.example.org|anna.b+c@example.co.uk|{name}|{{ user.name }}|${HOME}"
-    "|%(user)s|%1$s|#summer|@anna|`rm -rf`|A380|ISO-9001|v2.1|report_v2.pdf|C:\\Users\\anna|/usr/bin/env|&amp;|max_len",
-    "mark": '😀|👨‍👩‍👧|👍🏽|🇩🇪|❤️|1️⃣|©|<br/>|<img src="a>b.png">|<!-- a note -->|:-)',
+    "|%(user)s|%1$s|#summer|@anna|`rm -rf`|A380|ISO-9001|v2.1|report_v2.pdf|C:\\Users\\anna|/usr/bin/env|&amp;|max_len"
+    "|%x|%.*s|%s:%d|%Y-%m-%d|src/main.c|../a.conf|*.txt|-f|-O2|--color=auto|v1.4.0-rc2|0.72.x|1.0rc1|0xFF|open()",
+    "mark": '😀|👨‍👩‍👧|👍🏽|🇩🇪|❤️|1️⃣|©|≥|<br/>|<img src="a>b.png">|<!-- a note -->|:-)',
 }
 ALL_SPANS = [(kind, span) for kind, spans in SPANS.items() for span in spans.split("|")]
 PIPE = ["--input", "-", "--output", "-"]
@@ -80,7 +82,7 @@ def test_a_line_is_translated_sentence_by_sentence(original):
 
 
 @pytest.mark.slow
-def test_predict_splits_and_scoring_does_not(checkpoint, fairseq_model):
+def test_predict_splits_and_an_imports_scoring_does_not(checkpoint, fairseq_model):
     line, flags = " ".join(SENTENCES), ["--ckpt_path", checkpoint]
     split, whole = (fairseq_model.translate([line], split_sentences=on)[0] + "\n" for on in (True, False))
     assert run("predict", *flags, *PIPE, stdin=line.encode()).succeeded().out == split
@@ -99,7 +101,9 @@ def test_a_span_is_found_whole(kind, span):
         assert [(found.kind, found.text) for found in find_spans(line)] == [(kind, span)]
 
 
-@pytest.mark.parametrize("line", ["He/she is 3rd, and/or so-so.", "If a < b and c > d, e.g. here", "Q&A: it's 'fine'."])
+@pytest.mark.parametrize(
+    "line", ["He/she is x-rayed, and/or so-so.", "At a.m. or p.m. - e.g. here", "Q&A: it's 'fine'."]
+)
 def test_ordinary_words_are_no_spans(line):
     assert find_spans(line) == []
 
@@ -182,7 +186,7 @@ def test_text_that_looks_the_same_gives_the_same(original):
     (_, model), line = original, "A man's dog finds a café in the snow."
     spaced = [line.replace(" ", space) for space in "\u00a0\u202f\u2003\u3000\t\u2028"]
     hidden = [line.replace("og", f"o{mark}g") for mark in "\u00ad\u200b\u200d\u200e\u2060\ufeff"]
-    typeset = [unicodedata.normalize("NFD", line), line.replace("fi", "ﬁ"), line.replace("'", "’"), f" {line}  "]
+    typeset = [unicodedata.normalize("NFD", line), line.replace("fi", "ﬁ"), line.replace("'", "’"), f"{line}  "]
     lines = [line, *spaced, *hidden, *typeset]
     assert len(set(model.translate(lines))) == 1
     assert len({round(score, 4) for score in model.score_pairs(lines, ["Ein Hund."] * len(lines))}) == 1

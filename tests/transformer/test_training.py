@@ -94,7 +94,7 @@ def test_each_validation_set_is_reported_and_the_first_steers(tmp_path):
     assert trainer.checkpoint_callback.best_model_score == pytest.approx(scores["val/loss"])
     assert scores["val/loss"] != scores["val/talks/loss"]
     saved = (tmp_path / "run/predictions/val-talks-00000001.txt").read_text()
-    assert saved == model.translate(["<b>*one*</b>"], protect_spans=False)[0] + "\n\n"
+    assert saved == model.translate(["<b>*one*</b>"])[0] + "\n\n"
     (event,) = EventAccumulator("run/tensorboard").Reload().Tensors("val/talks/text_summary")
     assert event.tensor_proto.string_val[0].startswith(b"    source:      <b>*one*</b>\n")
 
@@ -217,5 +217,5 @@ def test_batches_are_searched_side_by_side_only_once_training_has_ended(two_thre
     Trainer(max_epochs=1, limit_train_batches=1, **QUIET).fit(model, data)
     assert set(threads) == {2}
     threads.clear()
-    model.translate([source for source, _ in PAIRS[:6]])
+    model.translate([source for source, _ in PAIRS[:6]], protect_spans=False)
     assert threads == [1] * 6

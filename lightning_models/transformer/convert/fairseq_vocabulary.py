@@ -17,7 +17,7 @@ from lightning_models.transformer.text.tokenizers import (
     read_bpe_codes,
     read_sentencepiece,
 )
-from lightning_models.transformer.text.vocabulary import SPECIAL_SYMBOLS, Vocabulary, marks_word_starts
+from lightning_models.transformer.text.vocabulary import SPECIAL_SYMBOLS, Vocabulary, has_whole_words, marks_word_starts
 
 _SENTENCEPIECE_NAMES = ("sentencepiece.model", "sentencepiece.bpe.model", "spm.model")
 _CODES_NAMES = ("bpe.codes", "bpecodes", "code", "codes")
@@ -74,10 +74,11 @@ def with_tokenizer(
     given: Path | None = None,
     moses: bool | Mapping[str, Any] | None = None,
 ) -> Vocabulary:
-    """Add the `given` tokenizer, or the first in `folders` that fits. Unless told, Moses serves BPE and words."""
+    """Add the `given` tokenizer, or the first in `folders` that fits. Unless told, Moses serves all BPE."""
     symbols = [symbol for symbol in vocabulary.source_symbols[len(SPECIAL_SYMBOLS) :] if _PADDING not in symbol]
     is_sentencepiece = marks_word_starts(vocabulary.target_symbols)
-    if moses or (moses is None and not is_sentencepiece):
+    is_words = has_whole_words(vocabulary.source_symbols) and has_whole_words(vocabulary.target_symbols)
+    if moses or (moses is None and (_shows_moses(symbols) if is_words else not is_sentencepiece)):
         both = [*symbols, *vocabulary.target_symbols[len(SPECIAL_SYMBOLS) :]]
         changes = moses if isinstance(moses, Mapping) else {}
         found = with_changes(Moses.behind(both, languages or ("en", "de")), changes)
@@ -95,8 +96,17 @@ def with_tokenizer(
             if given:
                 raise
             problem = str(error).rpartition(". ")[0]
+    if is_words:
+        say("The dictionaries hold whole words, so text is cut at its spaces.")
+        return vocabulary
     warn(f"{problem}, so this model takes only ids, or text that is split into subwords already.")
     return vocabulary
+
+
+def _shows_moses(words: Sequence[str]) -> bool:
+    """It escapes quotation marks, and parts commas and full stops from their words."""
+    is_parted = {".", ","} <= {*words} and not any(word[:-1].isalpha() and word.endswith(",") for word in words[:1000])
+    return is_parted or not {"&quot;", "&apos;s", "@-@"}.isdisjoint(words)
 
 
 def _check_shared(path: Path, symbols: Sequence[str], known: set[str]) -> None:

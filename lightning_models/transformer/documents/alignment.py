@@ -6,6 +6,7 @@ means the same in every network.
 
 import bisect
 import itertools
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -13,14 +14,14 @@ import regex
 from numpy.typing import NDArray
 
 from lightning_models.files.characters import SPACED_LETTER
+from lightning_models.transformer.documents.spans import Range
 from lightning_models.transformer.search.searcher import Searcher
 
-Range = tuple[int, int]
 Values = NDArray[np.float64]
 _WORD = regex.compile(rf"{SPACED_LETTER}++(?:['’]{SPACED_LETTER}++)*+|(?!\s)\X")
 _MOST_WORDS = 100  # Each costs a pass through the network. Longer sentences are aligned in proportion.
 _LEAST_SHARE = 0.5  # Of a target word's strongest link.
-_LEAST_NATS = 1.0
+_LEAST_NATS, _TRACE_NATS = 1.0, 2.0
 
 
 def best_run(gains: Values, start: int, end: int) -> Range:
@@ -54,27 +55,43 @@ class Alignment:
         links: Values = 0.01 * (1 - np.abs(places[0][:, None] - places[1]))  # Nearness settles ties.
         if min(sizes) == 0 or max(sizes) > _MOST_WORDS:
             return links
-        drops = np.maximum(self._drops(), 0)
+        shortened = (self.source[:start] + self.source[end:] for start, end in self.source_words)
+        drops = np.maximum(self._drops(" ".join(text.split()) for text in shortened), 0)
         # A model writes a full stop even where the source has lost its own.
         last = self.source[slice(*self.source_words[-1])], self.target[slice(*self.target_words[-1])]
         if not any(map(str.isalnum, "".join(last))):
             drops[-1, -1] = drops[:, -1].max() + _LEAST_NATS
         return links + drops
 
-    def _drops(self) -> Values:
-        searcher, source, vocabulary = self._searcher, self.source, self._searcher.vocabulary
-        shortened = (" ".join((source[:start] + source[end:]).split()) for start, end in self.source_words)
-        sources, (ids,) = searcher.encode([source, *shortened]), vocabulary.encode([self.target], "target")
+    def _drops(self, changed: Iterable[str]) -> Values:
+        """[changed sources, target words]: by how many nats each makes each word less likely."""
+        searcher, vocabulary = self._searcher, self._searcher.vocabulary
+        sources, (ids,) = searcher.encode([self.source, *changed]), vocabulary.encode([self.target], "target")
         scores = np.array(searcher.token_scores(sources, [ids] * len(sources)))
         ids = ids[len(vocabulary.starts.get("target", ())) : -1][: scores.shape[1]]
         # Tokens are matched to words by counting the characters other than spaces, which tokenizers keep.
         word_ends = list(itertools.accumulate(end - start for start, end in self.target_words))
-        drops = np.zeros((len(self.source_words), len(word_ends)))
+        drops = np.zeros((len(sources) - 1, len(word_ends)))
         for number in range(len(ids)):
             before = len("".join(vocabulary.decode(ids[:number]).split()).rstrip("\ufffd"))
             word = min(bisect.bisect_right(word_ends, before), len(word_ends) - 1)
             drops[:, word] += scores[0, number] - scores[1:, number]
         return drops
+
+    def traces(self, rivals: Sequence[tuple[Range, Sequence[str]]]) -> list[list[Range]]:
+        """For each place in the source, the runs of target words that none of its rival texts would have given."""
+        changed = [self.source[:start] + text + self.source[end:] for (start, end), texts in rivals for text in texts]
+        if not changed or not 0 < len(self.target_words) <= _MOST_WORDS:
+            return [[] for _ in rivals]
+        parts = np.split(self._drops(changed), np.cumsum([len(texts) for _, texts in rivals])[:-1])
+        is_word = np.array([self.target[start].isalnum() for start, _ in self.target_words])
+        found = []
+        for drops in parts:
+            edges = np.flatnonzero(
+                np.diff(is_word & (drops.min(0) > _TRACE_NATS) if len(drops) else [], prepend=0, append=0)
+            )
+            found.append([(self.target_words[a][0], self.target_words[b - 1][1]) for a, b in edges.reshape(-1, 2)])
+        return found
 
     def gains(self, words: range) -> Values:
         """For each target word: above 0 if it and one of these source words matter most to each other."""

@@ -4,13 +4,15 @@ import bisect
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
 import regex
 from numpy.typing import NDArray
 
-from lightning_models.transformer.documents.alignment import Alignment, Range, best_run
+from lightning_models.transformer.documents.alignment import Alignment, Values, best_run
+from lightning_models.transformer.documents.spans import Range
 
 _TAG = regex.compile(r"[<\[](/?)([\w:.-]+)")
 _MOST_MARKS = 500  # Beyond so many in a sentence, pairs are not sought.
@@ -82,9 +84,15 @@ class _Placer:
             end += 1
         return start, end
 
+    @cached_property
+    def _shares(self) -> Values:
+        """Each source word has one say, so that an article stays with its own and not with its noun."""
+        shares: Values = (self.alignment.links / self.alignment.links.max(1, keepdims=True, initial=1e-9)) ** 2
+        return shares
+
     def _cut(self, gap: int, allowed: list[int]) -> int:
         """The allowed gap that keeps most of what lies on either side of the source's `gap` on that side."""
-        links = self.alignment.links
+        links = self._shares
         kept = np.concatenate([[0], (links[:gap].max(0, initial=0) - links[gap:].max(0, initial=0)).cumsum()])
         return max(allowed, key=lambda place: (place not in self.closed, kept[place]))
 
@@ -117,6 +125,8 @@ def mark_edits(alignment: Alignment, marks: list[Mark], unbroken: list[Range]) -
 
     No mark goes inside one of the target's `unbroken` ranges.
     """
+    if not marks:
+        return []
     target, words, count = alignment.target, alignment.target_words, len(alignment.source_words)
     placer = _Placer(alignment, unbroken)
     by_gap = defaultdict(list)
@@ -127,6 +137,12 @@ def mark_edits(alignment: Alignment, marks: list[Mark], unbroken: list[Range]) -
         (ends[gap], starts[gap], _filled(target[ends[gap] : starts[gap]], placed, gap == 0, gap == len(words)))
         for gap, placed in by_gap.items()
     ]
+
+
+def edited(text: str, edits: list[tuple[int, int, str]]) -> str:
+    for start, end, new in sorted(edits, key=lambda edit: edit[:2], reverse=True):
+        text = text[:start] + new + text[end:]
+    return " ".join(filter(None, text.split(" ")))
 
 
 def _filled(space: str, placed: list[tuple[Mark, _Role]], is_first: bool, is_last: bool) -> str:

@@ -41,6 +41,8 @@ class Translation:
     """The length limit ended it."""
     split: bool = False
     """A sentence was longer than the network takes, and was translated in parts."""
+    mended: bool = False
+    """The model could not be brought to keep its source's numbers or placeholders, so they were set right for it."""
 
 
 def best_combinations(
@@ -57,6 +59,7 @@ def best_combinations(
             total / max(len(chosen), 1),
             any(one.truncated for one in chosen),
             any(one.split for one in chosen),
+            any(one.mended for one in chosen),
         )
         for total, chosen in best
     ]
@@ -275,12 +278,17 @@ def _parts(ids: list[int], limit: int, vocabulary: Vocabulary) -> Iterator[list[
 
 
 def report_limits(translations: Sequence[Translation], numbers: Iterable[int], warn: Callable[[str], object]) -> None:
-    """Name the lines, numbered from 0 in `numbers`, that met a limit."""
-    lines = dict(zip((number + 1 for number in numbers), translations, strict=True))
-    if truncated := [line for line, translation in lines.items() if translation.truncated]:
+    """Name the lines, numbered from 0 in `numbers`, that met a limit or were mended."""
+    lines = list(zip((number + 1 for number in numbers), translations, strict=True))
+    if truncated := [line for line, translation in lines if translation.truncated]:
         warn(
             f"{len(truncated):,} of {len(lines):,} translations reached the length limit "
             f"(lines {first_few(truncated)}). If the model is well trained, raise max_len_a or max_len_b."
         )
-    if split := [line for line, translation in lines.items() if translation.split]:
+    if split := [line for line, translation in lines if translation.split]:
         warn(f"Lines longer than max_positions were translated in parts: {first_few(split)}.")
+    if mended := [*dict.fromkeys(line for line, translation in lines if translation.mended)]:
+        warn(
+            f"The model lost or invented numbers, names or placeholders in {len(mended):,} of {len(lines):,} lines. "
+            f"They are mended, so check their wording: {first_few(mended, 50)}."
+        )

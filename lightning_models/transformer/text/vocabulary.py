@@ -9,11 +9,12 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
+import regex
 from sentencepiece import SentencePieceProcessor
 
 from lightning_models.core.reporting import first_few
 from lightning_models.errors import InputError
-from lightning_models.files.characters import as_it_looks
+from lightning_models.files.characters import UNSPACED, as_it_looks
 from lightning_models.transformer.text.languages import closest_languages, language_of
 from lightning_models.transformer.text.tokenizers import CONTINUES, WORD_START, Moses, Side, bpe_splitter, json_splitter
 
@@ -22,6 +23,8 @@ SPECIAL_SYMBOLS = ("<s>", "<pad>", "</s>", "<unk>")
 SIDES: tuple[Side, Side] = ("source", "target")
 _Made = TypeVar("_Made")
 _LOOKALIKES = dict.fromkeys("‘’‚ʼ´", "'") | dict.fromkeys("“”„", '"') | dict.fromkeys("‐‑‒–—−", "-")
+_BYTE = re.compile(r"<0x[0-9A-F]{2}>")
+_UNSPACED, _LEAST_UNSPACED = regex.compile(f"[{UNSPACED}]"), 50
 _MODELS = ("sentencepiece", "target_sentencepiece")
 _OPTIONAL = ("target_sentencepiece", "tokenizer_json", "control_symbols", "language_symbols", "cleans_text")
 
@@ -129,6 +132,8 @@ class Vocabulary:
             return {"source": source, "target": SentencePieceProcessor(model_proto=own) if own else source}
         if self.tokenizer_json is not None:
             return dict.fromkeys(SIDES, json_splitter(self.tokenizer_json))
+        if self.bpe_codes is None and has_whole_words(self.source_symbols) and has_whole_words(self.target_symbols):
+            return dict.fromkeys(SIDES)
         if self.bpe_codes is None:
             raise InputError(
                 "This model has no tokenizer, so it takes only ids, through `generate`, or text that is split into "
@@ -166,6 +171,41 @@ class Vocabulary:
         text = "".join(self.source_symbols)
         return frozenset(html.unescape(text) if self.moses else text), frozenset("".join(longer))
 
+    @property
+    @_made_once
+    def unreadable_ids(self) -> frozenset[int]:
+        """Of the source: `<unk>`, and the bytes that spell a character which has no symbol."""
+        return frozenset([UNK, *(index for index, symbol in enumerate(self.source_symbols) if _BYTE.fullmatch(symbol))])
+
+    @property
+    @_made_once
+    def _reads_unspaced(self) -> bool:
+        """Whether a source language is written without spaces."""
+        return len(_UNSPACED.findall("".join(self._source_text[0]))) >= _LEAST_UNSPACED
+
+    def can_read(self, word: str) -> bool:
+        """Whether it has a source symbol for each character or, if its symbols are whole words, for the word."""
+        (ids,), known = self.encode([word := self.in_known_characters(word)], "source"), self._source_text[0]
+        if UNK in ids:  # A dictionary may also lack a rare piece of known characters, which the model has learnt.
+            return self._splitters["source"] is not None and all(x in known or x.lower() in known for x in word)
+        # A model of Chinese has learnt its rarer characters as bytes.
+        return self.unreadable_ids.isdisjoint(ids) or (self._reads_unspaced and bool(_UNSPACED.match(word)))
+
+    @property
+    @_made_once
+    def reads_capitals(self) -> bool:
+        """Whether words in capitals were common in the text that it was learnt from."""
+        words = [symbol.removesuffix(CONTINUES).lstrip(WORD_START) for symbol in self.source_symbols]
+        return 100 * sum(len(word) > 2 and word.isalpha() and word.isupper() for word in words) > len(words)
+
+    @property
+    @_made_once
+    def reads_words(self) -> bool:
+        """A model for numbers or codes has hardly a source symbol of letters alone."""
+        symbols = [x for n, x in enumerate(self.source_symbols[:2000]) if n > UNK and n not in self.unreadable_ids]
+        bare = [symbol.removesuffix(CONTINUES).lstrip(WORD_START) for symbol in symbols if "madeupword" not in symbol]
+        return 5 * sum(bool(regex.fullmatch(r"[\p{L}\p{M}]+", symbol)) for symbol in bare) > len(bare)
+
     def in_known_characters(self, sentence: str) -> str:
         """A curly quotation mark or a ligature that the model has hardly seen gives way to the plain one."""
         (known, common), ids, table = self._source_text, self.all_ids["source"], {}
@@ -184,7 +224,7 @@ class Vocabulary:
             return splitter.encode(sentences, out_type=str)  # type: ignore[no-any-return]
         if self.tokenizer_json is not None:
             return map(splitter, sentences)
-        return (splitter.segment_tokens(sentence.split()) for sentence in sentences)
+        return map(splitter.segment_tokens, map(str.split, sentences)) if splitter else map(str.split, sentences)
 
     def encode(self, sentences: Sequence[str], side: Side, *, pre_split: bool = False) -> list[list[int]]:
         """Each sentence's ids: any language token or tag, its subwords, and `</s>`.
@@ -245,6 +285,14 @@ def marks_word_starts(symbols: Sequence[str]) -> bool:
     """Whether these are sentencepiece's symbols, and not words or BPE's."""
     starts = sum(symbol.startswith(WORD_START) for symbol in symbols)
     return starts > max(sum(symbol.endswith(CONTINUES) for symbol in symbols), len(symbols) // 1000)
+
+
+def has_whole_words(symbols: Sequence[str]) -> bool:
+    """Whether text is only cut at its spaces. Where the dictionary is missing, the symbols are ids in brackets."""
+    is_split = marks_word_starts(symbols) or any(
+        symbol.endswith(CONTINUES) and symbol != CONTINUES for symbol in symbols
+    )
+    return not is_split and f"<{len(symbols) - 1}>" != symbols[-1]
 
 
 def normalize(sentence: str, side: Side, cleans_text: bool = False) -> str:
