@@ -1,7 +1,7 @@
 """BigGAN's LightningDataModule."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial, reduce
 from pathlib import Path
@@ -218,7 +218,13 @@ class BigGANDataModule(BaseDataModule):
         return find_split(self.data_dir, split, self.table_options) if self.data_dir and split not in self._rows else []
 
     def _open(self, split: str) -> ImageSet | None:
-        least_white = self._sets["train"].white if "train" in self._sets else 0
+        def least_white() -> int:
+            training = None if split == "train" else self._sets.get("train")
+            if training is None and split != "train":
+                with suppress(InputError):  # Scoring does not need the training set to be there.
+                    training = self._open("train")
+            return training.white if training else 0
+
         images = in_own_depth(partial(self._read, split), self._square, least_white)
         if images is None and (
             named := f"{split}_rows" if split in self._rows else next(iter(self._places(split)), None)

@@ -154,7 +154,9 @@ def test_a_host_projects_subclass_trains_and_its_checkpoint_opens_either_way(fit
 
 @pytest.mark.slow
 def test_other_data_inherits_nothing_of_where_the_old_data_was(fit, capsys, tmp_path):
-    fit("--data.test_path", "data/train", "--data.val_subsets", "[train]").succeeded()
+    for language in ("en", "de"):
+        (tmp_path / f"data/extra.{language}").write_text(f"one more in {language}\n")
+    fit("--data.test_path", "data/extra", "--data.val_subsets", "[extra]").succeeded()
     data = printed_config(capsys, "test", "--ckpt_path", "run/checkpoints/best.ckpt", "--data.data_dir", "other")[
         "data"
     ]

@@ -1,6 +1,5 @@
 """Runs each page's commands and snippets in order, on tiny data under the names that the page uses."""
 
-import itertools
 import json
 import re
 import shlex
@@ -21,6 +20,7 @@ from tests.kits.biggan import save as save_image
 from tests.kits.sound import hum, save
 from tests.npu import rig
 from tests.originals import write_original
+from tests.transformer.binary import write_binary_splits
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 _MODELS = {"audio": "waveglow", **{name: name for name in catalog.model_names()}}  # Other pages use the Transformer.
@@ -84,11 +84,7 @@ def _write_originals(page, reference):
         path.rename(name)
         flags += [f"--{key}={value}" for key, value in settings.items()]
     if page == "fairseq":
-        Path("data-bin").mkdir()
-        for file, split in itertools.product(
-            reference.glob("parity/transformer/mmap/valid.*"), ("train", "valid", "test")
-        ):
-            shutil.copyfile(file, f"data-bin/{split}{file.name.removeprefix('valid')}")
+        write_binary_splits(reference / "parity/transformer/mmap")
     if page == "biggan":
         classes = len(torch.load("WEIGHTS_FOLDER/G.pth")["shared.weight"])
         Path("names.txt").write_text("".join(f"class {number}\n" for number in range(classes)))

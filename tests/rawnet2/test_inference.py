@@ -89,7 +89,7 @@ def test_tables_hold_no_formula_and_can_be_read_back(model, tmp_path, suffix, di
         csv.writer(file).writerows([number % 2, *pair] for number, pair in enumerate(itertools.pairwise(names)))
 
     def table(source, name, groups):
-        inputs, output = Inputs(source, None, tmp_path / "cache", groups), tmp_path / f"{name}.{suffix}"
+        inputs, output = Inputs(source, None, tmp_path / "cache", 16_000, groups), tmp_path / f"{name}.{suffix}"
         embeddings = np.random.default_rng(0).normal(size=(len(names), 48)).astype(np.float32)
         inputs.write(output, embeddings, model.verifier, model.verifier.scorer())
         with output.open(newline="") as file:
@@ -103,7 +103,7 @@ def test_tables_hold_no_formula_and_can_be_read_back(model, tmp_path, suffix, di
     assert table(tmp_path / f"groups.{suffix}", "again", True) == groups
     assert table(tmp_path / f"scores.{suffix}", "again", False) == scores
     with pytest.raises(InputError, match="--output"):
-        Inputs(tmp_path, None, tmp_path / "cache").check_output(tmp_path / f"embeddings.{suffix}")
+        Inputs(tmp_path, None, tmp_path / "cache", 16_000).check_output(tmp_path / f"embeddings.{suffix}")
 
 
 def test_the_threshold_is_the_validations_and_belongs_to_its_scoring(folder, best, model):

@@ -9,6 +9,7 @@ from lightning_models.checkpoints.pickles import read_inert
 from lightning_models.transformer import Vocabulary
 from lightning_models.transformer.text.tokenizers import Moses, bpe_splitter, read_bpe_codes
 from tests.commands import load, run
+from tests.transformer.binary import write_binary_splits
 
 
 def _lines(folder, name):
@@ -93,7 +94,7 @@ def test_a_missing_extra_gives_its_install_command(nvidia_model, monkeypatch):
 @pytest.mark.slow
 def test_the_run_goes_on_from_its_binary_folder_with_its_rate_and_moments(nvidia_folder, tmp_path):
     run("import", "transformer", nvidia_folder / "checkpoint.pt", "new.ckpt").succeeded()
-    data = ["--data.data_dir", nvidia_folder / "legacy", "--data.train_subset", "valid"]
+    data = ["--data.data_dir", write_binary_splits(nvidia_folder / "legacy")]
     trainer = ["--trainer.max_steps", 1166, "--trainer.num_sanity_val_steps", -1, "--trainer.default_root_dir", "run"]
     said = run("fit", "--ckpt_path", "new.ckpt", *data, *trainer).succeeded().err
     assert said.index("Before training, on 1 batches: val/bleu") < said.index("Resuming at step 1165")

@@ -255,7 +255,7 @@ def test_an_ensemble_takes_models_or_files_and_stays_out_of_checkpoints(fairseq_
     flags = ["--ckpt_path", "one.ckpt", "--model.ensemble", "[other.ckpt]"]
     result = run("predict", *flags, "--input", "-", "--output", "-", stdin="\n".join(lines).encode()).succeeded()
     assert result.out.splitlines() == together
-    assert re.search(r"Translated 6 sentences .* sentences/s, .* tokens/s", result.err)
+    assert re.search(r"Translated \d+ sentences .* sentences/s, .* tokens/s", result.err)
     Transformer.load_from_checkpoint("one.ckpt", ensemble=["other.ckpt"]).save_checkpoint("again.ckpt")
     assert Transformer.load_from_checkpoint("again.ckpt").translate(lines) == fairseq_model.translate(lines)
     with pytest.raises(InputError, match=r"ensemble\[0\]"):

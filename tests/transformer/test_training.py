@@ -104,10 +104,13 @@ def test_test_scores_are_sacrebleus_on_the_predicted_file(fairseq_folder, tmp_pa
     run("import", "transformer", fairseq_folder / "checkpoint.pt", "a.ckpt").succeeded()
     raw = fairseq_folder / "text" / "valid.raw"
     run("predict", "--ckpt_path", "a.ckpt", "--input", f"{raw}.en", "--output", "out").succeeded()
+    as_predicted = "--model.documents.in_scoring=true"  # An import is scored as its original was.
     ours, references = (path.read_text().splitlines() for path in (tmp_path / "out", raw.with_name("valid.raw.de")))
     for lowercase, case in ((False, "mixed"), (True, "lc")):
         flags = ["--data.test_path", raw, "--model.bleu_lowercase", lowercase, "--trainer.default_root_dir", "."]
-        assert f"case:{case}|eff:no|tok:13a" in run("test", "--ckpt_path", "a.ckpt", *flags).succeeded().out
+        assert (
+            f"case:{case}|eff:no|tok:13a" in run("test", "--ckpt_path", "a.ckpt", as_predicted, *flags).succeeded().out
+        )
         scores = json.loads((tmp_path / "test.json").read_text())
         assert scores["test/bleu"] == sacrebleu.corpus_bleu(ours, [references], lowercase=lowercase).score
         assert scores["test/chrf"] == sacrebleu.CHRF(lowercase=lowercase).corpus_score(ours, [references]).score

@@ -32,13 +32,15 @@ def find_split(data_dir: Path, split: str, options: TableOptions = NO_OPTIONS) -
     return find_tables(data_dir, names, [".tar"]) or find_table(data_dir, names, IMAGES, options)
 
 
-def in_own_depth(read: Callable[[Square], ImageSet | None], square: Square, least: int = 0) -> ImageSet | None:
-    """A set's white is the lowest of `WHITES`, from `least` up, that none of its images passes."""
+def in_own_depth(
+    read: Callable[[Square], ImageSet | None], square: Square, least: Callable[[], int] = int
+) -> ImageSet | None:
+    """A set's white is the lowest of `WHITES`, from `least()` up, that none of its images passes."""
     images = read(square)
     if images is None or images.facts is None or not (peaks := images.facts["peak"]).any():
         return images
     origin = images.origin
-    if (white := white_for(max(peaks.max(), least))) != square.white:
+    if (white := white_for(max(peaks.max(), least()))) != square.white:
         say(f"No level in {origin} is above {white:,}, so that is taken as white.")
         images = read(square._replace(white=white))
     if dark := ((peaks > 0) & (peaks * _DARK <= white)).sum():

@@ -16,6 +16,8 @@ from lightning_models.transformer.parallel.pairs import Languages, NumberedPair
 from lightning_models.transformer.parallel.slips import find_slips
 from lightning_models.transformer.text.languages import closest_languages
 
+_LOCKED = 0b110_0001  # A zip's flags for a password, patched data and strong encryption.
+
 
 def _members(path: Path, languages: Languages) -> list[str]:
     """OPUS names them as in `Europarl.de-en.de`, beside a README, a licence and the alignments."""
@@ -23,8 +25,10 @@ def _members(path: Path, languages: Languages) -> list[str]:
         raise InputError(f"{path} is {kind or 'damaged or cut short'}. Give a zip with a text file for each language.")
     with zipfile.ZipFile(path) as archive:
         members = [x for x in archive.infolist() if not x.is_dir() and all(map(is_visible, x.filename.split("/")))]
-    if any(x.flag_bits & 1 or x.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for x in members):
+    if any(x.flag_bits & _LOCKED or x.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for x in members):
         raise InputError(f"{path} has a password or a rare compression. Unpack it, and give the folder.")
+    if any(x.header_offset < 0 for x in members):
+        raise InputError(f"{path} is damaged or cut short. Download it again.")
     endings = {x.filename: x.filename.rpartition(".")[2] for x in members if "." in x.filename}
     codes = [closest_languages(language, {*endings.values()}) for language in languages]
     found = [[name for name, ending in endings.items() if ending in own] for own in codes]
