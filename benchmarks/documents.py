@@ -102,7 +102,9 @@ def main(checkpoint: str, folder: str, split: str = "valid") -> None:
     bare, plain = model.translate(sources, **_BARE), model.translate(sources)
     print(f"Sentences: BLEU {_bleu(plain, references):.2f}, and {_bleu(bare, references):.2f} by the network alone")
 
-    print(f"Their speed is {_speed_against_bare(model, sources):.3f} of the network's alone")
+    at_once = [source for source, *both in zip(sources, bare, plain, strict=True) if both[0] == both[1]]
+    for name, own in ((f"the {len(at_once):,} that need no second try", at_once), ("all", sources)):
+        print(f"The speed of {name} is {_speed_against_bare(model, own):.3f} of the network's alone")
     _own_spans(model, sources, references)
     for name, change in (("Ordinary lines", str), ("Capitals", str.upper), ("Title case", str.title)):
         texts = (model.translate([*map(change, sources)], **settings) for settings in ({}, _BARE))

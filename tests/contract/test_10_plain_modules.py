@@ -373,7 +373,7 @@ def test_a_replaced_method_or_a_global_hook_takes_the_plain_path():
 def test_notebooks_can_complete_names_and_settings():
     for package in (lightning_models, datamodules):
         assert set(package.__all__) <= set(dir(package))
-    settings = {field.name for kind in (Search, Documents) for field in fields(kind)}
+    settings = {field.name for kind in (Search, Documents) for field in fields(kind)} - {"in_scoring"}  # For `test`.
     assert settings | {"target_lang", "int8"} <= inspect.signature(Transformer.translate).parameters.keys()
 
 
