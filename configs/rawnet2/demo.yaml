@@ -16,6 +16,7 @@ data:
   init_args:
     dataset: voices
     batch_size: 24
+    conditions: false # They would take as long as the training.
 trainer:
   max_steps: 400
   val_check_interval: 100

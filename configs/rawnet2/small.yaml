@@ -8,7 +8,8 @@ model:
     energy_hop: 160
     max_frequency: 7000
     energy_floor: 1.0e-8
-    channels: [64, 64]
+    across_bands: true
+    channels: [16, 32, 32, 32]
     pooling: statistics
     embedding_size: 192
     loss: aam
@@ -16,10 +17,10 @@ model:
     overlap: 8000
     trim_silence: true
     whitening: 5.0
-    as_norm: 300
-    false_accept_rate: 0.02
+    as_norm: 50
+    freeze: [filters] # They would move by a few hertz, at a fifth of the cost of a step.
     monitor: val/gaussian_eer
-    optimizer: {name: muon, lr: 0.003, momentum: 0.9, weight_decay: 0.1, amsgrad: null, no_decay: [bias, "*norm", filters]}
+    optimizer: {name: muon, lr: 0.003, momentum: 0.9, weight_decay: 0.1, amsgrad: null, no_decay: [bias, "*norm", classifier]}
     schedule: {name: linear, warmup_steps: 30, decay_fraction: 0.7}
 data:
   class_path: lightning_models.datamodules.RawNet2DataModule
@@ -27,17 +28,16 @@ data:
     batch_size: 48
     val_fraction: 0.12
     val_seconds: 2.0
-    conditions: true
     augment:
-      speeds: [0.9, 1.0, 1.1]
-      noise: 0.4
-      snr_db: [3, 25]
+      speeds: [0.8, 0.9, 1.0, 1.1, 1.2]
+      noise: 0.55
+      snr_db: [0, 20]
       reverb: 0.25
-      pauses: 0.1
+      microphone: 0.3
+      pauses: 0.15
       telephone: 0.2
-      codec: 0.03
-      resample: 0.15
+      resample: 0.1
 trainer:
-  max_steps: 2000
-  val_check_interval: 2000
+  max_steps: 3000
+  val_check_interval: 3000
   check_val_every_n_epoch: null

@@ -1,4 +1,4 @@
-"""Putting crops in a room and under noise: one by one on the host, or as a batch on a device."""
+"""Putting a batch of crops in rooms, under noise and through narrow lines, on the host or on a device."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Self
@@ -7,29 +7,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_models.audio import degradations as degrade
 
+class Line(NamedTuple):
+    """A band with Butterworth's slopes, in hertz, that ends at `top`."""
 
-class Noise(NamedTuple):
-    samples: np.ndarray
-    slope: float
-    """That of `degradations.coloured`; 0 leaves the samples as they are."""
-    snr_db: float
+    top: float
+    low: float = 0.0
+    high: float = 1e9
+    order: int = 1
+    distortion: float = 0.0
+    """The size of an error that grows with the signal, as a telephone's coding makes it."""
 
 
 class Pending(NamedTuple):
     """A crop, and what is still to be done to it."""
 
     crop: np.ndarray
-    response: np.ndarray | None
-    noise: Noise | None
-
-    def applied(self, rate: int) -> np.ndarray:
-        crop = self.crop if self.response is None else degrade.in_room(self.crop, self.response)
-        if self.noise is not None:
-            samples, slope, snr_db = self.noise
-            crop = degrade.with_noise(crop, degrade.coloured(samples, rate, slope) if slope else samples, snr_db)
-        return crop.astype(np.float32, copy=False)
+    response: np.ndarray | None = None
+    noise: np.ndarray | None = None
+    """At its level beside a crop whose root mean square is one."""
+    line: Line | None = None
 
 
 def _rows(arrays: Sequence[np.ndarray], width: int) -> Tensor:
@@ -51,25 +48,30 @@ class PendingBatch(NamedTuple):
     responses: Tensor
     directs: Tensor
     noisy: Tensor
-    """The rows that the rest are for."""
+    """The rows that `noises` are for."""
     noises: Tensor
-    slopes: Tensor
-    snr_db: Tensor
+    on_lines: Tensor
+    """The rows that `lines` are for."""
+    lines: Tensor
+    errors: Tensor
+    """[window] normal draws."""
 
     @classmethod
-    def of(cls, items: Sequence[Pending]) -> Self:
+    def of(cls, items: Sequence[Pending], random: np.random.Generator) -> Self:
         window = len(items[0].crop)
         rooms = {row: item.response for row, item in enumerate(items) if item.response is not None}
         noises = {row: item.noise for row, item in enumerate(items) if item.noise is not None}
+        lines = {row: np.array(item.line) for row, item in enumerate(items) if item.line is not None}
         return cls(
             _rows([item.crop for item in items], window),
             torch.tensor(list(rooms), dtype=torch.long),
             _rows(list(rooms.values()), max(map(len, rooms.values()), default=0)),
             torch.tensor([int(np.abs(response).argmax()) for response in rooms.values()], dtype=torch.long),
             torch.tensor(list(noises), dtype=torch.long),
-            _rows([noise.samples for noise in noises.values()], window),
-            torch.tensor([noise.slope for noise in noises.values()], dtype=torch.float32),
-            torch.tensor([noise.snr_db for noise in noises.values()], dtype=torch.float32),
+            _rows(list(noises.values()), window),
+            torch.tensor(list(lines), dtype=torch.long),
+            _rows(list(lines.values()), len(Line._fields)),
+            torch.from_numpy(random.standard_normal(window if lines else 0, np.float32)),
         )
 
     def applied(self, rate: int) -> Tensor:
@@ -80,9 +82,13 @@ class PendingBatch(NamedTuple):
             echoed = echoed.gather(1, self.directs[:, None] + torch.arange(window, device=device))
             crops = crops.index_copy(0, self.in_rooms, echoed * (_rms(dry) / _rms(echoed)))
         if len(self.noisy):
-            hertz = torch.fft.rfftfreq(window, 1 / rate, device=device).clamp_min(degrade.FLAT_BELOW_HERTZ)
-            noises = torch.fft.irfft(torch.fft.rfft(self.noises) * hertz ** -self.slopes[:, None], window)
             clean = crops[self.noisy]
-            gains = _rms(clean) / _rms(noises) * 10 ** (-self.snr_db[:, None] / 20)
-            crops = crops.index_copy(0, self.noisy, clean + noises * gains)
+            crops = crops.index_copy(0, self.noisy, clean + self.noises * _rms(clean))
+        if len(self.on_lines):
+            size, (top, low, high, order, distortion) = 1 << (window - 1).bit_length(), self.lines.T[..., None]
+            hertz = torch.fft.rfftfreq(size, 1 / rate, device=device).clamp_min(1)
+            gains = ((1 + (low / hertz) ** (2 * order)) * (1 + (hertz / high) ** (4 * order))).rsqrt() * (hertz < top)
+            narrow = torch.fft.irfft(torch.fft.rfft(crops[self.on_lines], size) * gains)[:, :window]
+            errors = torch.fft.irfft(torch.fft.rfft(narrow * distortion * self.errors, size) * (hertz < top))
+            crops = crops.index_copy(0, self.on_lines, narrow + errors[:, :window])
         return crops

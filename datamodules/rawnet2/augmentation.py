@@ -1,16 +1,16 @@
 """Changes to training crops. Every draw comes from the batch's own generator, so resuming stays exact."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from lightning_models.audio import degradations as degrade
-from lightning_models.audio.files import AUDIO_SUFFIXES
+from lightning_models.audio.files import AUDIO_SUFFIXES, read_audio, read_crop
 from lightning_models.core.settings import local_path
-from lightning_models.datamodules.rawnet2.acoustics import Noise, Pending
+from lightning_models.datamodules.rawnet2 import noises
+from lightning_models.datamodules.rawnet2.acoustics import Line, Pending, PendingBatch
 from lightning_models.datamodules.readers.recordings.index import Recordings
 from lightning_models.errors import InputError
 from lightning_models.files.listing import find_files
@@ -18,8 +18,11 @@ from lightning_models.rawnet2.windows import tiled
 
 _ECHO_SECONDS = (0.1, 0.7)  # The time in which a generated room's echo falls by 60 dB.
 _LONGEST_RESPONSE_SECONDS = 2
-_RATES = (8000, 8000, 11_025, 12_000, 14_000, 22_050, 44_100, 48_000)
-_SHARES = ("noise", "reverb", "pauses", "telephone", "codec", "resample")
+_MICROPHONE_TAPS, _MICROPHONE_DB = 512, 3
+_RATES = (8000, 8000, 8000, 11_025, 12_000, 14_000, 48_000)
+_MOST_HELD = 1 << 26  # Samples: 70 minutes at 16 kHz, in 270 MB.
+_SILENT = 1e-4  # Of a noise's peak.
+_SHARES = ("noise", "reverb", "microphone", "pauses", "telephone", "codec", "resample")
 
 
 @dataclass(frozen=True)
@@ -30,13 +33,14 @@ class AugmentationSettings:
         speeds: Each crop is played at one of these speeds, such as [0.9, 1, 1.1]. Each makes speakers of its own.
         noise: The share of the crops that get noise.
         snr_db: The lowest and the highest ratio of speech to noise.
-        noise_dir: A folder of noise recordings, such as MUSAN. Null generates coloured noise.
+        noise_dir: A folder of noise recordings, such as MUSAN. They give half of the noises; the rest are synthetic.
         reverb: The share of the crops that get a room's echo.
         reverb_dir: A folder of impulse responses. Null generates them.
+        microphone: The share of the crops that get a random, uneven frequency response.
         pauses: The share of the crops that get a pause, of silence or faint hiss.
-        telephone: The share that goes through a telephone's band and its 8 bits.
+        telephone: The share that goes through a telephone's band and its coding's error.
         codec: The share that goes through GSM, ADPCM, MP3 or Opus.
-        resample: The share that goes through another sample rate, from 8 to 48 kHz. These three exclude each other.
+        resample: The share that is cut off as by another sample rate, from 8 kHz up. These three exclude each other.
     """
 
     speeds: list[float] = field(default_factory=lambda: [1.0])
@@ -45,6 +49,7 @@ class AugmentationSettings:
     noise_dir: str | None = None
     reverb: float = 0.0
     reverb_dir: str | None = None
+    microphone: float = 0.0
     pauses: float = 0.0
     telephone: float = 0.0
     codec: float = 0.0
@@ -68,9 +73,29 @@ class AugmentationSettings:
                 raise InputError(f"augment.{kind}_dir is of no use while augment.{kind} is 0. Set that share too.")
             object.__setattr__(self, f"{kind}_dir", folder and str(local_path(folder).absolute()))
 
-    @property
-    def is_costly(self) -> bool:
-        return bool(self.telephone or self.codec or self.resample)
+
+class Cropper:
+    """Random crops of recordings. A small set stays in memory, since decoding would take as long as a training step."""
+
+    def __init__(self, recordings: Recordings) -> None:
+        self.recordings, self._decoded = recordings, dict[int, np.ndarray]()
+        self._is_small = recordings.facts["frames"].sum() <= _MOST_HELD
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_decoded": {}}
+
+    def crop(self, index: int, rate: int, length: int, random: np.random.Generator) -> np.ndarray:
+        """At the level at which its recording has a peak of one. A short one is repeated end to end."""
+        path, facts, whole = (
+            self.recordings.path(index),
+            self.recordings.facts[index],
+            self.recordings.length(index, rate),
+        )
+        if self._is_small and index not in self._decoded:
+            self._decoded[index] = read_audio(path, int(facts["rate"]))
+        start = int(random.integers(whole - length)) if whole > length else 0
+        crop = read_crop(path, int(facts["rate"]), rate, start, min(whole, length), self._decoded.get(index))
+        return tiled(crop / float(facts["peak"] or 1), length)
 
 
 def _open(folder: str | None, cache_dir: Path) -> Recordings | None:
@@ -83,43 +108,42 @@ def _open(folder: str | None, cache_dir: Path) -> Recordings | None:
 
 class Augmenter:
     def __init__(self, settings: AugmentationSettings, cache_dir: Path) -> None:
-        self.settings = settings
-        self.noises, self.responses = _open(settings.noise_dir, cache_dir), _open(settings.reverb_dir, cache_dir)
+        self.settings, self.responses = settings, _open(settings.reverb_dir, cache_dir)
+        self.noises = None if (found := _open(settings.noise_dir, cache_dir)) is None else Cropper(found)
 
     def draw(self, crop: np.ndarray, rate: int, random: np.random.Generator) -> Pending:
-        """Make every draw for a crop. A room and noise are left for later, unless a transmission must follow them."""
-        settings = self.settings
-        # A share of zero draws nothing, so that runs from before it existed go on with the same crops.
-        if settings.pauses and random.random() < settings.pauses:
-            length, level = int(random.uniform(0.05, 0.25) * len(crop)), 10 ** random.uniform(-5, -1.5)
-            crop = degrade.with_pauses(crop, [int(random.integers(len(crop) - length))], length, level, random)[
-                : len(crop)
-            ]
+        """Make every draw for a crop. The arithmetic is left for the whole batch, unless a codec must follow it."""
+        settings, window = self.settings, len(crop)
+        if random.random() < settings.pauses:
+            length, level = int(random.uniform(0.05, 0.25) * window), 10 ** random.uniform(-5, -1.5)
+            crop = degrade.with_pauses(crop, [int(random.integers(window - length))], length, level, random)[:window]
         response = self._response(rate, random) if random.random() < settings.reverb else None
+        if random.random() < settings.microphone:
+            padded = np.pad(np.ones(1) if response is None else response, _MICROPHONE_TAPS // 2)
+            response = degrade.equalised(padded, rate, _MICROPHONE_DB, random)
         pending = Pending(
-            crop, response, self._noise(len(crop), rate, random) if random.random() < settings.noise else None
+            crop, response, self._noise(window, rate, random) if random.random() < settings.noise else None
         )
-        transmit = self._transmission(rate, random) if settings.is_costly else None
-        return pending if transmit is None else Pending(transmit(pending.applied(rate)), None, None)
-
-    def _transmission(self, rate: int, random: np.random.Generator) -> Callable[[np.ndarray], np.ndarray] | None:
-        settings, draw = self.settings, random.random()
-        if (draw := draw - settings.telephone) < 0:
+        if (draw := random.random() - settings.telephone) < 0:
             low, high, order = random.uniform(150, 400), random.uniform(3200, 3900), int(random.integers(2, 9))
-            return partial(degrade.through_telephone, rate=rate, low=low, high=high, order=order)
-        if (draw := draw - settings.codec) < 0:
-            return partial(degrade.through_codec, rate=rate, codec=str(random.choice([*degrade.CODECS])))
-        if draw < settings.resample:
-            other, quality = int(random.choice(_RATES)), str(random.choice(["LQ", "HQ"]))
-            return partial(degrade.through_rate, rate=rate, other=other, quality=quality)
-        return None
+            return pending._replace(line=Line(3850, low, high, order, 10 ** random.uniform(-3, -0.6)))
+        if (draw := draw - settings.resample) < 0:
+            return pending._replace(line=Line(min(random.choice(_RATES), rate) / 2 * random.uniform(0.92, 0.98)))
+        if draw < settings.codec:
+            crop = PendingBatch.of([pending], random).applied(rate)[0].numpy()
+            return Pending(degrade.through_codec(crop, rate, str(random.choice([*degrade.CODECS]))))
+        return pending
 
-    def _noise(self, length: int, rate: int, random: np.random.Generator) -> Noise:
-        if self.noises is None:
-            samples, slope = random.standard_normal(length, dtype=np.float32), random.uniform(0, 1)
-        else:
-            samples, slope = random_crop(self.noises, int(random.integers(len(self.noises))), rate, length, random), 0.0
-        return Noise(samples, slope, random.uniform(*self.settings.snr_db))
+    def _noise(self, length: int, rate: int, random: np.random.Generator) -> np.ndarray:
+        """Its level is that of what sounds, since clips are often filled up with silence."""
+        samples = sounding = np.zeros(0, np.float32)
+        if self.noises is not None and random.random() < 0.5:
+            samples = self.noises.crop(int(random.integers(len(self.noises.recordings))), rate, length, random)
+            sounding = samples[np.abs(samples) > _SILENT]
+        if not len(sounding):
+            whole = noises.synthetic_noise(int(random.integers(noises.COUNT)), rate)
+            samples = sounding = tiled(whole[random.integers(max(len(whole) - length, 1)) :], length)
+        return samples * (10 ** (-random.uniform(*self.settings.snr_db) / 20) / degrade.rms(sounding))
 
     def _response(self, rate: int, random: np.random.Generator) -> np.ndarray:
         if self.responses is not None:
@@ -129,11 +153,3 @@ class Augmenter:
             )
         tail = degrade.room_tail(random.uniform(*_ECHO_SECONDS), rate, random)
         return degrade.room_response(tail, random.uniform(0.3, 1.5))
-
-
-def random_crop(recordings: Recordings, index: int, rate: int, length: int, random: np.random.Generator) -> np.ndarray:
-    """A recording that is too short is repeated end to end."""
-    whole = recordings.length(index, rate)
-    if whole <= length:
-        return tiled(recordings.crop(index, rate, 0, whole), length)
-    return recordings.crop(index, rate, int(random.integers(whole - length)), length)

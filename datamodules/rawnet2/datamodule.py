@@ -19,7 +19,7 @@ from lightning_models.datamodules.base import BaseDataModule, Rows, absolute, gi
 from lightning_models.datamodules.holdout import held_out
 from lightning_models.datamodules.loader import ResumableLoader
 from lightning_models.datamodules.rawnet2.augmentation import AugmentationSettings, Augmenter
-from lightning_models.datamodules.rawnet2.batches import CropBatches, UtteranceBatches
+from lightning_models.datamodules.rawnet2.batches import Conditions, CropBatches, UtteranceBatches
 from lightning_models.datamodules.rawnet2.prediction import Inputs
 from lightning_models.datamodules.rawnet2.splits import Place, find_places
 from lightning_models.datamodules.rawnet2.synthetic import write_voices
@@ -39,7 +39,9 @@ from lightning_models.files.remote import AnyPath
 from lightning_models.files.tables import RowsInMemory, Table
 from lightning_models.rawnet2 import RawNet2
 from lightning_models.rawnet2.batch import Utterances
+from lightning_models.rawnet2.calibration import under_conditions
 from lightning_models.rawnet2.evaluation import draw_trials
+from lightning_models.rawnet2.scoring.conditions import CONDITIONS
 from lightning_models.rawnet2.windows import describe_windows
 
 _AUGMENT = AugmentationSettings()
@@ -85,7 +87,7 @@ class RawNet2DataModule(BaseDataModule):
         val_fraction: About this share of the speakers is held out, when there is no validation data.
         val_seconds: Cut the recordings of drawn validation trials into pieces of about this length, for more trials.
         conditions: Score under noise, telephone, a room, pauses and other rates too. In `fit`, whitening and the
-            threshold then allow for them.
+            thresholds allow for them. Without them, the model decides only on its validation's kinds of audio.
         augment: Changes to the training crops.
         task: What `predict` does with recordings: `embed` them, or `cluster` them by speaker.
         num_speakers: For `cluster`, if it is known.
@@ -120,7 +122,7 @@ class RawNet2DataModule(BaseDataModule):
         speaker_depth: int = 1,
         val_fraction: float = 0.02,
         val_seconds: float | None = None,
-        conditions: bool = False,
+        conditions: bool = True,
         augment: OrChanges[AugmentationSettings] = _AUGMENT,
         task: Literal["embed", "cluster"] = "embed",
         num_speakers: int | None = None,
@@ -349,21 +351,25 @@ class RawNet2DataModule(BaseDataModule):
         )
 
     def val_dataloader(self) -> ResumableLoader[Utterances]:
-        model, references = self._reader, None
-        if model.scoring.needs_speakers and self._training and self._augmenter:  # Only `fit` calibrates.
-            chosen = sample_speakers(self._training.labels)
-            references = self._training.recordings[chosen], self._training.labels[chosen]
-        return self._utterances(self._sets["val"].recordings, references, self.conditions)
+        return self._utterances(
+            self._sets["val"], self._training if self._augmenter else None
+        )  # Only `fit` calibrates.
 
     def test_dataloader(self) -> ResumableLoader[Utterances]:
-        return self._utterances(self._sets["test"].recordings, None, self.conditions)
+        return self._utterances(self._sets["test"], None)
 
-    def _utterances(
-        self, recordings: Recordings, references: tuple[Recordings, np.ndarray] | None, conditions: bool
-    ) -> ResumableLoader[Utterances]:
-        model = self._reader
+    def _utterances(self, scored: _Evaluated, training: _Training | None) -> ResumableLoader[Utterances]:
+        model, references, conditions = self._reader, None, None
+        if training and model.scoring.needs_speakers:
+            chosen = sample_speakers(training.labels)
+            references = training.recordings[chosen], training.labels[chosen]
+        if training or self.conditions:
+            count = len(CONDITIONS) if self.conditions else 1
+            conditions = Conditions(count, under_conditions(scored.trials), model.decides_on_speech)
         return self.loader(
-            UtteranceBatches(recordings, model.windowing, references, trim=model.trim_silence, conditions=conditions)
+            UtteranceBatches(
+                scored.recordings, model.windowing, references, trim=model.trim_silence, conditions=conditions
+            )
         )
 
     def _prepare_prediction(self) -> None:
@@ -385,7 +391,8 @@ class RawNet2DataModule(BaseDataModule):
     def predict_dataloader(self) -> ResumableLoader[Utterances]:
         assert self._inputs is not None
         model, recordings = self._reader, self._inputs.recordings
-        batches = UtteranceBatches(recordings, model.windowing, None, trim=model.trim_silence)
+        trim = model.decides_on_speech if self.task == "cluster" else model.trim_silence
+        batches = UtteranceBatches(recordings, model.windowing, None, trim=trim)
         return self.prediction_loader(batches, [self._inputs.path, *map(recordings.path, range(len(recordings)))])
 
     @contextmanager
@@ -395,6 +402,6 @@ class RawNet2DataModule(BaseDataModule):
         scorer = verifier.scorer()
         self._inputs.check_output(path)
         if self.task == "cluster" and self.num_speakers is None:
-            verifier.require_threshold(None)
+            verifier.thresholds.require(None)
         yield journal.append_arrays
         self._inputs.write(path, np.concatenate([*journal.arrays()]), verifier, scorer)

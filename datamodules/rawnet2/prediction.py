@@ -106,21 +106,21 @@ class Inputs:
             )
             raise InputError(f"--output {output} must be a file such as {example}.")
 
-    def _has_speech(self, verifier: Verifier) -> np.ndarray:
-        peaks = self.recordings.facts["peak"].tolist()
-        opened = [Recording(self.recordings.path(n), None, verifier.sample_rate, peak) for n, peak in enumerate(peaks)]
+    def _has_speech(self, opened: list[Recording], verifier: Verifier) -> np.ndarray:
         found = np.array([one.has_speech(verifier.min_speech, verifier.trim_silence) for one in opened])
         if empty := [one for one, has_speech in zip(opened, found, strict=True) if not has_speech]:
             warn(f"{len(empty):,} recordings have too little speech, and are marked as such: {first_few(empty, 5)}.")
-        if not verifier.trim_silence:
+        if not (verifier.trim_silence or self.groups):
             warn_of_oddities(itertools.compress(opened, found))
         return found
 
     def write(self, output: Path | None, embeddings: np.ndarray, verifier: Verifier, scorer: Scorer) -> None:
-        finished, has_speech = scorer.finish(embeddings), self._has_speech(verifier)
+        peaks = self.recordings.facts["peak"].tolist()
+        opened = [Recording(self.recordings.path(n), None, verifier.sample_rate, peak) for n, peak in enumerate(peaks)]
+        finished, has_speech = scorer.finish(embeddings), self._has_speech(opened, verifier)
         suffix = output.suffix.lower() if output else ""
         if self.groups:
-            labels = clustering.cluster(finished, has_speech, scorer, self.speakers, verifier.threshold or 0.0)
+            labels = verifier.group(opened, finished, self.speakers, None)
             speakers = (_NO_SPEECH if label == clustering.NOBODY else f"speaker{label}" for label in labels)
             rows = list(zip(self.names, speakers, strict=True))
             if suffix in WRITTEN_SUFFIXES:

@@ -14,9 +14,10 @@ CODECS = {
     "mp3": (16_000, "MP3", "MPEG_LAYER_III"),
     "opus": (16_000, "OGG", "OPUS"),
 }
-FLAT_BELOW_HERTZ = 50
+_FLAT_BELOW_HERTZ = 50
 _TELEPHONE_RATE = 8000
 _HEADROOM = 0.9
+_RIPPLES = 20
 
 
 def rms(samples: np.ndarray) -> float:
@@ -25,8 +26,16 @@ def rms(samples: np.ndarray) -> float:
 
 def coloured(white: np.ndarray, rate: int, slope: float) -> np.ndarray:
     """With a `slope` of 0.5 white noise turns pink, and with 1 brown."""
-    hertz = np.fft.rfftfreq(len(white), 1 / rate).clip(FLAT_BELOW_HERTZ)
+    hertz = np.fft.rfftfreq(len(white), 1 / rate).clip(_FLAT_BELOW_HERTZ)
     return np.fft.irfft(np.fft.rfft(white) * hertz**-slope, len(white))
+
+
+def equalised(samples: np.ndarray, rate: int, decibels: float, random: np.random.Generator) -> np.ndarray:
+    """With random hills and valleys in its spectrum, which are narrower at low frequencies, as a microphone's are."""
+    places, orders = np.log1p(np.fft.rfftfreq(len(samples), 1 / rate) / 200), np.arange(1, _RIPPLES + 1)
+    curve = np.cos(np.linspace(0, np.pi, 256)[:, None] * orders) @ (random.standard_normal(_RIPPLES) / orders**0.7)
+    gains = 10 ** (decibels / 20 * np.interp(places, np.linspace(0, np.log1p(rate / 400), 256), curve))
+    return np.fft.irfft(np.fft.rfft(samples) * gains, len(samples))
 
 
 def with_noise(samples: np.ndarray, noise: np.ndarray, snr_db: float) -> np.ndarray:
@@ -37,7 +46,7 @@ def with_noise(samples: np.ndarray, noise: np.ndarray, snr_db: float) -> np.ndar
 def room_tail(seconds: float, rate: int, random: np.random.Generator) -> np.ndarray:
     """An echo that falls by 60 dB in that time."""
     length = int(seconds * rate)
-    return random.standard_normal(length) * np.logspace(0, -3, length)
+    return random.standard_normal(length) * np.exp(np.linspace(0, np.log(1e-3), length))
 
 
 def room_response(tail: np.ndarray, strength: float) -> np.ndarray:

@@ -122,14 +122,20 @@ def read_audio(path: Path, rate: int) -> np.ndarray:
     return fitted(samples, max(len(samples), 1))
 
 
-def read_crop(path: Path, own_rate: int, rate: int, start: int, length: int) -> np.ndarray:
-    """`read_audio(path, rate)[start : start + length]` with zeros past the end, decoding little else."""
+def read_crop(
+    path: Path, own_rate: int, rate: int, start: int, length: int, decoded: np.ndarray | None = None
+) -> np.ndarray:
+    """`read_audio(path, rate)[start : start + length]` with zeros past the end, decoding little else.
+
+    The whole file may have been `decoded` already, at its own rate.
+    """
     common = math.gcd(own_rate, rate)
     # Reading starts on an instant that both rates share, so the resampler's phase is that of the whole file.
     margin = 0 if own_rate == rate else math.ceil(_RESAMPLER_REACH * rate)
     first = max(start - margin, 0) * common // rate
     stop = math.ceil((start + length + margin) * own_rate / rate)
-    blocks = [block for block, _ in _mono_blocks(path, first * own_rate // common, stop)]
+    begin = first * own_rate // common
+    blocks = [block for block, _ in _mono_blocks(path, begin, stop)] if decoded is None else [decoded[begin:stop]]
     samples = resample(np.concatenate([np.zeros(0, np.float32), *blocks]), own_rate, rate)
     return fitted(samples[start - first * rate // common :], length)
 

@@ -28,11 +28,12 @@ _IMPLIED_BY_1: dict[str, dict[str, _Dict]] = {
 }
 """By model: the settings that came after format 1, at the values that keep its correct outputs."""
 _CALIBRATED = {
-    "rawnet2": ("mean", "within", "cohort", "is_synthetic", "threshold", "logistic", "scoring"),
+    "rawnet2": ("mean", "within", "cohort", "is_synthetic", "operating_points", "scoring"),
     **dict.fromkeys(("waveglow", "postnet"), ("low", "high", "gain", "offset")),
 }
 # The last two are those of Lightning's own callbacks for averaging.
 _COPIES_OF_WEIGHTS = ("state_dict", "training_state_dict", "current_model_state", "average_model_state")
+_ASSUMED_EVIDENCE = 100  # The recordings behind a probability, which were not counted.
 _OLD_SCORE, _NEW_SCORE = "val/loss", "val/gaussian_eer"  # RawNet2's.
 
 
@@ -76,6 +77,11 @@ def _calibration_tensors(model: str, stored: _Dict) -> _Dict:
     values = dict(stored.get("mels", stored))
     if scoring := values.get("scoring"):
         values["scoring"] = [scoring.get(name) or 0 for name in ("whitening", "as_norm", "trim_silence")]
+    if (threshold := values.get("threshold")) is not None:
+        # It holds for clean and for noisy wide-band audio. Strangers thin out about as fast as the odds rise.
+        slope, offset = values.get("logistic") or (0, 0)
+        point = [threshold, 1 / slope if slope > 0 else 0, slope, offset, _ASSUMED_EVIDENCE if slope else 0]
+        values["operating_points"] = [[0, *point], [1, *point]]
     given: _Dict = {name: [] if values.get(name) is None else values[name] for name in _CALIBRATED.get(model, ())}
     return {
         f"calibration.{name}": x if torch.is_tensor(x) else torch.tensor(x, dtype=torch.float64, device="cpu")
@@ -132,7 +138,12 @@ def _from_2(checkpoint: _Dict, record: _Dict) -> None:
         record.setdefault("logged_step", record["position"]["step"])
     if record.get("model") == "transformer":
         _keep_comparable(checkpoint, record)
+    if record.get("model") == "biggan":
+        record["architecture"] = {"tapered": False, "d_classifier": False} | record["architecture"]
+        # A run's place in its epoch counts all images.
+        checkpoint.get("datamodule_hyper_parameters", {}).setdefault("val_fraction", 0.0)
     if record.get("model") == "rawnet2":
+        record["architecture"].setdefault("across_bands", False)
         _remember_speakers(record)
         for holder, name in ((checkpoint, "callbacks"), (record, "provenance")):
             if name in holder:

@@ -6,6 +6,7 @@ from lightning_models.rawnet2.inference import NoSpeechError, Verification
 from lightning_models.rawnet2.module import RawNet2
 from lightning_models.rawnet2.network.architecture import Architecture
 from lightning_models.rawnet2.network.embedder import RawNet2Network
+from lightning_models.rawnet2.scoring.deciding import UncalibratedError
 
 __all__ = [
     "Architecture",
@@ -15,6 +16,7 @@ __all__ = [
     "NoSpeechError",
     "RawNet2",
     "RawNet2Network",
+    "UncalibratedError",
     "Utterances",
     "Verification",
     "collate",

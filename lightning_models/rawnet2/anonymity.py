@@ -10,6 +10,7 @@ from lightning_models.core.randomness import seeded_cpu
 from lightning_models.core.reporting import warn
 from lightning_models.core.settings import plain
 from lightning_models.rawnet2.inference import Verifier
+from lightning_models.rawnet2.scoring.deciding import OF_TRIALS
 from lightning_models.rawnet2.scoring.scorer import with_synthetic_cohort
 
 
@@ -29,8 +30,8 @@ def anonymise(checkpoint: dict[str, Any], verifier: Verifier) -> None:
     if "cohort" in measured and "is_synthetic" not in measured:  # An earlier release's.
         shared = Calibration(verifier.calibration.names)
         shared.measured = with_synthetic_cohort(measured)
-        if verifier.scoring.as_norm and verifier.threshold is not None:
-            shared.measured = {name: x for name, x in shared.measured.items() if name not in ("threshold", "logistic")}
+        if verifier.scoring.as_norm and verifier.thresholds.points:
+            shared.measured = {name: x for name, x in shared.measured.items() if name not in OF_TRIALS}
             warn(
                 "This model's cohort holds voiceprints. The export has a synthetic one, which shifts the scores, "
                 "and so it has no threshold. Load the export, call `calibrate`, and export that."

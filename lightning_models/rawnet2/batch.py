@@ -13,6 +13,7 @@ from lightning_models.audio.files import read_audio
 from lightning_models.core.randomness import derive_seed
 from lightning_models.core.settings import local_path
 from lightning_models.datamodules.readers.speakers.trials import Trials
+from lightning_models.rawnet2.scoring.conditions import Version
 from lightning_models.rawnet2.windows import mono
 
 
@@ -51,10 +52,10 @@ class Utterances:
     numbers: list[int]
     windows: list[np.ndarray | Callable[[], Iterable[np.ndarray]]]
     """Each one's [windows, samples] or, if it is long, a function that reads them in turn."""
+    versions: list[list[Version]]
+    """Each one under the conditions, if a threshold or a table needs that."""
     speakers: list[int]
     """A number for the training speakers that scoring learns from, and -1 for the recordings of trials."""
-    conditions: int = 1
-    """How many consecutive entries are one recording, clean at first and then under each further condition."""
     made_for: str | None = None
 
 

@@ -28,8 +28,8 @@ def trial_metrics(prior: float) -> dict[str, Metric]:
 
 def score_trials(
     metrics: Any, trials: Trials, embeddings: np.ndarray, scorer: Scorer, previews: int
-) -> tuple[Samples, Trials | None]:
-    """Updates the `metrics`, and gives what to show and, if they gave error rates, the trials that were scored.
+) -> tuple[Samples, bool]:
+    """Updates the `metrics`, and gives what to show and whether there were error rates.
 
     If the Trainer's limits left only the first recordings' `embeddings`, the trials among those are scored.
     """
@@ -41,18 +41,18 @@ def score_trials(
         samples.notes["trials"] += ": too few for an error rate, so these are the scores of chance"
         for metric in metrics.values():
             metric.update([0, 0], [True, False])
-        return samples, None
+        return samples, False
     trials = Trials(trials.names, trials.pairs[is_whole], is_target)
     scores = scorer.scores(scorer.finish(embeddings), trials.pairs)
     for metric in metrics.values():
         metric.update(scores, is_target)
     if math.isnan(metrics["eer"].compute()):
-        return samples, None
+        return samples, False
     samples.predictions, samples.keep_predictions = trials.lines(scores), True
     shown = [*np.flatnonzero(is_target)[:previews], *np.flatnonzero(~is_target)[:previews]]
     samples.preview = "\n".join(samples.predictions[number] for number in shown)
     samples.images = {"errors": partial(draw_errors, scores, is_target)} if previews else {}
-    return samples, trials
+    return samples, True
 
 
 def draw_trials(

@@ -1,6 +1,5 @@
 """RawNet2's LightningModule."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -25,13 +24,14 @@ from lightning_models.files.remote import AnyPath, Location
 from lightning_models.optim import OptimizerSettings, ScheduleSettings
 from lightning_models.rawnet2.anonymity import anonymise
 from lightning_models.rawnet2.batch import Crops, SpeakerData, Utterances, collate
+from lightning_models.rawnet2.calibration import calibrate, evaluate, learn_speakers
 from lightning_models.rawnet2.convert.onnx import write_graph
 from lightning_models.rawnet2.convert.original import read_model
 from lightning_models.rawnet2.evaluation import draw_trials, trial_metrics
 from lightning_models.rawnet2.inference import Verification, Verifier, check_rate
 from lightning_models.rawnet2.network.architecture import Architecture, Loss, Pooling
 from lightning_models.rawnet2.network.embedder import RawNet2Network
-from lightning_models.rawnet2.scoring.scorer import Measured, Scoring, describe_speakers
+from lightning_models.rawnet2.scoring.scorer import Measured, Scoring
 from lightning_models.rawnet2.windows import describe_windows, random_window
 
 _OPTIMIZER = OptimizerSettings(name="adam", lr=1e-3, weight_decay=1e-4, no_decay=["*norm"], amsgrad=True)
@@ -57,15 +57,18 @@ class RawNet2(ShippedModule[Architecture]):
         max_frequency: No filter reaches above this. Resamplers and codecs remove what lies just below half the rate.
         energy_floor: With `energy_hop`, what is added to each energy, for a waveform of variance one. A higher one
             hides the hiss in bands that a recording lacks.
+        across_bands: With `energy_hop`, make each block one convolution over time and bands, which halves both where
+            `channels` changes. It learns from far less data.
         pooling: The pooling over time: the original's `gru`, or the mean and standard deviation.
         loss: The original's `softmax`, or the additive angular margin `aam`.
         margin: For `aam`, the margin in radians.
         margin_steps: For `aam`, the steps between which the margin rises from zero.
         aam_scale: For `aam`, the factor on the cosines.
         overlap: The samples that consecutive windows share. Null means a fifth of the window, as in the original.
-        trim_silence: Embed only the speech that a voice detector finds.
-        min_speech: The seconds of speech below which a recording is nobody's. 0 turns that check off.
-        false_accept_rate: The share of strangers that validation sets the threshold to let in. Null means equal errors.
+        trim_silence: Let `embed` and the error rates see only the speech that a voice detector finds, as decisions do.
+        min_speech: The seconds of speech below which a recording is nobody's. 0 is for a model of other sounds.
+        false_accept_rate: The share of strangers with one sex and one channel that the thresholds let in. Null means
+            equal errors.
         whitening: Whiten embeddings by the training speakers' covariance within a speaker, to which this share of
             its mean variance is added. Null turns it off.
         as_norm: Normalise scores against this many of the cohort's closest members, such as 300. Null turns it off.
@@ -83,7 +86,7 @@ class RawNet2(ShippedModule[Architecture]):
     name = "rawnet2"
     usage_settings = ("overlap", "trim_silence", "min_speech", "false_accept_rate", "whitening", "as_norm", "dcf_prior")
     hub_task = "feature-extraction"
-    calibrated = ("mean", "within", "cohort", "is_synthetic", "threshold", "logistic", "scoring")
+    calibrated = ("mean", "within", "cohort", "is_synthetic", "operating_points", "scoring")
     score_modes = MappingProxyType(dict.fromkeys(("val/eer", "val/min_dcf", "val/gaussian_eer"), "min"))
     loss_name = "val/gaussian_eer"  # Unseen speakers have no class, and so no loss.
     adamw_parts = ("classifier",)
@@ -106,6 +109,7 @@ class RawNet2(ShippedModule[Architecture]):
         energy_hop: int | None = None,
         max_frequency: float | None = None,
         energy_floor: float = Architecture.energy_floor,
+        across_bands: bool = False,
         pooling: Pooling = "gru",
         loss: Loss = "softmax",
         margin: float = 0.2,
@@ -114,7 +118,7 @@ class RawNet2(ShippedModule[Architecture]):
         overlap: int | None = None,
         trim_silence: bool = False,
         min_speech: float = 0.5,
-        false_accept_rate: float | None = None,
+        false_accept_rate: float | None = 0.02,
         whitening: float | None = None,
         as_norm: int | None = None,
         dcf_prior: float = 0.01,
@@ -139,6 +143,7 @@ class RawNet2(ShippedModule[Architecture]):
             energy_hop=energy_hop,
             max_frequency=max_frequency,
             energy_floor=energy_floor,
+            across_bands=across_bands,
             pooling=pooling,
             loss=loss,
         )
@@ -194,14 +199,14 @@ class RawNet2(ShippedModule[Architecture]):
     def validation_step(self, batch: Utterances | Crops, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         """Returns the network's embeddings, and keeps them: trials are scored once all recordings are embedded."""
         self._check(batch)
-        results, embeddings = self.evaluation[dataloader_idx], self.verifier.embed_batch(batch)
+        results, embedded = self.evaluation[dataloader_idx], self.verifier.embed_batch(batch, self._is_being_fitted)
         if isinstance(batch, Utterances):
             numbers, speakers = batch.numbers, batch.speakers
         else:
-            numbers, speakers = results.number_items(len(embeddings))[0], batch.labels.tolist()
-        conditions = itertools.repeat(batch.conditions if isinstance(batch, Utterances) else 0)
-        results.outputs |= dict(zip(numbers, zip(embeddings, speakers, conditions, strict=False), strict=True))
-        return torch.from_numpy(embeddings)
+            numbers, speakers = results.number_items(len(embedded))[0], batch.labels.tolist()
+        for number, one, speaker in zip(numbers, embedded, speakers, strict=True):
+            results.outputs[number] = one, speaker, isinstance(batch, Utterances)
+        return torch.from_numpy(np.stack([one.embedding for one in embedded]))
 
     test_step = validation_step
 
@@ -209,19 +214,18 @@ class RawNet2(ShippedModule[Architecture]):
         for index, results in enumerate(self.evaluation):
             if not (outputs := results.gather_outputs()):
                 continue
-            embeddings, speakers, counts = map(np.array, zip(*outputs, strict=True))
+            embedded, speakers = [output[0] for output in outputs], np.array([output[1] for output in outputs])
             learnt: Measured = {}
-            if conditions := int(counts.min()):  # The datamodule's: the recordings of trials, then training speakers'.
+            if outputs[0][2]:  # The datamodule's: the recordings of trials, and then the training speakers'.
                 trials = self.trainer.datamodule.trials("test" if self.trainer.testing else "val")  # type: ignore[attr-defined]
-                if (is_known := speakers >= 0).any():
-                    learnt = describe_speakers(embeddings[is_known], speakers[is_known])
-                embeddings = embeddings[~is_known].reshape(-1, conditions, embeddings.shape[1])
+                count = len(trials.names)
+                embedded, learnt = embedded[:count], learn_speakers(embedded[count:], speakers[count:])
             else:
                 chosen, trials = draw_trials([f"item-{n}" for n in range(len(speakers))], speakers, None)
-                embeddings = embeddings[chosen, None]
-            calibration = learnt if self._is_being_fitted and index == 0 else None
-            results.samples = self.verifier.score_trials(
-                results.metrics, trials, embeddings, calibration, self.false_accept_rate, self.previews
+                embedded = [embedded[number] for number in chosen]
+            calibration, rate = learnt if self._is_being_fitted and index == 0 else None, self.false_accept_rate
+            results.samples = evaluate(
+                self.verifier, results.metrics, trials, embedded, calibration, rate, self.previews
             )
             for name, metric in results.metrics.items():
                 results.log(self, name, metric)
@@ -231,7 +235,7 @@ class RawNet2(ShippedModule[Architecture]):
     def predict_step(self, batch: Utterances | Crops, batch_idx: int, dataloader_idx: int = 0) -> np.ndarray | Tensor:
         """For `Crops`, what `embed` gives. For `Utterances`, whitening is left to the writer, which does it once."""
         self._check(batch)
-        embeddings = self.verifier.embed_batch(batch)
+        embeddings = np.stack([one.embedding for one in self.verifier.embed_batch(batch)])
         return (
             embeddings if isinstance(batch, Utterances) else torch.from_numpy(self.verifier.scorer().finish(embeddings))
         )
@@ -258,6 +262,11 @@ class RawNet2(ShippedModule[Architecture]):
         return self.sample_rate, window, overlap
 
     @property
+    def decides_on_speech(self) -> bool:
+        """Every model does, unless it is one of other sounds."""
+        return self.trim_silence or self.min_speech > 0
+
+    @property
     def verifier(self) -> Verifier:
         self.require_network()
         return Verifier(
@@ -266,6 +275,7 @@ class RawNet2(ShippedModule[Architecture]):
             self.scoring,
             self.windowing,
             self.trim_silence,
+            self.decides_on_speech,
             self.min_speech,
             has_training_speakers=bool(self.assets and self.assets["named"]),
             may_use_threads=not self._is_being_fitted,
@@ -273,12 +283,12 @@ class RawNet2(ShippedModule[Architecture]):
 
     @property
     def threshold(self) -> float | None:
-        """From validation or calibration, if that scored as the model does now, or as it was set."""
-        return None if self.assets is None else self.verifier.threshold
+        """That for the cleanest kind of audio, while the way of scoring is unchanged. Setting it sets every kind's."""
+        return None if self.assets is None else self.verifier.thresholds.cleanest
 
     @threshold.setter
     def threshold(self, value: float) -> None:
-        self.verifier.set_threshold(value)
+        self.verifier.thresholds.set_all(value)
 
     def embed(self, audio: Any, sample_rate: int | None = None, *, require_speech: bool = False) -> Tensor:
         """[size] for a path or a waveform, and [n, size] for a list of them. It is not scaled to length one.
@@ -320,20 +330,21 @@ class RawNet2(ShippedModule[Architecture]):
         cohort_dir: AnyPath | None = None,
         *,
         false_accept_rate: float | None = None,
-        conditions: bool = False,
+        conditions: bool = True,
     ) -> dict[str, float]:
-        """Set the threshold and the probabilities from a trial list, and give the scores on it.
+        """Set the thresholds and the probabilities from a trial list, and give the scores on it.
 
         Args:
             trials: The list. `save_checkpoint` keeps the result.
             trials_dir: Where its recordings are, if not beside it.
             cohort_dir: Other speakers, laid out like training data, for `whitening` and `as_norm` to learn from.
             false_accept_rate: The share of strangers to let in. Null means the model's, or else equal errors.
-            conditions: Hold to that under noise, telephone and the other conditions too.
+            conditions: Measure under noise, telephone and the other conditions too. Without them, the model decides
+                only on the list's own kinds of audio.
         """
         check_rate(rate := self.false_accept_rate if false_accept_rate is None else false_accept_rate)
         found = TrialFiles.read(local_path(trials), local_path(trials_dir) if trials_dir else None, labelled=True)
-        return self.verifier.calibrate(found, cohort_dir, rate, conditions, self.dcf_prior)
+        return calibrate(self.verifier, found, cohort_dir, rate, conditions, self.dcf_prior)
 
     # The network and its speakers.
 
@@ -350,7 +361,7 @@ class RawNet2(ShippedModule[Architecture]):
 
     def _float32_parts(self) -> list[nn.Module | Tensor]:
         network = self.network  # All but the blocks' products.
-        norms = (part for part in network.blocks.modules() if isinstance(part, nn.BatchNorm1d))
+        norms = (part for part in network.blocks.modules() if isinstance(part, nn.BatchNorm1d | nn.BatchNorm2d))
         return [*(part for part in network.children() if part is not network.blocks), *norms]
 
     @property

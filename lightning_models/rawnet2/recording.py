@@ -1,13 +1,15 @@
-"""One recording on its way to the network: a file or a waveform, its speech, and what is odd about it."""
+"""One recording on its way to the network: a file or a waveform, its speech, and its kind of audio."""
 
 import os
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from lightning_models.audio import speech
 from lightning_models.audio.files import examine, read_blocks, resample
+from lightning_models.audio.quality import Kind, is_mostly_silent, kind_of
 from lightning_models.core.settings import local_path
 from lightning_models.errors import InputError
 from lightning_models.rawnet2.windows import mono
@@ -36,21 +38,30 @@ class Recording:
             return iter([resample(self._samples, self._own_rate, rate)])
         return (block / self._peak for block in read_blocks(self._path, rate))
 
+    @cached_property
+    def _detected(self) -> speech.Speech:
+        return speech.Speech.find(self._blocks(speech.RATE))
+
     def find_speech(self) -> speech.Speech | None:
         """None if there is too little to keep it alone."""
-        found = speech.Speech.find(self._blocks(speech.RATE))
-        return found if found.seconds >= _LEAST_TO_TRIM else None
+        return self._detected if self._detected.seconds >= _LEAST_TO_TRIM else None
 
     def blocks(self, trim: bool) -> Iterable[np.ndarray]:
         found = self.find_speech() if trim else None
         return self._blocks(self.rate) if found is None else found.trimmed(self._blocks(self.rate), self.rate)
 
+    def kind(self, trim: bool) -> Kind:
+        """That of the speech, as the model hears it. Other sounds have no flaws."""
+        return kind_of(self.blocks(trim), self.rate) if trim and self.find_speech() else Kind.CLEAN
+
     def has_speech(self, seconds: float, trim: bool) -> bool:
         """A model that does not trim may be meant for very short sounds, of which only silent ones are refused."""
         if not seconds:
             return True
-        found = speech.Speech.find(self._blocks(speech.RATE), enough=seconds)
+        found = vars(self).get("_detected") or speech.Speech.find(self._blocks(speech.RATE), enough=seconds)
         return found.seconds >= seconds or not (trim or found.is_silent or found.duration >= _LEAST_TO_JUDGE)
 
     def oddities(self) -> list[str]:
-        return speech.oddities(self._blocks(speech.RATE), is_band_wanted=self.rate >= speech.RATE)
+        """What misleads a network that is given the whole recording."""
+        is_narrow = self.rate >= speech.RATE and Kind.NARROW in kind_of(self._blocks(self.rate), self.rate)
+        return ["mostly silent"] * is_mostly_silent(self._blocks(self.rate), self.rate) + ["narrow-band"] * is_narrow

@@ -16,7 +16,7 @@ _MAX_CHANNELS = 8
 
 def tiled(samples: np.ndarray, length: int) -> np.ndarray:
     """A short recording repeated end to end."""
-    return np.resize(samples, length)
+    return samples[:length] if len(samples) >= length else np.resize(samples, length)
 
 
 def cut_windows(blocks: Iterable[np.ndarray], window: int, overlap: int) -> Iterator[np.ndarray]:

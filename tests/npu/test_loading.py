@@ -8,6 +8,7 @@ import torch
 from pytorch_lightning import Callback
 
 from lightning_models import PostNet
+from lightning_models.datamodules.rawnet2.acoustics import PendingBatch
 from tests.kits import kit_for
 from tests.npu.plain import on_simulated_npu, trainer
 
@@ -50,6 +51,10 @@ def test_rooms_and_noise_in_a_batch_equal_those_of_single_crops(shares, tmp_path
     data = type(kit.build(tmp_path / "data")[1])(tmp_path / "data", batch_size=8, augment=shares)
     data.setup("fit")
     entry = (batches := data.training_batches()).plan(np.random.default_rng(0))[0]
-    raw, expected = (load(entry, np.random.default_rng(1)) for load in (batches.load_raw, batches.load))
+    random = np.random.default_rng(1)
+    items = [batches._draw(item, random) for item in entry.tolist()]
+    raw = [PendingBatch.of(some, np.random.default_rng(2)) for some in (items, *([item] for item in items))]
     assert bool(len(raw[0].noisy) and len(raw[0].in_rooms)) == bool(shares)
-    torch.testing.assert_close(batches.finish(raw), expected, rtol=0, atol=1e-4)
+    torch.testing.assert_close(
+        raw[0].applied(16_000), torch.cat([one.applied(16_000) for one in raw[1:]]), rtol=0, atol=1e-4
+    )

@@ -6,8 +6,10 @@ import pytest
 
 from lightning_models import InputError
 from lightning_models.datamodules import RawNet2DataModule
-from lightning_models.datamodules.rawnet2 import AugmentationSettings
+from lightning_models.datamodules.rawnet2 import AugmentationSettings, augmentation
+from lightning_models.datamodules.rawnet2.acoustics import PendingBatch
 from lightning_models.datamodules.rawnet2.augmentation import Augmenter
+from lightning_models.datamodules.readers.recordings.index import Recordings
 from lightning_models.datamodules.readers.speakers.trials import read_trials
 from lightning_models.files.tables import open_table
 from tests.audio.test_files import write_m4a
@@ -139,6 +141,31 @@ def test_any_trial_list_is_read_back_in_every_form(tmp_path):
         assert files == [name.upper() for name in trials.names] and len(set(files)) == len(files)
 
 
+def augmented(augmenter, crop, seed):
+    random = np.random.default_rng(seed)
+    return PendingBatch.of([augmenter.draw(crop, 16_000, random)], random).applied(16_000)[0].numpy()
+
+
+def test_a_noise_that_ends_in_silence_has_its_level_where_it_sounds(tmp_path):
+    save(tmp_path / "noise/a", np.pad(np.resize([0.5, -0.5], 1000), (0, 3000)), 16_000)
+    augmenter = Augmenter(AugmentationSettings(noise=1, snr_db=(20, 20), noise_dir="noise"), tmp_path / "cache")
+    added = [augmented(augmenter, np.ones(4000, np.float32), seed) - 1 for seed in range(12)]
+    recorded = [one for one in added if not one[1000:].any()]
+    assert 0 < len(recorded) < 12 and all(np.abs(one[:1000]) == pytest.approx(0.1, rel=1e-3) for one in recorded)
+
+
+@pytest.mark.parametrize("rate", [16_000, 17_800])
+def test_crops_are_the_same_from_memory_and_from_the_file(tmp_path, monkeypatch, rate):
+    save(tmp_path / "a", hum(1, 9000), 16_000)
+    held = augmentation.Cropper(recordings := Recordings.checked(tmp_path, ["a.wav"], tmp_path / "cache"))
+    monkeypatch.setattr(augmentation, "_MOST_HELD", 0)
+    for length in (2000, 20_000):
+        crops = [
+            one.crop(0, rate, length, np.random.default_rng(0)) for one in (held, augmentation.Cropper(recordings))
+        ]
+        assert len(crops[0]) == length and np.array_equal(*crops)
+
+
 @pytest.mark.parametrize("is_recorded", [False, True])
 def test_noise_has_its_level_and_an_echo_keeps_the_timing(tmp_path, is_recorded):
     save(tmp_path / "noise/a", hum(1, 300), 8000)
@@ -146,14 +173,14 @@ def test_noise_has_its_level_and_an_echo_keeps_the_timing(tmp_path, is_recorded)
     crop = np.zeros(4000, np.float32)
     crop[100] = 1
 
-    def augmented(**settings):
+    def changed(**settings):
         augment = Augmenter(AugmentationSettings(**settings), tmp_path / "cache")
-        first, second = (augment.draw(crop, 16_000, np.random.default_rng(0)).applied(16_000) for _ in range(2))
+        first, second = (augmented(augment, crop, 0) for _ in range(2))
         assert np.array_equal(first, second) and first.dtype == np.float32
         return first
 
-    noisy = augmented(noise=1, snr_db=(20, 20), noise_dir="noise" if is_recorded else None)
+    noisy = changed(noise=1, snr_db=(20, 20), noise_dir="noise" if is_recorded else None)
     assert np.linalg.norm(noisy - crop) == pytest.approx(0.1, rel=1e-3)
-    echoed = augmented(reverb=1, reverb_dir="rooms" if is_recorded else None)
+    echoed = changed(reverb=1, reverb_dir="rooms" if is_recorded else None)
     assert echoed.argmax() == 100 and np.abs(echoed[:100]).max() < 1e-6 < np.abs(echoed[101:]).max()
     assert not is_recorded or echoed[102] == pytest.approx(echoed[100] / 2, rel=1e-3)

@@ -108,8 +108,8 @@ def test_tables_hold_no_formula_and_can_be_read_back(model, tmp_path, suffix, di
 
 def test_the_threshold_is_the_validations_and_belongs_to_its_scoring(folder, best, model):
     rows = [line.split() for line in (folder / "predictions/val.txt").read_text().splitlines()]
-    curve = ErrorCurve.of(np.array([float(row[2]) for row in rows]), np.array([row[3] == "target" for row in rows]))
-    assert model.threshold == pytest.approx(curve.equal_error()[1], abs=1e-4)
+    strangers = sorted(float(row[2]) for row in rows if row[3] == "nontarget")
+    assert model.threshold == pytest.approx(strangers[-1 - len(strangers) // 100], abs=1e-4)
     assert RawNet2.load_from_checkpoint(best, as_norm=None).threshold is None
 
 
@@ -183,8 +183,9 @@ def _closest(rows, voiceprints):
 
 def _voiceprints(model, folder):
     """Of the training speakers, before whitening."""
+    verifier = model.verifier
     own = [
-        model.verifier._raw_embeddings(model.verifier._open(one.rglob("*.wav"))).mean(0)
+        np.mean([verifier.embed_versions(x, 0).embedding for x in verifier.open(one.rglob("*.wav"))], 0)
         for one in (folder / "data/train").iterdir()
     ]
     return torch.from_numpy(np.stack(own))

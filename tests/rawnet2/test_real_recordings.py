@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from lightning_models import InputError, PostNet, RawNet2
-from lightning_models.audio import degradations
+from lightning_models.audio import degradations, speech
 from lightning_models.audio.files import mixed, read_audio, read_crop, resample
 from lightning_models.checkpoints.importing import only_parameters
 from lightning_models.checkpoints.loading import import_original
@@ -20,10 +20,10 @@ from lightning_models.datamodules.readers.speakers.layout import speaker_set
 from lightning_models.rawnet2 import Enrolments, NoSpeechError
 from lightning_models.rawnet2.scoring.clustering import cluster
 from lightning_models.rawnet2.scoring.scorer import Scorer, Scoring, describe_speakers
-from lightning_models.rawnet2.scoring.thresholds import choose_threshold, fit_logistic, probability
 from tests.commands import ROOT, assert_same_weights, load, run
 from tests.frozen.test_frozen import FORMAT_1
 from tests.rawnet2.parity import UNRECORDED
+from tests.rawnet2.test_data import augmented
 
 RATE = 16_000
 CLIPS = sorted((ROOT / "datamodules/vocoding/librivox").glob("*.flac"))
@@ -97,6 +97,16 @@ def test_trimming_takes_pauses_out_and_is_part_of_the_model(messages):
     assert plain.threshold is None
 
 
+@pytest.mark.parametrize("block", [700, 1 << 20])
+def test_the_detector_gives_what_it_does_frame_by_frame(block):
+    samples = np.concatenate([SPEECH, NO_SPEECH["hiss"], SPEECH, SPEECH[:100]], dtype=np.float32)
+    frames, found = map(
+        np.concatenate, zip(*speech.chances(np.split(samples, range(block, len(samples), block))), strict=True)
+    )
+    detector = torch.jit.load(speech.detector_file())
+    np.testing.assert_allclose(found, [detector(torch.from_numpy(one)[None], RATE).item() for one in frames], atol=1e-4)
+
+
 def test_channels_in_opposite_phase_do_not_cancel():
     for name, signs in (("same.wav", [1, 1]), ("opposite.wav", [1, -1]), ("four.wav", [1, -1, -1, 1])):
         _write(name, SPEECH[:, None] * signs)
@@ -108,19 +118,22 @@ def test_channels_in_opposite_phase_do_not_cancel():
     assert np.array_equal(mixed(unrelated), unrelated.mean(axis=1))
 
 
-@pytest.mark.parametrize("kind", ["pauses", "telephone", "codec", "resample"])
+@pytest.mark.parametrize("kind", ["microphone", "pauses", "telephone", "codec", "resample"])
 def test_each_augmentation_changes_crops_by_its_generator_alone(kind, tmp_path):
     augmenter, crop = Augmenter(AugmentationSettings(**{kind: 1.0}), tmp_path), SPEECH[RATE : 2 * RATE]
     for seed in range(8):
-        one, again = (augmenter.draw(crop, RATE, np.random.default_rng(seed)).applied(RATE) for _ in range(2))
+        one, again = (augmented(augmenter, crop, seed) for _ in range(2))
         assert np.array_equal(one, again) and not np.array_equal(one, crop)
         assert one.shape == crop.shape and 0.3 < degradations.rms(one) / degradations.rms(crop) < 1.5
 
 
-def test_a_telephone_keeps_its_band_alone():
+@pytest.mark.parametrize("in_training", [False, True])
+def test_a_telephone_keeps_its_band_alone(in_training, tmp_path):
     noise = np.random.default_rng(0).normal(0, 0.1, RATE).astype(np.float32)
-    before, after = (np.abs(np.fft.rfft(x)) for x in (noise, degradations.through_telephone(noise, RATE)))
-    shares = [after[band].mean() / before[band].mean() for band in (slice(150), slice(500, 3000), slice(4200, 8000))]
+    augmenter = Augmenter(AugmentationSettings(telephone=1), tmp_path)
+    narrow = augmented(augmenter, noise, 0) if in_training else degradations.through_telephone(noise, RATE)
+    before, after = (np.abs(np.fft.rfft(x)) for x in (noise, narrow))
+    shares = [after[band].mean() / before[band].mean() for band in (slice(80), slice(500, 3000), slice(4200, 8000))]
     assert shares == pytest.approx([0, 1, 0], abs=0.05)
 
 
@@ -143,66 +156,40 @@ def test_a_run_under_conditions_resumes_and_reports_a_table(ranks):
     assert "Warning" in said.err and "false-accept" in said.err
     test = ["test", "--ckpt_path", "whole/checkpoints/last.ckpt", "--data.test_path", "data"]
     table, alone = run(*test, ranks=ranks).succeeded().out, run(*test, "--data.conditions=false").succeeded().out
-    assert table.count("false accepts") == 13 and "telephone_both_sides" in table and "false accepts" not in alone
+    assert table.count("false accepts") == 19 and "telephone_both_sides" in table and "false accepts" not in alone
     assert table.split()[:6] == alone.split()[:6]
     assert 0 < RawNet2.load_from_checkpoint("whole/checkpoints/last.ckpt").verify(SPEECH, SPEECH).probability <= 1
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_a_threshold_is_the_lowest_that_holds_the_rate_in_every_condition(seed):
-    random = np.random.default_rng(seed)
-    is_target, rate = random.random(500) < 0.3, random.uniform(0.01, 0.3)
-    scores = [
-        (random.normal(shift, 1, 500) + 2 * is_target).round(seed % 3 + 1).astype(np.float32) for shift in (0, 0.5)
-    ]
-    threshold = choose_threshold(scores, is_target, rate)
-    worst = [max((own[~is_target] >= at).mean() for own in scores) for at in (threshold, threshold - 1e-4)]
-    assert worst[0] <= rate < worst[1]
-
-
-def test_probabilities_are_calibrated():
-    is_target = np.arange(40_000) % 10 == 0
-    line = fit_logistic(np.random.default_rng(0).normal(2 * is_target, 1), is_target)
-    assert line == pytest.approx([2, -2], abs=0.1)  # The log odds of these two normal distributions.
-    assert probability(1, line) == pytest.approx(0.5, abs=0.02) and probability(-1e9, line) == 0
-
-
-def test_calibrate_aims_at_a_rate_and_says_when_it_cannot_show_it(messages):
-    names = [f"s{speaker}/{number}.wav" for speaker in range(4) for number in range(2)]
-    for place, name in enumerate(names):
-        _write(name, utterance(*divmod(place, 2)))
-    pairs = [(one, other) for one in names for other in names if one < other]
-    Path("trials.txt").write_text("".join(f"{int(one[1] == other[1])} {one} {other}\n" for one, other in pairs))
-    model = _model(min_speech=0)
-    model.calibrate("trials.txt", false_accept_rate=0.25)
-    assert not messages and sum(bool(model.verify(*pair)) for pair in pairs if pair[0][1] != pair[1][1]) in (6, 7)
-    clean = model.threshold
-    model.calibrate("trials.txt", false_accept_rate=0.25, conditions=True)
-    assert model.threshold >= clean
-    model.calibrate("trials.txt", false_accept_rate=0.001)
-    assert "3,000" in messages[-1]
-    with pytest.raises(InputError, match="share"):
-        model.calibrate("trials.txt", false_accept_rate=5)
-    model.threshold = 0.125
-    model.save_checkpoint("set.ckpt")
-    assert RawNet2.load_from_checkpoint("set.ckpt").verify(*names[:2]) == model.verify(*names[:2], threshold=0.125)
 
 
 def test_groups_follow_the_count_or_the_threshold():
     random, scorer = np.random.default_rng(0), Scorer(Scoring(), {})
     owners = [0, 1, 0, 2, 1, 2, 2, 3]
     embeddings, heard = np.eye(9)[owners] + random.normal(0, 0.05, (8, 9)), np.ones(8, bool)
-    assert cluster(embeddings, heard, scorer, None, 0.5) == cluster(embeddings, heard, scorer, 4, 0) == owners
+
+    def groups(rows, count, kinds=(0,) * 8):
+        return cluster(rows, heard, scorer, count, np.array(kinds), np.array([0.5, 2]))
+
+    assert groups(embeddings, None) == groups(embeddings, 4) == owners
+    assert groups(embeddings, None, [1, 0, 0, 0, 0, 0, 0, 0]) == [0, 1, 2, 3, 1, 3, 3, 4]
     for count in range(1, 9):
-        assert len(set(cluster(np.ones((8, 9)), heard, scorer, count, 0))) == count
+        assert len(set(groups(np.ones((8, 9)), count))) == count
     with pytest.raises(InputError, match="num_speakers"):
-        cluster(embeddings, heard, scorer, 9, 0)
+        groups(embeddings, 9)
 
 
-@pytest.mark.parametrize("settings", [{"trim_silence": True, "whitening": 0.5}, {"energy_hop": None, "pooling": "gru"}])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"trim_silence": True, "whitening": 0.5},
+        {"energy_hop": None, "pooling": "gru"},
+        {"across_bands": True, "channels": [4, 4, 8]},
+    ],
+)
 def test_the_differentiable_embedding_is_embeds(settings):
     model = _model(gru_size=8, **settings)
-    model.calibration.measured |= describe_speakers(np.random.default_rng(0).normal(size=(30, 12)), np.arange(30) % 3)
+    model.calibration.measured |= describe_speakers(
+        np.random.default_rng(0).normal(size=(30, 1, 12)), np.arange(30) % 3
+    )
     lengths = [len(SPEECH), 20_000, 1500]
     batch = torch.from_numpy(np.stack([SPEECH * (np.arange(len(SPEECH)) > 6000), SPEECH / 3, SPEECH])).requires_grad_()
     found = model.embed_differentiable(batch, lengths)

@@ -33,8 +33,8 @@ def test_scores_follow_the_plain_formulas(monkeypatch, whitening):
     embeddings, pairs = random.normal(1, 2, (40, 4)).astype(np.float32), random.integers(40, size=(30, 2))
     means = np.stack([training[speakers == speaker].mean(0) for speaker in range(12)])
     within, matrix = np.cov((training - means[speakers]).T, bias=True), np.eye(4)
-    learnt = describe_speakers(training, speakers)
-    np.testing.assert_allclose(np.cov(learnt["cohort"].T), within / np.trace(within) * 4, atol=0.15)
+    learnt = describe_speakers(training[:, None], speakers)
+    np.testing.assert_allclose(np.cov(learnt["cohort"].T), within, atol=0.15 * np.trace(within) / 4)
     if whitening:
         matrix = np.linalg.cholesky(np.linalg.inv(within + whitening * np.trace(within) / 4 * np.eye(4)))
 
@@ -51,3 +51,14 @@ def test_scores_follow_the_plain_formulas(monkeypatch, whitening):
     for top, expected in ((None, plain), (300, normalised)):
         scorer = Scorer(Scoring(whitening, top), learnt)
         np.testing.assert_allclose(scorer.scores(scorer.finish(embeddings), pairs), expected, atol=1e-3)
+
+
+def test_a_shared_channel_does_not_raise_strangers_scores():
+    random = np.random.default_rng(0)
+    channels = np.stack([np.zeros(32), random.normal(0, 1, 32)])
+    known = random.normal(size=(100, 1, 32)).repeat(2, 0) + channels + random.normal(0, 0.3, (200, 2, 32))
+    scorer = Scorer(Scoring(as_norm=50), describe_speakers(known, np.arange(200) // 2))
+    pairs = np.arange(400).reshape(-1, 2)
+    strangers = random.normal(size=(400, 32)).astype(np.float32) + channels[1] / 2
+    alone, shared = (scorer.scores(strangers + side * channels[1] / 2, pairs).mean() for side in (-1, 1))
+    assert abs(shared - alone) < 0.5

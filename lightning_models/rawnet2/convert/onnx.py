@@ -17,7 +17,9 @@ def write_graph(verifier: Verifier, path: Location) -> None:
         return (embeddings - parts[0]) @ parts[1] if parts else embeddings
 
     axes = {0: "batch", 1: "samples"} if network.architecture.energy_hop else {0: "batch"}
-    threshold = None if verifier.scoring.as_norm else verifier.threshold  # Under AS-norm it is not one of cosines.
+    threshold = (
+        None if verifier.scoring.as_norm else verifier.thresholds.cleanest
+    )  # Under AS-norm it is not one of cosines.
     facts = {"sample_rate": rate, "window": window, "overlap": overlap, "threshold": threshold}
     facts |= {"trim_silence": True} if verifier.trim_silence else {}
     graph = Graph(embed, {"waveform": (torch.zeros(2, window, device=verifier.device), axes)}, "embedding", facts)

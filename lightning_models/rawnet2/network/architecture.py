@@ -29,6 +29,7 @@ class Architecture:
     loss: Loss = "softmax"
     max_frequency: float | None = None
     energy_floor: float = 1e-11
+    across_bands: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "channels", tuple(self.channels))
@@ -40,6 +41,8 @@ class Architecture:
         check_range(self, "energy_floor", low=1e-20, below=1)
         if self.energy_floor != Architecture.energy_floor and not self.energy_hop:
             raise InputError("energy_floor is for the front end that energy_hop turns on. Set that, or leave this out.")
+        if self.across_bands and not self.energy_hop:
+            raise InputError("across_bands needs the front end that energy_hop turns on. Set that, or leave this out.")
         if not self.channels or min(self.channels) < 1:
             raise InputError(f"channels must list each block's width, but it is {list(self.channels)}.")
         shortest = self.taps - 1 + (self.energy_hop or POOL) * self.block_pool ** len(self.channels)

@@ -13,6 +13,7 @@ from lightning_models import kernels
 from lightning_models.errors import InputError
 from lightning_models.rawnet2.network.architecture import Architecture
 from lightning_models.rawnet2.network.front import EnergyFront, PeakFront
+from lightning_models.rawnet2.network.planes import PlaneBlock
 
 _SLOPE = 0.3
 _SOFTMAX_LENGTH = 10.0
@@ -68,14 +69,20 @@ class RawNet2Network(nn.Module):
         super().__init__()
         self.architecture = sizes = architecture or Architecture()
         self.front = EnergyFront(sizes, sizes.energy_hop) if sizes.energy_hop else PeakFront(sizes)
-        self.front_norm = nn.BatchNorm1d(sizes.sinc_filters)
+        # Across bands, gains of its own would make the first block pass gradients back, which is half of its work.
+        self.front_norm = nn.BatchNorm1d(sizes.sinc_filters, affine=not sizes.across_bands)
+        widths = list(enumerate(itertools.pairwise([1 if sizes.across_bands else sizes.sinc_filters, *sizes.channels])))
         self.blocks = nn.ModuleList(
-            _Block(*widths, sizes.pre_activation and index > 0, sizes.block_pool)
-            for index, widths in enumerate(itertools.pairwise([sizes.sinc_filters, *sizes.channels]))
+            PlaneBlock(*pair, index == 0)
+            if sizes.across_bands
+            else _Block(*pair, sizes.pre_activation and index > 0, sizes.block_pool)
+            for index, pair in widths
         )
-        self.final_norm = nn.BatchNorm1d(sizes.channels[-1])
-        self.gru = nn.GRU(sizes.channels[-1], sizes.gru_size, sizes.gru_layers) if sizes.pooling == "gru" else None
-        pooled = sizes.gru_size if self.gru else 2 * (sizes.sinc_filters + sizes.channels[-1])
+        bands = math.ceil(sizes.sinc_filters / 2 ** sum(a != b for _, (a, b) in widths)) if sizes.across_bands else 1
+        width = sizes.channels[-1] * bands
+        self.final_norm = None if sizes.across_bands else nn.BatchNorm1d(width)
+        self.gru = nn.GRU(width, sizes.gru_size, sizes.gru_layers) if sizes.pooling == "gru" else None
+        pooled = sizes.gru_size if self.gru else 2 * (sizes.sinc_filters + width)
         self.pooled_norm = None if self.gru else nn.BatchNorm1d(pooled)
         self.embedding = nn.Linear(pooled, sizes.embedding_size)
         classifier = nn.Linear if sizes.loss == "softmax" else partial(_CosineClassifier, bias=False)
@@ -88,12 +95,18 @@ class RawNet2Network(nn.Module):
                 if module.bias is not None:
                     nn.init.constant_(module.bias, 1e-4)
 
-    def _frames(self, waveform: Tensor) -> Tensor:
-        bands = self.front(waveform)
-        hidden = _activated(self.front_norm, bands)
+    def _through_blocks(self, hidden: Tensor) -> Tensor:
         for block in self.blocks:
             hidden = block(hidden)
-        hidden = _activated(self.final_norm, hidden)
+        return hidden
+
+    def _frames(self, waveform: Tensor) -> Tensor:
+        bands = self.front(waveform)
+        if self.final_norm is None:
+            standard = kernels.avoiding_bfloat16(self.front_norm, bands.flatten(0, 1)).view(bands.shape)
+            hidden = self._through_blocks(kernels.in_image_layout(standard[:, None])).permute(0, 2, 3, 1).flatten(2)
+        else:
+            hidden = _activated(self.final_norm, self._through_blocks(_activated(self.front_norm, bands)))
         return hidden if self.gru else torch.cat([_statistics(bands), _statistics(hidden)], dim=1)
 
     def forward(self, waveform: Tensor) -> Tensor:

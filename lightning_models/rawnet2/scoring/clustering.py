@@ -19,11 +19,16 @@ def check_size(recordings: int, speakers: int | None) -> None:
 
 
 def cluster(
-    finished: np.ndarray, has_speech: np.ndarray, scorer: Scorer, speakers: int | None, threshold: float
+    finished: np.ndarray,
+    has_speech: np.ndarray,
+    scorer: Scorer,
+    speakers: int | None,
+    kinds: np.ndarray,
+    thresholds: np.ndarray,
 ) -> list[int]:
-    """Average linkage, down to so many `speakers` or else while two groups' mean score reaches `threshold`.
+    """Average linkage, down to so many `speakers` or else while two groups' scores reach their thresholds on average.
 
-    Groups are numbered as they first appear.
+    `thresholds` has one for each union of two `kinds`. Groups are numbered as they first appear.
     """
     from scipy.cluster import hierarchy  # Slow to import.
 
@@ -32,9 +37,10 @@ def cluster(
     if count > 1:
         pairs = np.stack([part.astype(np.int32) for part in np.triu_indices(count, 1)], axis=1)
         scores = scorer.scores(finished[has_speech], pairs).astype(np.float64)
+        scores -= thresholds[np.bitwise_or(*kinds[has_speech][pairs].T)]
         tree = hierarchy.linkage(scores.max() - scores, "average")
         if speakers is None:
-            groups = hierarchy.fcluster(tree, scores.max() - threshold, "distance")
+            groups = hierarchy.fcluster(tree, scores.max(), "distance")
         else:  # By the order of the merges, since ties in distance would leave too few groups.
             groups = hierarchy.fcluster(tree, count - speakers - 1, "monocrit", monocrit=np.arange(count - 1.0))
     numbers: dict[int, int] = {}

@@ -1,75 +1,93 @@
-"""Ordinary kinds of recording, made from clean ones, and a model's errors under each."""
+"""Ordinary kinds of recording, made from clean ones.
+
+A condition is one channel: all recordings get the same room, microphone and colour of noise, as the people in one
+meeting do. Strangers are never more alike than there.
+"""
 
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from lightning_models.audio import degradations as degrade
+from lightning_models.audio.quality import Kind
 from lightning_models.core.randomness import derive_seed
-from lightning_models.datamodules.readers.speakers.trials import Trials
-from lightning_models.metrics.verification import ErrorCurve
 from lightning_models.rawnet2.recording import Recording
-from lightning_models.rawnet2.scoring.scorer import Scorer
+from lightning_models.rawnet2.windows import cut_windows
 
-_Change = Callable[[np.ndarray, int, np.random.Generator], np.ndarray]
-
-
-def _noise(samples: np.ndarray, rate: int, random: np.random.Generator) -> np.ndarray:
-    noise = degrade.coloured(random.standard_normal(len(samples)), rate, random.uniform(0, 0.5))
-    return degrade.with_noise(samples, noise, 10)
+_TRIAL_SECONDS, _REFERENCE_SECONDS = 30, 3
 
 
-def _room(samples: np.ndarray, rate: int, random: np.random.Generator) -> np.ndarray:
-    return degrade.in_room(samples, degrade.room_response(degrade.room_tail(0.5, rate, random), 1.0))
+class _Clip(NamedTuple):
+    samples: np.ndarray
+    rate: int
+    own: np.random.Generator
+    """For the samples of noise, and for the echo, which differs from seat to seat."""
+    channel: np.random.Generator
+    """For the microphone and the colour of noise."""
+
+    def noisy(self, snr_db: float) -> "_Clip":
+        pink = degrade.coloured(self.own.standard_normal(len(self.samples)), self.rate, 0.5)
+        noise = degrade.equalised(pink, self.rate, 3, self.channel)
+        return self._replace(samples=degrade.with_noise(self.samples, noise, snr_db))
+
+    def in_room(self, seconds: float, strength: float) -> "_Clip":
+        response = degrade.room_response(degrade.room_tail(seconds, self.rate, self.own), strength)
+        return self._replace(samples=degrade.in_room(self.samples, response))
+
+    def by_microphone(self) -> "_Clip":
+        return self._replace(samples=degrade.equalised(self.samples, self.rate, 4, self.channel))
+
+    def with_pauses(self) -> np.ndarray:
+        places = [len(self.samples) * quarter // 4 for quarter in (1, 2, 3)]
+        return degrade.with_pauses(self.samples, places, 2 * self.rate, 0.003, self.own)
 
 
-def _pauses(samples: np.ndarray, rate: int, random: np.random.Generator) -> np.ndarray:
-    places = [len(samples) * quarter // 4 for quarter in (1, 2, 3)]
-    return degrade.with_pauses(samples, places, 2 * rate, 0.003, random)
-
-
-CONDITIONS: dict[str, _Change] = {
-    "clean": lambda samples, rate, random: samples,
-    "noise": _noise,
-    "telephone": lambda samples, rate, random: degrade.through_telephone(samples, rate),
-    "room": _room,
-    "pauses": _pauses,
-    "8khz": lambda samples, rate, random: degrade.through_rate(samples, rate, 8000),
-    "48khz": lambda samples, rate, random: degrade.through_rate(samples, rate, 48_000),
+CONDITIONS: dict[str, Callable[[_Clip], np.ndarray]] = {
+    "clean": lambda clip: clip.samples,
+    "noise": lambda clip: clip.noisy(5).samples,
+    "telephone": lambda clip: degrade.through_telephone(clip.samples, clip.rate),
+    "gsm": lambda clip: degrade.through_codec(clip.by_microphone().samples, clip.rate, "gsm"),
+    "noisy_call": lambda clip: degrade.through_telephone(clip.noisy(10).samples, clip.rate),
+    "room": lambda clip: clip.in_room(0.5, 1.0).samples,
+    "meeting": lambda clip: clip.in_room(0.3, 0.5).noisy(30).by_microphone().samples,
+    "pauses": _Clip.with_pauses,
+    "8khz": lambda clip: degrade.through_rate(clip.samples, clip.rate, 8000),
+    "48khz": lambda clip: degrade.through_rate(clip.samples, clip.rate, 48_000),
 }
-_LONGEST_SECONDS = 120
 
 
-def under_conditions(recording: Recording, trim: bool, is_reference: bool = False) -> Iterator[Iterable[np.ndarray]]:
-    """The recording's blocks under each condition, drawn from its own sound. Only clean ones exceed two minutes.
+class Version(NamedTuple):
+    """A recording under one condition, as a decision would see it."""
 
-    A reference is trimmed once, before it is changed, which saves most of the work.
+    windows: np.ndarray
+    kind: Kind
+
+
+def _start(recording: Recording, trim: bool, seconds: int) -> np.ndarray:
+    samples = np.zeros(0, np.float32)
+    for block in recording.blocks(trim):
+        if len(samples := np.concatenate([samples, block])) >= seconds * recording.rate:
+            break
+    return samples[: seconds * recording.rate]
+
+
+def versions(
+    recording: Recording, count: int, window: int, overlap: int, trim: bool, is_reference: bool = False
+) -> Iterator[Version]:
+    """Its start under the first `count` conditions. The draws follow from its own sound.
+
+    A reference has channels of its own, so that the trials' are as new to the scoring as a user's will be. It is
+    trimmed once, before it is changed, which saves work.
     """
-    rate, clean = recording.rate, list(recording.blocks(trim and is_reference))
-    samples = np.concatenate(clean)[: _LONGEST_SECONDS * rate]
-    for name, change in CONDITIONS.items():
-        if name == "clean" or (name == "pauses" and trim and is_reference):
-            yield clean if is_reference else recording.blocks(trim)
-        else:
-            random = np.random.default_rng(derive_seed(name, zlib.crc32(samples.data)))
-            yield Recording(change(samples, rate, random), None, rate).blocks(trim and not is_reference)
-
-
-def scores_by_condition(trials: Trials, embeddings: np.ndarray, scorer: Scorer) -> dict[str, np.ndarray]:
-    """From [recordings, conditions, size]. With one condition, that is the clean one."""
-    count, finished = embeddings.shape[1], scorer.finish(embeddings.reshape(-1, embeddings.shape[2]))
-    sides = {"clean": (0, 0)}
-    for number, name in list(enumerate(CONDITIONS))[1:count]:
-        sides |= {f"{name}_one_side": (0, number), f"{name}_both_sides": (number, number)}
-    return {name: scorer.scores(finished, trials.pairs * count + np.array(pair)) for name, pair in sides.items()}
-
-
-def error_table(scores: Mapping[str, np.ndarray], is_target: np.ndarray, threshold: float | None) -> dict[str, str]:
-    rows = {}
-    for name, own in scores.items():
-        rows[name] = f"EER {ErrorCurve.of(own, is_target).equal_error()[0]:5.1%}"
-        if threshold is not None:
-            rejects, accepts = (own[is_target] < threshold).mean(), (own[~is_target] >= threshold).mean()
-            rows[name] += f", false rejects {rejects:5.1%}, false accepts {accepts:5.1%}"
-    return rows
+    rate, trims_each = recording.rate, trim and not is_reference
+    samples = _start(recording, trim and is_reference, _REFERENCE_SECONDS if is_reference else _TRIAL_SECONDS)
+    for name, change in list(CONDITIONS.items())[:count]:
+        own = np.random.default_rng(derive_seed(name, zlib.crc32(samples.data)))
+        clip = _Clip(samples, rate, own, own if is_reference else np.random.default_rng(derive_seed(name)))
+        is_undone = name == "pauses" and trim and is_reference
+        changed = Recording(samples if is_undone else change(clip), None, rate)
+        yield Version(
+            np.stack(list(cut_windows(changed.blocks(trims_each), window, overlap))), changed.kind(trims_each)
+        )

@@ -12,8 +12,9 @@ from lightning_models.errors import InputError
 from lightning_models.rawnet2.scoring.cosine import as_norm, cosine_scores, unit_rows
 
 Measured = dict[str, Tensor]
-"""Perhaps `threshold`, `logistic` and their `scoring`; and what `describe_speakers` gives."""
+"""Perhaps `operating_points` and their `scoring`; and what `describe_speakers` gives."""
 _COHORT_SIZE = 1000
+_FEWEST_TO_HIDE = 50  # Among fewer speakers, the ways in which they differ could give one of them away.
 _COHORT_FLOOR = 1e-3  # For speakers of one recording each, who have no variance.
 
 
@@ -27,26 +28,35 @@ def _root(covariance: np.ndarray, floor: float, exponent: float) -> np.ndarray:
     return root.astype(np.float32)
 
 
-def with_synthetic_cohort(found: Measured) -> Measured:
-    """Normal draws round the `mean`, shaped by `within`. They serve as the speakers' own means do, and are nobody's."""
-    mean, within = (found[name].cpu().numpy() for name in ("mean", "within"))
-    draws = np.random.default_rng(0).standard_normal((_COHORT_SIZE, len(mean)), np.float32)
-    cohort = torch.from_numpy(mean + draws @ _root(within, _COHORT_FLOOR, 0.5))
-    return found | {"cohort": cohort, "is_synthetic": torch.tensor(True)}
+def with_synthetic_cohort(found: Measured, clouds: np.ndarray | None = None) -> Measured:
+    """Normal draws that serve as real speakers would, and are nobody's.
 
-
-def describe_speakers(embeddings: np.ndarray, speakers: np.ndarray) -> Measured:
-    """The `mean`, the covariance `within` a speaker, and a `cohort`.
-
-    A recording may have a row for each condition. Whitening then shrinks whatever those change.
+    They are like `clouds` of [conditions, recordings, size], so that a recording finds neighbours with its own
+    channel, which takes that out of its scores. Without those, they lie round the `mean` and are shaped by `within`.
     """
-    _, owners, counts = np.unique(speakers, return_inverse=True, return_counts=True)
+    mean, within = (found[name].cpu().numpy() for name in ("mean", "within"))
+    shapes = [(mean, within)] if clouds is None else [(one.mean(0), np.atleast_2d(np.cov(one.T))) for one in clouds]
+    draws = np.random.default_rng(0).standard_normal((len(shapes), _COHORT_SIZE // len(shapes), len(mean)), np.float32)
+    cohort = [
+        centre + own @ _root(spread, _COHORT_FLOOR, 0.5) * np.sqrt(max(spread.diagonal().mean(), 1e-12))
+        for own, (centre, spread) in zip(draws, shapes, strict=True)
+    ]
+    return found | {"cohort": torch.from_numpy(np.concatenate(cohort)).float(), "is_synthetic": torch.tensor(True)}
+
+
+def describe_speakers(versions: np.ndarray, speakers: np.ndarray) -> Measured:
+    """The `mean`, the covariance `within` a speaker, and a `cohort`, from [recordings, conditions, size].
+
+    Whitening then shrinks whatever the conditions change.
+    """
+    embeddings = versions.reshape(-1, versions.shape[2])
+    _, owners, counts = np.unique(speakers.repeat(versions.shape[1]), return_inverse=True, return_counts=True)
     means = np.zeros((len(counts), embeddings.shape[1]))
     np.add.at(means, owners, embeddings / counts[owners, None])
     deviations = embeddings - means[owners]
     found = {"mean": embeddings.mean(0), "within": deviations.T @ deviations / len(owners)}
     tensors = {name: torch.from_numpy(values.astype(np.float32)) for name, values in found.items()}
-    return with_synthetic_cohort(tensors)
+    return with_synthetic_cohort(tensors, versions.swapaxes(0, 1) if len(counts) >= _FEWEST_TO_HIDE else None)
 
 
 @dataclass(frozen=True)
