@@ -10,13 +10,14 @@ from scipy import sparse
 
 from lightning_models.audio.files import read_audio
 from lightning_models.biggan import score_images
-from lightning_models.datamodules.readers.images import packed
+from lightning_models.datamodules import BigGANDataModule
 from lightning_models.datamodules.readers.speakers.layout import TrialFiles
-from lightning_models.files.cache import default_cache_dir
 from lightning_models.files.text import read_lines
 from lightning_models.metrics import BLEU, EER
 from lightning_models.rawnet2.scoring.cosine import cosine_scores
 from lightning_models.waveglow import WaveGlowFeatures
+
+_SAMPLES = 2000
 
 
 def translation_memory(folder: Path) -> float:
@@ -44,15 +45,24 @@ def spectrum_statistics(folder: Path) -> float:
 
 
 def gaussian_images(folder: Path) -> float:
-    """The Fréchet distance of as many draws from a normal distribution with each class's mean and covariance."""
-    real = packed.read_cifar(packed.cifar_files(folder, "train"), packed.CIFAR_SIDE, default_cache_dir() / "pictures")
-    pixels, random = real.read(np.arange(len(real))), np.random.default_rng(0)
+    """The Fréchet distance to the validation images of draws from each class's normal distribution.
+
+    It also prints the floor: the distance of as many training images.
+    """
+    (data := BigGANDataModule(folder, batch_size=2)).setup("fit")
+    (real, labels), held, random = data.training_images(), data.reference("val"), np.random.default_rng(0)
+    pixels, chosen = real.read(np.arange(len(real))), random.permutation(len(real))[:_SAMPLES]
     drawn = np.empty(pixels.shape)
-    for label in np.unique(real.labels):
-        own = pixels[real.labels == label]
+    for label in np.unique(labels):
+        own = pixels[labels == label]
         mixtures = random.standard_normal((len(own), len(own))) / np.sqrt(len(own) - 1)
-        drawn[real.labels == label] = own.mean(0) + np.tensordot(mixtures, own - own.mean(0), 1)
-    return score_images(drawn.round().clip(0, 255).astype(np.uint8), pixels, extractor="resnet18")["fid_resnet18"]
+        drawn[labels == label] = own.mean(0) + np.tensordot(mixtures, own - own.mean(0), 1)
+    floor, distance = (
+        score_images(images[chosen], held.read(np.arange(len(held))), extractor="dinov2")["fid_dinov2"]
+        for images in (pixels, drawn.round().clip(0, 255).astype(np.uint8))
+    )
+    print(f"The floor is {floor:.2f}.")
+    return distance
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ data:
   init_args:
     dataset: cifar10
     batch_size: 50
+    val_fraction: 0 # As in the papers, samples are compared with the training set.
     val_samples: 50000
     num_workers: 2
 original_batch: 50

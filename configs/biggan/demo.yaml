@@ -14,6 +14,7 @@ model:
     label_prior: data
     ema_decay: 0.95
     ema_start: 50
+    extractor: pixels # It needs no download.
 data:
   class_path: lightning_models.datamodules.BigGANDataModule
   init_args:

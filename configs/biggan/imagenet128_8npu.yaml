@@ -15,6 +15,7 @@ data:
   class_path: lightning_models.datamodules.BigGANDataModule
   init_args:
     batch_size: 32
+    val_fraction: 0 # As in the papers, samples are compared with the training set.
     val_samples: 50000
     num_workers: 4
 original_batch: 2048

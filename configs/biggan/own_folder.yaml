@@ -1,10 +1,11 @@
-# Some hundreds or thousands of your own images at 64 px, with adaptive augmentation: hours on a CPU, less on a GPU.
+# Some hundreds or thousands of your own images at 64 px, with adaptive augmentation: under an hour on two cores.
 model:
   class_path: lightning_models.BigGAN
   init_args:
     resolution: 64
-    g_channels: 16
-    d_channels: 16
+    g_channels: 8
+    d_channels: 12
+    d_classifier: true
     z_size: 160
     embedding_size: 16
     g_attention: []
@@ -19,17 +20,15 @@ model:
     label_prior: data
     ema_decay: 0.995
     ema_start: 100
-    extractor: resnet18
 data:
   class_path: lightning_models.datamodules.BigGANDataModule
   init_args:
     batch_size: 16
     flips: true
-    val_samples: 5000
-    test_samples: 5000
-stopping:
-  patience: 10
+    balance: true
+    val_samples: 1000
+    test_samples: 2000
 trainer:
-  max_steps: 20000
-  val_check_interval: 1000
+  max_steps: 10000
+  val_check_interval: 2000
   check_val_every_n_epoch: null

@@ -15,12 +15,17 @@ _DRAWS = 50
 
 
 class TrainingBatches(ShuffledBatches):
-    def __init__(self, images: ImageSet, labels: np.ndarray, count: int, flips: bool, crop_padding: int) -> None:
-        super().__init__(len(images), count)
+    def __init__(
+        self, images: ImageSet, labels: np.ndarray, count: int, flips: bool, crop_padding: int, balance: bool
+    ) -> None:
+        sizes = np.bincount(labels)
+        repeats = np.sqrt(sizes.max() / sizes[labels]).round().astype(int) if balance else 1
+        self.numbers = np.arange(len(images), dtype=np.int32).repeat(repeats)
+        super().__init__(len(self.numbers), count)
         self.images, self.labels, self.flips, self.crop_padding = images, labels, flips, crop_padding
 
     def load(self, entry: np.ndarray, random: np.random.Generator) -> Images:
-        pixels = self.images.read(entry)
+        pixels = self.images.read(entry := self.numbers[entry])
         if self.flips:
             flipped = random.random(len(pixels)) < 0.5
             pixels[flipped] = pixels[flipped, :, ::-1]

@@ -18,6 +18,7 @@ from lightning_models.datamodules.base import BaseDataModule, Rows, absolute, gi
 from lightning_models.datamodules.biggan import digits, prediction
 from lightning_models.datamodules.biggan.batches import DrawBatches, TrainingBatches, labels_like
 from lightning_models.datamodules.biggan.targets import TargetBatches
+from lightning_models.datamodules.holdout import held_out
 from lightning_models.datamodules.loader import ResumableLoader
 from lightning_models.datamodules.readers.images import archives, packed
 from lightning_models.datamodules.readers.images.decoding import Resize, Square
@@ -33,6 +34,7 @@ from lightning_models.files.tables import RowsInMemory
 
 _SIDE_WITHOUT_MODEL = 32
 _NOTABLE_LOSS = 0.02
+_ENOUGH_TO_SCORE, _HELD_OUT = 200, "held-out"
 
 
 class BigGANDataModule(BaseDataModule):
@@ -42,8 +44,8 @@ class BigGANDataModule(BaseDataModule):
         data_dir: A folder for each class, one flat folder, a zip or tar of either, WebDataset shards, a table, an
             .npz, CIFAR-10's binary files, or the original's HDF5 file. `train`, `val` and `test` in it are the splits.
         train_path: The training set, in any of those forms.
-        val_path: The images that validation compares with. With none here or in `data_dir`, the training set.
-        test_path: The images that `test` compares with, likewise.
+        val_path: The images that validation compares with. With none here or in `data_dir`, some are held out.
+        test_path: The images that `test` compares with. With none, the validation images.
         train_rows: The training set from Python: a DataFrame, a `Dataset`, or rows such as (image, label).
         val_rows: The validation set, likewise.
         test_rows: The test set, likewise.
@@ -56,6 +58,9 @@ class BigGANDataModule(BaseDataModule):
         resize: How an image becomes square: `crop` keeps its centre, `pad` adds white, and `stretch` distorts it.
         flips: Mirror half of the training images.
         crop_padding: Crop each training image at random, after mirroring this many pixels out on every side.
+        balance: Repeat the images of small classes: those of a class with a ninth of the largest one's, three times.
+        val_fraction: With no validation set, about this share of the images is held out, or up to a tenth of a small
+            set. With 0, samples are compared with the training set, as the original's are.
         val_samples: How many images a validation generates. Scores compare only at equal numbers.
         test_samples: How many `test` generates.
         task: What `predict` does: `sample` draws images, and `project` finds the latents of those under `--input`.
@@ -90,6 +95,8 @@ class BigGANDataModule(BaseDataModule):
         resize: Resize = "crop",
         flips: bool = False,
         crop_padding: int = 0,
+        balance: bool = False,
+        val_fraction: float = 0.05,
         val_samples: int = 2000,
         test_samples: int = 50_000,
         task: Literal["sample", "project"] = "sample",
@@ -115,6 +122,8 @@ class BigGANDataModule(BaseDataModule):
         self.resolution, self.flips, self.crop_padding = resolution, flips, crop_padding
         self.val_samples, self.test_samples, self.samples_per_class = val_samples, test_samples, samples_per_class
         check_range(self, "val_samples", "test_samples", low=2, below=prediction.MAX_IMAGES)
+        self.balance, self.val_fraction = balance, val_fraction
+        check_range(self, "val_fraction", low=0, below=1)
         check_range(self, "samples_per_class", "resolution", low=1)
         check_range(self, "crop_padding", low=0, below=512)
         self.resize, self.task = Square.checked(0, resize).resize, task
@@ -163,16 +172,32 @@ class BigGANDataModule(BaseDataModule):
         if stage == "fit":
             self._sets["train"] = self._open_training("training")
         split = "test" if stage == "test" else "val"
-        reference = self._open(split)
-        if stage == "fit":
-            self._prepare_training(reference, self._open("test"))
+        if (reference := self._open(split)) is None and split == "test":
+            say("With no test set, the validation images stand in for it.")
+            reference = self._open("val")
         if reference is None:
-            reference = self._sets.get("train") or self._open_training(f"{SPLIT_KINDS[split]} or training")
-            say(f"With no {SPLIT_KINDS[split]} set, nothing is held out: samples are compared with the training set.")
+            reference = self._hold_out(
+                self._sets.get("train") or self._open_training(f"{SPLIT_KINDS[split]} or training")
+            )
+        if stage == "fit":
+            self._prepare_training(reference if reference is not self._sets["train"] else None, self._open("test"))
+            reference = self._sets["train"] if reference.kind == SPLIT_KINDS["train"] else reference
         if len(reference) < 2:
             raise InputError(f"{reference.origin} has one image, and a score needs two or more. Add some.")
         self._sets[split] = reference
         self.validation_fingerprint = digest(reference.digest(), self.val_samples)
+
+    def _hold_out(self, images: ImageSet) -> ImageSet:
+        """By content, so that copies stay together. Every class keeps an image, and training keeps a batch."""
+        keys = images.keys()
+        is_held = held_out(map(str, keys.tolist()), self.val_fraction, min(len(images) // 10, _ENOUGH_TO_SCORE))
+        is_held = is_among(keys, keys[is_held])
+        is_held &= ~is_among(keys, keys[~np.isin(images.labels, images.labels[~is_held])])
+        if not self.val_fraction or not 2 <= is_held.sum() <= len(images) - self._images_per_iteration:
+            say("Nothing is held out, so samples are compared with the training set, which rewards copying it.")
+            return images
+        say(f"With no validation set, {is_held.sum():,} of {len(images):,} images are held out.")
+        return replace(images.among(is_held), kind=_HELD_OUT)
 
     def _without(self, images: ImageSet, scored: ImageSet) -> ImageSet:
         """Comparing samples with the whole training set is the field's custom, and the scores then say so."""
@@ -180,7 +205,8 @@ class BigGANDataModule(BaseDataModule):
         if repeats.all():
             warn(f"The {scored.kind} set has all training images, so its scores reward copying them.")
         elif repeats.any():
-            say(f"Leaving out {repeats.sum():,} training images that are also in the {scored.kind} set.")
+            if scored.kind != _HELD_OUT:
+                say(f"Leaving out {repeats.sum():,} training images that are also in the {scored.kind} set.")
             return images.among(~repeats)
         return images
 
@@ -277,7 +303,9 @@ class BigGANDataModule(BaseDataModule):
     def training_batches(self) -> TrainingBatches:
         self._labels("val")  # An unknown class there is refused before training starts.
         count = self._images_per_iteration
-        batches = TrainingBatches(self._sets["train"], self._labels("train"), count, self.flips, self.crop_padding)
+        batches = TrainingBatches(
+            self._sets["train"], self._labels("train"), count, self.flips, self.crop_padding, self.balance
+        )
         batches.doubling_limit = batches.items // (2 * count // self.batch_size) + 1  # An iteration takes several.
         return batches
 

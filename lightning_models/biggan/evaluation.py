@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torchmetrics import Metric
 
 from lightning_models.biggan.batch import Draws, Images
 from lightning_models.biggan.inference import Sampler
@@ -13,8 +15,21 @@ from lightning_models.core.distributed import rank_and_count
 from lightning_models.core.evaluation import SetResults
 from lightning_models.core.reporting import warn
 from lightning_models.datamodules.readers.images.levels import as_bytes, check_levels
+from lightning_models.metrics import Diversity, FrechetDistance, InceptionScore, KernelDistance, Precision, Recall
 
 _COLLAPSED = 0.25
+_IN_TESTS = {"kid": KernelDistance, "precision": Precision, "recall": Recall}
+_MOST_KEPT = 10_000  # Those three compare every image with every other.
+
+
+def image_metrics() -> dict[str, Metric]:
+    always = {"fid": FrechetDistance(), "diversity": Diversity(), "inception_score": InceptionScore()}
+    return always | {name: kind() for name, kind in _IN_TESTS.items()}
+
+
+def _keep(results: SetResults, features: Tensor, is_real: bool) -> None:
+    for name in _IN_TESTS if results.stage == "test" else ():
+        results.metrics[name].update(features, real=is_real)
 
 
 def compare_with_reference(results: SetResults, data: Any, extract: Features, device: torch.device) -> None:
@@ -23,6 +38,10 @@ def compare_with_reference(results: SetResults, data: Any, extract: Features, de
     real = extract.moments(reference, data.cache_dir, device)
     results.metrics.fid.reference = results.metrics.diversity.reference = real
     results.samples.notes["compared"] = f"{len(reference.labels):,} {reference.kind}"
+    if results.stage == "test":
+        chosen = np.sort(np.random.default_rng(0).permutation(len(reference.labels))[:_MOST_KEPT])
+        for _, features in extract.of_real(reference, chosen, device):
+            _keep(results, features, True)
 
 
 def update_scores(results: SetResults, batch: Draws | Images, generated: Tensor, extract: Features) -> None:
@@ -32,7 +51,8 @@ def update_scores(results: SetResults, batch: Draws | Images, generated: Tensor,
         labels, (rank, ranks) = torch.from_numpy(batch.labels), rank_and_count()
         # The batches that only even out the ranks come to another rank than the one whose turn they were.
         new = len(labels) if batch.number % ranks == rank else 0
-        splits = torch.arange(batch.first, batch.first + new) * metrics.inception_score.splits // batch.total
+        numbers = list(range(batch.first, batch.first + new))
+        splits = torch.tensor(numbers, dtype=torch.long) * metrics.inception_score.splits // batch.total
         results.outputs[batch.number] = len(labels)
     else:
         pixels, labels = batch
@@ -44,6 +64,7 @@ def update_scores(results: SetResults, batch: Draws | Images, generated: Tensor,
     for is_real, (features, _) in sides.items():
         for metric in (metrics.fid, metrics.diversity):
             metric.update(features[:new], real=is_real, labels=labels[:new])
+        _keep(results, features[: sum(number < _MOST_KEPT for number in numbers[:new])], is_real)
     if (logits := sides[False][1]) is not None:
         metrics.inception_score.update(logits[:new], splits)
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lightning_models import kernels
 from lightning_models.biggan.augment import AUGMENTATIONS, Augmentation, augmented
 from lightning_models.biggan.batch import Images
-from lightning_models.biggan.loss import lecam_penalty
+from lightning_models.biggan.loss import CLASS_WEIGHT, class_losses, lecam_penalty
 from lightning_models.biggan.network.discriminator import Discriminator
 from lightning_models.biggan.network.generator import Generator
 from lightning_models.core.settings import check_choices, check_range, suggest
@@ -85,11 +85,14 @@ class Iteration:
             labels = real_labels
         return self.generator(z, labels).to(self._dtype), labels
 
-    def _discriminate(self, images: Tensor, labels: Tensor) -> Tensor:
+    def _discriminate(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """The logits, and the weighted `class_losses`."""
         images = augmented(images, self.settings.diff_augment, self.augment_probability)
-        options = {"patches": True} if self.settings.patch_logits else {}  # A user's own D may not know of it.
-        logits: Tensor = self.discriminator(images, labels, **options)
-        return logits.flatten()
+        options = {"patches": True} if self.settings.patch_logits else {}  # A user's own D may not know of these.
+        if not self.generator.architecture.d_classifier:
+            return self.discriminator(images, labels, **options).flatten().float(), images.new_zeros(len(images), 2)
+        logits, classes = self.discriminator(images, labels, classes=True, **options)
+        return logits.flatten().float(), CLASS_WEIGHT * class_losses(classes.float(), labels)
 
     def discriminator_losses(
         self, loss: Callable[[Tensor, Tensor], Tensor], lecam: float, anchors: Tensor
@@ -101,17 +104,19 @@ class Iteration:
             with torch.no_grad():
                 generated, generated_labels = self._generate(len(pixels), labels)
             both = torch.cat([generated, kernels.in_image_layout(images)])
-            fake, real = self._discriminate(both, torch.cat([generated_labels, labels])).float().chunk(2)
+            logits, as_classes = self._discriminate(both, torch.cat([generated_labels, labels]))
+            fake, real = logits.chunk(2)
             losses = loss(real, fake)
+            total = losses.sum() + (as_classes[: len(pixels), 1] + as_classes[len(pixels) :, 0]).mean() / 2
             self.losses[1:] += losses.detach() / self.settings.real_batches
             self.logits += torch.stack([real, fake]).detach().mean(1) / parts
             self.confidence += real.detach().sign().mean() / self.settings.real_batches
-            yield (losses.sum() + lecam * lecam_penalty(real, fake, anchors) if lecam else losses.sum()) / parts
+            yield (total + lecam * lecam_penalty(real, fake, anchors) if lecam else total) / parts
 
     def generator_losses(self, loss: Callable[[Tensor], Tensor]) -> Iterator[Tensor]:
         for _ in range(parts := self.settings.g_accumulation):
-            fake = self._discriminate(*self._generate(self.settings.g_batch_size or self.batch_size)).float()
-            share = loss(fake) / parts
+            fake, as_classes = self._discriminate(*self._generate(self.settings.g_batch_size or self.batch_size))
+            share = (loss(fake) + (as_classes[:, 0] - as_classes[:, 1]).mean()) / parts
             self.losses[0] += share.detach()
             yield share
 

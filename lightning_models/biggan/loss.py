@@ -5,11 +5,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 LECAM_DECAY = 0.9
+CLASS_WEIGHT = 0.1
 
 
 def hinges(real: Tensor, fake: Tensor) -> Tensor:
     """The discriminator's losses on real and on generated images, from its logits."""
     return torch.stack([F.relu(1 - real).mean(), F.relu(1 + fake).mean()])
+
+
+def class_losses(logits: Tensor, labels: Tensor) -> Tensor:
+    """ADC-GAN (Hou et al., 2022). From [batch, 2, classes] to [batch, 2]: the cross-entropy of each image's class as
+    a real one, and as a generated one. A classifier that knows only real classes would reward the typical image.
+    """
+    return -logits.flatten(1).log_softmax(1).view_as(logits).take_along_dim(labels[:, None, None], 2)[..., 0]
 
 
 def lecam_penalty(real: Tensor, fake: Tensor, anchors: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from lightning_models.biggan.augment import Augmentation, adapted
 from lightning_models.biggan.batch import Draws, ImageData, Images, Projected, Targets, collate
 from lightning_models.biggan.convert.onnx import write_graph
 from lightning_models.biggan.convert.original import read_model
-from lightning_models.biggan.evaluation import compare_with_reference, finish_set, update_scores
+from lightning_models.biggan.evaluation import compare_with_reference, finish_set, image_metrics, update_scores
 from lightning_models.biggan.inference import Noise, Sampler
 from lightning_models.biggan.iteration import Iteration, IterationSettings, LabelPrior
 from lightning_models.biggan.loss import LECAM_DECAY, add_orthogonal_gradients, hinges
@@ -47,7 +47,6 @@ from lightning_models.datamodules.readers.images.levels import as_bytes, check_l
 from lightning_models.errors import InputError
 from lightning_models.files.cache import default_cache_dir
 from lightning_models.files.remote import Location
-from lightning_models.metrics import Diversity, FrechetDistance, InceptionScore
 from lightning_models.optim import OptimizerSettings, ScheduleSettings
 
 _OPTIMIZER = OptimizerSettings(name="adam", lr=1e-4, betas=(0.0, 0.999), eps=1e-6)
@@ -76,6 +75,10 @@ class BigGAN(ShippedModule[Architecture]):
         d_wide: Whether D's blocks widen in their first convolution, and not in their second.
         g_spectral_norm: Whether G's weights are normalised, as D's always are.
         g_output_norm: Whether G has a batch norm before its last convolution. The Ascend port's has none.
+        tapered: At 32 px, make both networks wide at 4 px and narrow at full size, as they are at the other
+            resolutions. For the same work, they learn shapes better.
+        d_classifier: Let D also name each image's class, as a real or a generated one (ADC-GAN). Classes then differ
+            sooner.
         norm_eps: The constant added to a batch norm's variance.
         spectral_eps: The floor of the norms in the power iteration.
         init: How the weights start. `normal` has a standard deviation of 0.02.
@@ -99,7 +102,8 @@ class BigGAN(ShippedModule[Architecture]):
         ema_decay: The decay of the generator's exponential moving average, per step.
         ema_start: Before this step, the averaged generator is a copy of G.
         standing_batches: Before scoring or predicting, take batch-norm statistics afresh from this many batches.
-        extractor: The scores' feature extractor: `pixels` needs no download; `resnet18` and `inception` do.
+        extractor: The scores' feature extractor: `dinov2`, `resnet18` or `inception`, each downloaded once; or
+            `pixels`, which sees only layout and colour.
         extractor_weights: The extractor's file, in place of the download.
         truncation: For `predict` and scoring, cut z at this many standard deviations. Less gives cleaner, more
             alike images.
@@ -113,7 +117,7 @@ class BigGAN(ShippedModule[Architecture]):
     """
 
     name = "biggan"
-    usage_settings = ("extractor", "truncation", "standing_batches", "patch_logits")
+    usage_settings = ("truncation", "standing_batches", "patch_logits")
     hub_task = "unconditional-image-generation"
     networks = ("generator", "averaged", "discriminator")
     adamw_parts = ("embedding", "gain", "shift", "output")
@@ -144,6 +148,8 @@ class BigGAN(ShippedModule[Architecture]):
         d_wide: bool = True,
         g_spectral_norm: bool = True,
         g_output_norm: bool = True,
+        tapered: bool = False,
+        d_classifier: bool = False,
         norm_eps: float = Architecture.norm_eps,
         spectral_eps: float = Architecture.spectral_eps,
         init: Initialisation = "orthogonal",
@@ -166,7 +172,7 @@ class BigGAN(ShippedModule[Architecture]):
         ema_decay: float = 0.9999,
         ema_start: int = 20_000,
         standing_batches: int = 0,
-        extractor: str = "pixels",
+        extractor: str = "dinov2",
         extractor_weights: str | Path | None = None,
         truncation: float | None = None,
         sampling_seed: int = 0,
@@ -195,11 +201,13 @@ class BigGAN(ShippedModule[Architecture]):
             d_wide=d_wide,
             g_spectral_norm=g_spectral_norm,
             g_output_norm=g_output_norm,
+            tapered=tapered,
+            d_classifier=d_classifier,
             norm_eps=norm_eps,
             spectral_eps=spectral_eps,
         )
         modes: dict[str, Mode] = {"fid": "min", "diversity": "max"}
-        modes |= {} if extractor == "pixels" else {"inception_score": "max"}
+        modes |= {} if extractor in ("dinov2", "pixels") else {"inception_score": "max"}
         self.score_modes = {
             **self.score_modes,
             **{f"val/{score_name(name, extractor)}": mode for name, mode in modes.items()},
@@ -238,7 +246,7 @@ class BigGAN(ShippedModule[Architecture]):
             raise InputError("ada_target steers how often diff_augment is applied. Set that too, or leave this out.")
         if init not in INITIALISERS:
             raise InputError(f"init cannot be {init!r}. {suggest(init, INITIALISERS)}")
-        self.evaluation = Evaluation(fid=FrechetDistance(), diversity=Diversity(), inception_score=InceptionScore())
+        self.evaluation = Evaluation(**image_metrics())
         self._features: Features | None = None
         self._drawn = Counter[int]()  # For a user's own loader: the images of each class so far.
         if classes is not None:

@@ -27,7 +27,8 @@ class _FeatureSets(HostMetric):
         sides = [[features for is_real, features in self.parts if is_real == side] for side in (True, False)]
         if min(sum(map(len, side)) for side in sides) < self._fewest:
             return as_score(math.nan)
-        return as_score(self._compare(torch.cat(sides[0]), torch.cat(sides[1])))
+        real, generated = (rows[rows.sum(1).argsort()] for rows in map(torch.cat, sides))  # Whichever rank had them.
+        return as_score(self._compare(real, generated))
 
 
 class KernelDistance(_FeatureSets):

@@ -201,3 +201,26 @@ def test_scored_labels_are_even_or_in_the_datas_proportions():
     real = np.array([5, 2, 2, 2])
     assert np.bincount(labels_like(real, 100, False))[[2, 5]].tolist() == [50, 50]
     assert np.bincount(labels_like(real, 100, True))[[2, 5]].tolist() == [75, 25]
+
+
+def test_with_no_validation_set_images_are_held_out_with_their_copies(tmp_path):
+    images = np.random.default_rng(0).integers(256, size=(150, 3, 32, 32), dtype=np.uint8)
+    np.savez("a.npz", x=np.concatenate([images, images]), y=[*range(10), *[10] * 140] * 2)
+    data = prepared("a.npz")
+    held, trained = data.scored_contents()["val"]["images"], data.training_contents()["images"]
+    assert len(held) >= 20 and len(held) + len(trained) == 300 and not {*held} & {*trained}
+    assert {*data.training_images()[1]} == {*range(11)}
+    for stage, split in (("validate", "val"), ("test", "test")):
+        (later := BigGANDataModule("a.npz", batch_size=2)).setup(stage)
+        assert np.array_equal(later.reference(split).keys(), held)
+    assert len(prepared("a.npz", val_fraction=0).training_contents()["images"]) == 300
+
+
+def test_balance_repeats_small_classes_by_the_root_of_their_share():
+    images = np.random.default_rng(0).integers(256, size=(40, 3, 32, 32), dtype=np.uint8)
+    np.savez("a.npz", x=images, y=[0] * 36 + [1] * 4)
+    epoch = [*prepared("a.npz", balance=True, val_fraction=0).train_dataloader()]
+    assert np.bincount(np.concatenate([batch.labels for batch in epoch])).tolist() == [36, 12]
+    assert all(
+        (batch.pixels.numpy()[batch.labels == 1, None] == images[36:]).all((2, 3, 4)).any(1).all() for batch in epoch
+    )

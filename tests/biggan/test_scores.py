@@ -8,7 +8,8 @@ from pytorch_lightning import Trainer
 from safetensors.torch import load_file, save_file
 
 from lightning_models import BigGAN, InputError
-from lightning_models.biggan import Extractor
+from lightning_models.biggan import Extractor, score_images
+from lightning_models.biggan.scores.dinov2 import DINOv2
 from lightning_models.biggan.scores.extractors import ResNet18
 from lightning_models.biggan.scores.inception import Inception
 from lightning_models.datamodules import BigGANDataModule
@@ -56,6 +57,36 @@ def test_resnet18_puts_two_halves_of_the_real_images_at_their_recorded_distance(
     assert float(distance.compute()) == pytest.approx(13.8, abs=0.1)
 
 
+@pytest.mark.slow
+def test_the_default_extractor_is_dinov2_and_tells_photographs_from_their_mosaics(reference, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    try:
+        ours = BigGAN(classes=2, resolution=32, g_channels=1, d_channels=1).make_extractor().eval()
+    except InputError as error:
+        pytest.skip(str(error))
+    records = np.fromfile(reference / "data/cifar10/data_batch_1.bin", np.uint8).reshape(-1, 3073)
+    photos = records[:200, 1:].reshape(-1, 3, 32, 32)
+    theirs = transformers.AutoModel.from_pretrained("facebook/dinov2-small")
+    seen = []
+    ours.embeddings.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    with torch.no_grad():
+        found = ours(torch.from_numpy(photos[:4]))[0]
+        torch.testing.assert_close(found, theirs(seen[0]).pooler_output, atol=1e-3, rtol=0)
+    mosaics = photos[:100].reshape(-1, 3, 8, 4, 8, 4).mean((3, 5)).round().astype(np.uint8).repeat(4, 2).repeat(4, 3)
+    sharp, coarse = (score_images(one, photos[100:], extractor=ours)["kid_dinov2"] for one in (photos[:100], mosaics))
+    assert isinstance(ours, DINOv2) and coarse > 20 * abs(sharp)
+
+
+def test_test_adds_kid_precision_and_recall_as_score_gives_them(tmp_path):
+    model, data = tiny(classes=10), BigGANDataModule(dataset="digits", test_samples=60, cache_dir=tmp_path)
+    drawn = []
+    model.on_test_batch_end = lambda images, *_: drawn.append(images)
+    scores = Trainer(**QUIET).test(model, data, verbose=False)[0]
+    real = data.reference("test").read(np.arange(179))
+    for name, value in score_images(torch.cat(drawn).numpy(), real, extractor="pixels", cache_dir=tmp_path).items():
+        assert scores[f"test/{name}"] == pytest.approx(value, rel=1e-3)
+
+
 class _Means(Extractor):
     seen = 0
 
@@ -70,14 +101,14 @@ class _WithOwnExtractor(BigGAN):
 
 
 def test_another_extractor_names_its_scores_and_real_moments_are_cached(tmp_path, messages):
-    model = _WithOwnExtractor(classes=10, extractor="means", **TINY)
+    model = _WithOwnExtractor(classes=10, **TINY | {"extractor": "means"})
     data, counts = BigGANDataModule(dataset="digits", val_samples=30, cache_dir=tmp_path), []
     for _ in range(2):
         _Means.seen = 0
         scores = Trainer(**QUIET).validate(model, data, verbose=False)[0]
         counts.append(_Means.seen)
     assert scores.keys() == {"val/fid_means", "val/diversity_means", "val/inception_score_means"}
-    assert counts == [1797 + 30, 30]
+    assert counts == [179 + 30, 30]
     assert not any("collapsed" in message for message in messages)
     model.averaged.output_norm.gain.data[:] = 0
     Trainer(**QUIET).validate(model, data, verbose=False)

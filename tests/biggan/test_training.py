@@ -6,11 +6,12 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from pytorch_lightning import Callback, Trainer
 
 from lightning_models import BigGAN, InputError
 from lightning_models.biggan.augment import augmented
-from lightning_models.biggan.loss import hinges, lecam_penalty, orthogonal_gradient
+from lightning_models.biggan.loss import class_losses, hinges, lecam_penalty, orthogonal_gradient
 from lightning_models.biggan.network.generator import Generator
 from lightning_models.biggan.network.norms import OutputNorm
 from lightning_models.core.randomness import derive_seed
@@ -272,3 +273,19 @@ def test_floats_on_another_scale_never_reach_the_discriminator(model, top):
     bright = levels.clamp(min=200)
     mixed = model.collate_fn([(bright[0] / 127.5 - 1, 0), (bright[1], 1)])
     torch.testing.assert_close(mixed.pixels, bright[:2] / 127.5 - 1)
+
+
+def test_class_losses_are_the_cross_entropies_among_twice_the_classes():
+    logits, labels = torch.randn(5, 2, 3), torch.tensor([0, 2, 1, 1, 0])
+    expected = [F.cross_entropy(logits.flatten(1), labels + shift, reduction="none") for shift in (0, 3)]
+    torch.testing.assert_close(class_losses(logits, labels), torch.stack(expected, 1))
+
+
+def test_the_classifier_trains_the_discriminator_and_steers_the_generator():
+    model = tiny(tapered=True, d_classifier=True)
+    model.discriminator_loss = lambda real, fake: 0 * torch.stack([real.sum(), fake.sum()])
+    model.generator_loss = lambda fake: 0 * fake.sum()
+    model.training_step((torch.rand(4, 3, 32, 32) * 2 - 1, torch.tensor([0, 1, 2, 0])), 0).backward()
+    assert all(one.embedding.weight.grad.any() for one in model.discriminator.classifiers)
+    assert model.generator.input.weight.grad.any() and not model.discriminator.output.weight.grad.any()
+    assert [stage.size for stage in model.architecture.discriminator_stages] == [16, 8, 4, 4]

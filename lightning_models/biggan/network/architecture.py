@@ -27,6 +27,7 @@ DISCRIMINATOR_WIDTHS = {
     256: (1, 2, 4, 8, 8, 16, 16),
     512: (1, 1, 2, 4, 8, 8, 16, 16),
 }
+_TAPERED_GENERATOR, _TAPERED_DISCRIMINATOR = (16, 8, 4, 2), (2, 4, 8, 8)  # At 32 px.
 START_SIZE = 4
 _DEFAULT_ATTENTION = 64
 
@@ -61,11 +62,15 @@ class Architecture:
     norm_eps: float = 1e-5
     spectral_eps: float = 1e-6
     g_output_norm: bool = True
+    tapered: bool = False
+    d_classifier: bool = False
 
     def __post_init__(self) -> None:
         check_choices(self)
         if self.resolution not in GENERATOR_WIDTHS:
             raise InputError(f"resolution cannot be {self.resolution}. Choose from: 32, 64, 128, 256, 512.")
+        if self.tapered and self.resolution != 32:
+            raise InputError("Above 32 px the networks taper anyway. Set tapered to false.")
         check_range(self, "g_channels", "d_channels", low=1)
         check_range(self, "g_depth", "d_depth", "z_size", "embedding_size", low=1)
         check_range(self, "norm_eps", "spectral_eps", low=1e-20)
@@ -101,15 +106,18 @@ class Architecture:
 
     @property
     def generator_stages(self) -> list[Stage]:
-        widths = [self.g_channels * width for width in GENERATOR_WIDTHS[self.resolution]]
+        units = _TAPERED_GENERATOR if self.tapered else GENERATOR_WIDTHS[self.resolution]
+        widths = [self.g_channels * width for width in units]
         return [Stage(widths[i - 1], widths[i], True, START_SIZE << i) for i in range(1, len(widths))]
 
     @property
     def discriminator_stages(self) -> list[Stage]:
-        widths = [self.d_channels * width for width in DISCRIMINATOR_WIDTHS[self.resolution]]
+        units = _TAPERED_DISCRIMINATOR if self.tapered else DISCRIMINATOR_WIDTHS[self.resolution]
+        widths = [self.d_channels * width for width in units]
         widths = widths if self.deep else [3, *widths]
         pairs = list(enumerate(itertools.pairwise(widths), 1))
-        if self.resolution == 32:  # The original stops halving at 8 px here, and gives every stage the size 16.
+        if self.resolution == 32 and not self.tapered:
+            # The original stops halving at 8 px here, and gives every stage the size 16.
             return [Stage(*pair, i <= 2, 16) for i, pair in pairs]
         sizes = [max(self.resolution >> i, START_SIZE) for i in range(len(widths))]
         return [Stage(*pair, sizes[i] < sizes[i - 1], sizes[i]) for i, pair in pairs]

@@ -1,5 +1,7 @@
 """From an image and its class to a logit."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -10,6 +12,7 @@ from lightning_models.biggan.network.layers import Attention, activate, initiali
 from lightning_models.biggan.network.spectral import ClassTable, Convolution, HalvingConvolution, Linear
 
 _PATCH_GAIN = 16  # In place of the sum over places. Under spectral norm, one place alone could not reach the hinges.
+_CLASS_GAIN = 8
 
 
 class Block(nn.Module):
@@ -49,6 +52,15 @@ class DeepBlock(nn.Module):
         return branch.add_(image if self.shortcut is None else torch.cat([image, self.shortcut(image)], 1))
 
 
+class _Classifier(nn.Module):
+    def __init__(self, classes: int, channels: int) -> None:
+        super().__init__()
+        self.embedding = ClassTable(classes, channels)
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return F.linear(maps.mean((2, 3)) * _CLASS_GAIN, self.embedding.weight)
+
+
 class Discriminator(nn.Module):
     """Takes images [batch, 3, side, side] in [-1, 1] and class numbers [batch] to logits [batch], high for real."""
 
@@ -69,14 +81,22 @@ class Discriminator(nn.Module):
                 self.blocks.append(Attention(stage.outputs, eps))
         self.output = Linear(stages[-1].outputs, 1, eps)
         self.embedding = ClassTable(classes, stages[-1].outputs, eps)
+        self.classifiers = nn.ModuleList(
+            _Classifier(classes, stages[-1].outputs) for _ in range(2 * sizes.d_classifier)
+        )
         initialise(self, init)
 
-    def forward(self, pictures: Tensor, labels: Tensor, *, patches: bool = False) -> Tensor:
-        """With `patches`, [batch, places]: a logit for each place of the last feature map, from the same weights."""
+    def forward(self, pictures: Tensor, labels: Tensor, *, patches: bool = False, classes: bool = False) -> Any:
+        """With `patches`, [batch, places]: a logit for each place of the last feature map, from the same weights.
+
+        With `classes`, also the classifier's [batch, 2, classes]: for each class as a real and as a generated image.
+        """
         hidden = self.blocks(self.input(kernels.in_image_layout(pictures)))
         with kernels.without_autocast(hidden):  # The hinges need the logits' small differences.
-            features = activate(hidden, self.architecture.d_activation).to(next(self.output.parameters()).dtype)
-            features = features.flatten(2).mT * _PATCH_GAIN if patches else features.sum((2, 3))
-            logits: Tensor = self.output(features)[..., 0]
-            classes: Tensor = self.embedding(labels)
-            return logits + ((classes[:, None] if patches else classes) * features).sum(-1)
+            maps = activate(hidden, self.architecture.d_activation).to(next(self.output.parameters()).dtype)
+            features = maps.flatten(2).mT * _PATCH_GAIN if patches else maps.sum((2, 3))
+            own: Tensor = self.embedding(labels)
+            logits = self.output(features)[..., 0] + ((own[:, None] if patches else own) * features).sum(-1)
+            if not classes:
+                return logits
+            return logits, torch.stack([classifier(maps) for classifier in self.classifiers], 1)

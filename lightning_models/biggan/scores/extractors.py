@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import ClassVar
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -51,6 +52,12 @@ class Pretrained(Extractor):
         self.load_state_dict(weights)
 
 
+def imagenet_standardised(image: Tensor) -> Tensor:
+    """From levels in [0, 1]."""
+    mean, deviation = image.new_tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+    return torch.div(image - mean, deviation)
+
+
 class _ResidualBlock(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -82,8 +89,7 @@ class ResNet18(Pretrained):
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         image = F.interpolate(pixels.float() / 255, (64, 64), mode="bilinear", antialias=pixels.shape[2] > 64)
-        mean, deviation = image.new_tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
-        image = kernels.in_image_layout((image - mean) / deviation)
+        image = kernels.in_image_layout(imagenet_standardised(image))
         image = F.max_pool2d(F.relu(self.bn1(self.conv1(image))), 3, 2, 1)
         features = self.layer4(self.layer3(self.layer2(self.layer1(image)))).mean((2, 3))
         return features, self.fc(features)

@@ -1,7 +1,7 @@
 """The features by which generated images are compared with real ones."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
 
@@ -12,7 +12,8 @@ from torch import Tensor
 
 from lightning_models import kernels
 from lightning_models.biggan.batch import Reference
-from lightning_models.biggan.scores.extractors import Extractor, Pixels, ResNet18
+from lightning_models.biggan.scores.dinov2 import DINOv2
+from lightning_models.biggan.scores.extractors import Extractor, Pixels, Pretrained, ResNet18
 from lightning_models.biggan.scores.inception import Inception
 from lightning_models.core.distributed import from_all_ranks, host_group, rank_and_count
 from lightning_models.core.randomness import seeded_cpu
@@ -23,7 +24,7 @@ from lightning_models.files.cache import cached_folder, digest, is_intact
 from lightning_models.metrics.base import add_sums, sum_over_ranks
 from lightning_models.metrics.images import Moments, feature_sums
 
-_PRETRAINED: dict[str, type[Inception | ResNet18]] = {"inception": Inception, "resnet18": ResNet18}
+_PRETRAINED: dict[str, type[Pretrained]] = {"dinov2": DINOv2, "inception": Inception, "resnet18": ResNet18}
 _REAL_BATCH = 50
 
 
@@ -72,13 +73,20 @@ class Features:
             cached_folder(folder, lambda partial: save_file(moments, partial / "moments.safetensors"))
         return Moments(**load_file(folder / "moments.safetensors"))
 
-    def _measure(self, reference: Reference, device: torch.device) -> Moments:
-        labels, (rank, ranks), sums = torch.from_numpy(reference.labels), rank_and_count(), dict[str, Tensor]()
-        starts = range(0, len(labels), _REAL_BATCH)
+    def of_real(
+        self, reference: Reference, numbers: np.ndarray, device: torch.device
+    ) -> Iterator[tuple[np.ndarray, Tensor]]:
+        """This rank's batches of these images' numbers, each with its features."""
+        (rank, ranks), starts = rank_and_count(), range(0, len(numbers), _REAL_BATCH)
         with progress_bar("Extracting the real images' features", len(starts), "batches") as bar:
             for start in starts[rank::ranks]:
-                numbers = np.arange(start, min(start + _REAL_BATCH, len(labels)))
-                pixels = torch.from_numpy(reference.read(numbers)).permute(0, 3, 1, 2).contiguous()
-                sums = add_sums([sums, feature_sums(self(pixels.to(device))[0], labels[numbers])])
+                batch = numbers[start : start + _REAL_BATCH]
+                pixels = torch.from_numpy(reference.read(batch)).permute(0, 3, 1, 2).contiguous()
+                yield batch, self(pixels.to(device))[0]
                 bar.update(ranks)
+
+    def _measure(self, reference: Reference, device: torch.device) -> Moments:
+        labels, sums = torch.from_numpy(reference.labels), dict[str, Tensor]()
+        for numbers, features in self.of_real(reference, np.arange(len(labels)), device):
+            sums = add_sums([sums, feature_sums(features, labels[numbers])])
         return Moments.of(sum_over_ranks(sums, host_group()))

@@ -82,7 +82,8 @@ def score_images(
     Args:
         generated: A folder, a zip or tar, an `.npz`, or an array of bytes or of floats in [-1, 1].
         real: Likewise.
-        extractor: `inception`, `resnet18`, `pixels`, or one of your own. All but the first's scores end in its name.
+        extractor: `inception`, `dinov2`, `resnet18`, `pixels`, or one of your own. All but the first's scores end in
+            its name.
         extractor_weights: The extractor's file, in place of the download.
         resolution: The side that both sets are brought to. By default it is that of the first generated image.
         resize: How an image becomes square: `crop`, `pad` or `stretch`.
