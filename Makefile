@@ -3,7 +3,7 @@ MODEL ?= transformer
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test test-slow test-heavy test-devices test-installs test-lowest lint bench
+.PHONY: demo test test-slow test-heavy test-devices test-installs test-lowest lint bench pretrained
 
 demo: $(INSTALLED)
 	$(BIN)/lightning-models fit --config $(MODEL)/demo
@@ -35,6 +35,9 @@ lint: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python -m benchmarks $(ARGS)
+
+pretrained: $(INSTALLED)
+	$(BIN)/python -m benchmarks.pretrained $(RECIPE) $(DIR) $(RUN)
 
 # Torch is named with its exact version, so that pip does not fetch a newer one first.
 $(INSTALLED): pyproject.toml constraints.txt

@@ -17,6 +17,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from upath import UPath
 
 from lightning_models.checkpoints.migrations import FORMAT_VERSION, migrate
+from lightning_models.checkpoints.pretrained import locate_checkpoint
 from lightning_models.checkpoints.safe_tensors import read_safetensors
 from lightning_models.core.framework import (
     CheckpointIO,
@@ -116,7 +117,7 @@ def _as_file(source: Source) -> Iterator[Path]:
                 shutil.copyfileobj(source, copy)
             yield file
         return
-    path = locate(source)  # type: ignore[arg-type]
+    path = locate_checkpoint(source)  # type: ignore[arg-type]
     with reaching(path):  # A web server answers any request for a folder.
         is_folder = not str(path).startswith(("http://", "https://")) and path.is_dir()
     if is_folder and not (path := path / SHARED_WEIGHTS).is_file():

@@ -17,13 +17,15 @@ from lightning_models.checkpoints.format import (
     read_hparams,
     stored_class,
 )
+from lightning_models.checkpoints.pretrained import locate_checkpoint, pretrained_names, recorded_name
 from lightning_models.checkpoints.provenance import Lineage, Provenance
 from lightning_models.checkpoints.weights import all_finite, check_fit, sized_for
+from lightning_models.core.catalog import recipe_names
 from lightning_models.core.randomness import seeded_cpu
 from lightning_models.core.settings import accepted_by, check_names, local_path, plain
 from lightning_models.errors import InputError, LightningModelsError
 from lightning_models.files.hub import ModelFiles, is_repository_name
-from lightning_models.files.remote import AnyLocation, AnyPath, full_name, is_url, locate
+from lightning_models.files.remote import AnyLocation, AnyPath, is_url
 
 if TYPE_CHECKING:
     from lightning_models.core.shipped import ShippedModule
@@ -44,7 +46,7 @@ def load(
     checkpoint = read_checkpoint(source, kind.name, devices := list[str]())
     settings = accepted_by(kind, read_hparams(hparams_file)) | settings
     model = from_checkpoint(kind, checkpoint, name_of(source), settings, strict)
-    model.lineage.loaded_from = "a stream" if is_stream(source) else full_name(name_of(source))
+    model.lineage.loaded_from = "a stream" if is_stream(source) else recorded_name(name_of(source))
     return model.to(mapped_device(map_location, next(iter(devices), "cpu")))
 
 
@@ -67,9 +69,11 @@ def from_checkpoint(
 
 
 def load_shared(kind: type[Model], source: AnyLocation, hub_options: dict[str, Any], settings: dict[str, Any]) -> Model:
-    """A folder or URL, or else that repository, downloaded into the Hub's cache."""
-    if not isinstance(source, str) or is_url(source) or locate(source).exists():
+    """A folder, a URL or a shipped model, or else that repository, downloaded into the Hub's cache."""
+    if not isinstance(source, str) or is_url(source) or locate_checkpoint(source).exists():
         return kind.load_from_checkpoint(source, **settings)
+    if source in recipe_names():  # Anybody could make a repository of that name.
+        raise InputError(f"{source} comes with no weights. Train it, or take one of: {', '.join(pretrained_names())}.")
     if not is_repository_name(source):
         raise InputError(f"There is no folder {source}. Check the path, or give a repository as USER/NAME.")
     model = kind.load_from_checkpoint(str(ModelFiles(source, **hub_options).get(SHARED_WEIGHTS)), **settings)

@@ -9,6 +9,7 @@ from typing import Any
 
 from lightning_models.callbacks.scores import Scores, stored_scores
 from lightning_models.checkpoints.format import RECORD
+from lightning_models.checkpoints.pretrained import is_pretrained
 from lightning_models.checkpoints.seen import SEEN, Seen
 from lightning_models.core.framework import StochasticWeightAveraging, Trainer
 from lightning_models.core.loops import callbacks_of
@@ -89,6 +90,8 @@ class Lineage:
 
 
 def _last_name(path: str) -> str:
+    if is_pretrained(path):
+        return path
     parts = PurePath(path).parts
     return "/".join(parts[-3:]) if "checkpoints" in parts[-2:-1] else parts[-1]
 

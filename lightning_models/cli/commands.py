@@ -64,7 +64,7 @@ def build_parser() -> ArgumentParser:
     add = command("score", "scoring", "score one set of images against another, with no checkpoint").add_argument
     add("generated", help="a folder, a zip or tar, or an .npz")
     add("real", help="likewise")
-    add("--extractor", choices=["inception", "resnet18", "pixels"], default="inception", help="as for BigGAN")
+    add("--extractor", choices=["inception", "dinov2", "resnet18", "pixels"], default="inception", help="as for BigGAN")
     add("--extractor_weights", metavar="FILE", help="its file, in place of the download")
     add("--resolution", type=int, help="the side that both are brought to; by default the generated images'")
     add("--resize", choices=["crop", "pad", "stretch"], default="crop", help="how an image becomes square")

@@ -7,6 +7,7 @@ from typing import Any
 
 from lightning_models.callbacks.folder import saved_checkpoints
 from lightning_models.checkpoints.format import RECORD, read_checkpoint, read_tensors
+from lightning_models.checkpoints.pretrained import locate_checkpoint
 from lightning_models.core import catalog
 from lightning_models.errors import InputError
 from lightning_models.files.remote import Location, full_name, is_url, locate
@@ -38,7 +39,9 @@ def find_checkpoint(
     saved = saved_checkpoints(run_dir) if command == "fit" and run_dir is not None else []
     if not saved:
         return (
-            (None, {}) if given is None else (locate(given), (read_tensors if is_foreign else read_checkpoint)(given))
+            (None, {})
+            if given is None
+            else (locate_checkpoint(given), (read_tensors if is_foreign else read_checkpoint)(given))
         )
     path = saved[0] if saved[0].name == "last.ckpt" else _newest_whole(saved) or saved[0]
     try:

@@ -14,6 +14,7 @@ from lightning_models.checkpoints import loading, saving
 from lightning_models.checkpoints.fine_tuning import RowNames, StartingWeights
 from lightning_models.checkpoints.format import RECORD, Source, check_record, class_path, stored_class, write_checkpoint
 from lightning_models.checkpoints.migrations import migrate
+from lightning_models.checkpoints.pretrained import recorded_name
 from lightning_models.checkpoints.provenance import Lineage, predict_command
 from lightning_models.checkpoints.seen import SEEN
 from lightning_models.checkpoints.weights import check_fit, named_for
@@ -28,7 +29,7 @@ from lightning_models.core.randomness import derive_seed, seeded_cpu
 from lightning_models.core.reporting import first_few, say
 from lightning_models.core.settings import flatten, plain, with_changes
 from lightning_models.errors import InputError
-from lightning_models.files.remote import AnyLocation, AnyPath, Location, full_name, locate
+from lightning_models.files.remote import AnyLocation, AnyPath, Location, locate
 from lightning_models.optim import OptimizerSettings, ScheduleSettings
 from lightning_models.optim.parameters import select_parameters
 
@@ -106,7 +107,7 @@ class ShippedModule(BaseModule, Generic[_Architecture]):
         super().__init__(optimizer, schedule, monitor, monitor_mode)
         self.architecture, self.calibration = architecture, Calibration(self.calibrated)
         self.assets: Assets | None = None
-        self.lineage = Lineage({} if init_from is None else {"fine_tuned_from": full_name(init_from)})
+        self.lineage = Lineage({} if init_from is None else {"fine_tuned_from": recorded_name(init_from)})
         self._frozen_parts = [freeze] if isinstance(freeze, str) else list(freeze)
         self._made_parts, self._is_configured = set[nn.Module](), False
         self._start = None if init_from is None else StartingWeights(str(locate(init_from)), self.name)
@@ -339,9 +340,10 @@ class ShippedModule(BaseModule, Generic[_Architecture]):
         local_files_only: bool = False,
         **settings: Any,
     ) -> Self:
-        """Load a folder that `export` wrote, or a repository on the Hugging Face Hub that holds one. No code is run.
+        """Load a shipped model by its recipe's name, a folder that `export` wrote, or a Hub repository that holds one.
 
-        The named options go to `huggingface_hub.hf_hub_download`, and `settings` to `load_from_checkpoint`.
+        No code is run. The named options go to `huggingface_hub.hf_hub_download`, and `settings` to
+        `load_from_checkpoint`.
         """
         options = {"revision": revision, "token": token, "cache_dir": cache_dir, "local_files_only": local_files_only}
         return loading.load_shared(cls, source, options, settings)

@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import soundfile
 import torch
 
 from lightning_models import load_recipe
@@ -20,10 +21,15 @@ from tests.kits.biggan import save as save_image
 from tests.kits.sound import hum, save
 from tests.npu import rig
 from tests.originals import write_original
+from tests.rawnet2.test_real_recordings import CLIPS
 from tests.transformer.binary import write_binary_splits
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
-_MODELS = {"audio": "waveglow", **{name: name for name in catalog.model_names()}}  # Other pages use the Transformer.
+_MODELS = {
+    "audio": "waveglow",
+    "pretrained": "biggan",
+    **{name: name for name in catalog.model_names()},
+}  # Other pages use the Transformer.
 _SHORT = ["--trainer.max_steps=2", "--trainer.val_check_interval=2", "--data.num_workers=0"]
 _SHORT += ["--trainer.check_val_every_n_epoch=null"]
 _SMALLER = {
@@ -135,6 +141,10 @@ def test_a_page_runs(page, request):
         features = ["--model.features.sample_rate=22050"] * (name == "waveglow")
         run("fit", *kit.flags("DIR"), *features, *_SHORT, "--trainer.default_root_dir=before").succeeded()
         shutil.copy("before/checkpoints/best.ckpt", "CKPT")
+    if page.stem == "pretrained":
+        for file, clip in zip(("a.wav", "b.flac", "recordings/a.wav"), CLIPS, strict=False):
+            Path(file).parent.mkdir(exist_ok=True)
+            soundfile.write(file, *soundfile.read(clip))
     if page.stem == "audio":
         Path("predicted_mels").symlink_to("mels")
     if page.stem == "export":

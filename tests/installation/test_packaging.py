@@ -27,7 +27,7 @@ def test_the_wheel_built_from_the_sdist_is_complete_and_spares_a_hosts_own_folde
     names = {
         path.resolve().relative_to(ROOT)
         for path in files
-        if path.suffix in (".py", ".yaml", ".typed", ".flac", ".npz", ".txt")
+        if path.suffix in (".py", ".yaml", ".typed", ".flac", ".npz", ".txt", ".safetensors", ".md")
     }
     assert shipped == {str(name) if name.parts[0] not in LINKED else f"lightning_models/{name}" for name in names}
 
