@@ -28,6 +28,11 @@ def _write_sound(folder: Path, rate: int, files: int, speakers: int = 1) -> None
         write_wav(parent / f"{number}.wav", random.normal(0, 0.1, int(random.uniform(3, 10) * rate)), rate)
 
 
+def _write_speakers(folder: Path) -> None:
+    """Too much for the loader to keep in memory, as VoxCeleb is."""
+    _write_sound(folder, 16_000, 700, 20)
+
+
 def _write_images(folder: Path) -> None:
     folder.mkdir()
     for number in range(200):
@@ -57,8 +62,8 @@ _CASES = {
     "transformer/wmt14_en_de_big": _Case("Transformer", _write_text, "tokens", 1.11, {"vocab_size": 300}),
     "waveglow/ljspeech_256": _Case("WaveGlow", lambda path: _write_sound(path, 22_050, 100), "items", 974.0, {}),
     "postnet/ljspeech": _Case("PostNet", lambda path: _write_sound(path, 22_050, 200), "items", 42.7, {}),
-    "rawnet2/voxceleb2": _Case("RawNet2", lambda path: _write_sound(path, 16_000, 200, 20), "items", 34.2, {}),
-    "rawnet2/voxceleb2_aam": _Case("RawNet2", lambda path: _write_sound(path, 16_000, 200, 20), "items", 18.5, {}),
+    "rawnet2/voxceleb2": _Case("RawNet2", _write_speakers, "items", 34.2, {}),
+    "rawnet2/voxceleb2_aam": _Case("RawNet2", _write_speakers, "items", 18.5, {}),
     "biggan/imagenet128": _Case("BigGAN", _write_images, "items", 342.0, {"resolution": 128}),
 }
 

@@ -63,5 +63,7 @@ class Recording:
 
     def oddities(self) -> list[str]:
         """What misleads a network that is given the whole recording."""
+        if not any(map(len, self._blocks(self.rate))):  # Resampling may leave nothing of a sample or two.
+            return []
         is_narrow = self.rate >= speech.RATE and Kind.NARROW in kind_of(self._blocks(self.rate), self.rate)
         return ["mostly silent"] * is_mostly_silent(self._blocks(self.rate), self.rate) + ["narrow-band"] * is_narrow

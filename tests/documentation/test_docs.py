@@ -72,6 +72,8 @@ def _write_inputs(name, kit):
         Path("README.md").write_text("# One\n\nTwo `code`.\n")
         Path("terms.csv").write_text("dog,Hund\n")
         return
+    if name == "rawnet2":
+        kit.lengthen(Path("DIR/val"))
     for folder in ("recordings", "mels_or_recordings"):
         kit.write_inputs(Path(folder), range(4))
     for number, file in enumerate(("speech", "speech", "a", "b", "c")):

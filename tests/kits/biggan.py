@@ -72,7 +72,7 @@ class ModelKit(Kit):
     clipping = "--model.gradient_clip_val"
     reshaping = "resolution", 64
     many_items, inputs_a_batch = 3000, 50
-    learning_steps, learning_margin = 120, 10.0
+    learning_steps, learning_margin = 200, 10.0
 
     def accumulating(self, batches):
         return [f"--model.d_accumulation={batches}", f"--model.g_accumulation={batches}"]

@@ -42,6 +42,11 @@ class ModelKit(Kit):
         text = "\r\n\r\n".join(lines).replace(" ", "\t").replace("/", "\\") if messy else "\n".join(lines) + "\n"
         (folder / "test_trials.txt").write_bytes(codecs.BOM_UTF8 * messy + text.encode())
 
+    def lengthen(self, folder):
+        """Gives a set recordings in which the detector finds speech, so that thresholds can be measured on it."""
+        for path in folder.rglob("*.wav"):
+            save(path.with_suffix(""), utterance(int(path.parents[1].name[1:]), int(path.stem)), 16_000)
+
     def break_data(self, folder):
         (folder / "test" / "s31" / "take" / "0.wav").unlink()
         return ["test_trials.txt", "line 3", "s31/take/0.wav"]

@@ -37,6 +37,7 @@ MODERN = "energy_hop=40 pooling=statistics loss=aam whitening=0.5 as_norm=5 prev
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("speakers")
     KIT.write_data(folder / "data")
+    KIT.lengthen(folder / "data/val")
     flags = [*(f"--model.{one}" for one in MODERN.split()), "--data.augment.speeds=[1, 1.1]", "--averaging.mode=ema"]
     run(
         "fit", *KIT.flags(folder / "data"), *flags, "--trainer.default_root_dir", folder, "--trainer.max_steps=30"
@@ -67,7 +68,7 @@ def test_test_predict_and_verify_give_the_same_scores(folder, best, model, tmp_p
     )
     assert np.asarray(Image.open("out/samples/test-errors.png")).std() > 10
     for a, b, score, _ in rows[:4]:
-        result = model.verify(folder / "data/test" / a, folder / "data/test" / b)
+        result = model.verify(folder / "data/test" / a, folder / "data/test" / b, threshold=model.threshold)
         assert result.score == pytest.approx(float(score), abs=1e-3)
         assert bool(result) == result.same_speaker == (result.score >= model.threshold)
 
@@ -114,18 +115,16 @@ def test_the_threshold_is_the_validations_and_belongs_to_its_scoring(folder, bes
 
 
 def test_an_imported_model_decides_nothing_until_it_is_calibrated(reference, folder):
-    path, trials, voice = (
-        reference / "parity/rawnet2/weights.safetensors",
-        folder / "data/test_trials.txt",
-        utterance(0, 0),
-    )
+    path, voice = reference / "parity/rawnet2/weights.safetensors", utterance(0, 0)
+    KIT.write_data((trials := Path("own/test_trials.txt")).parent)
+    KIT.lengthen(Path("own/test"))
     model = RawNet2.from_original(path, **UNRECORDED)
     with pytest.raises(InputError, match=r"calibrate.*threshold"):
         model.verify(voice, voice)
     assert model.verify(voice, voice, threshold=0.99).same_speaker
     model.calibrate(trials)
     model.save_checkpoint("a.ckpt")
-    assert RawNet2.load_from_checkpoint("a.ckpt").verify(voice, voice).threshold == model.threshold
+    assert RawNet2.load_from_checkpoint("a.ckpt").verify(voice, voice) == model.verify(voice, voice)
     with pytest.raises(InputError, match="cohort_dir"):
         RawNet2.from_original(path, **UNRECORDED, as_norm=5, trials=trials)
     flags = ["--overlap", 1800, "--as_norm", 3, "--trials", trials, "--cohort_dir", folder / "data/val"]

@@ -88,7 +88,8 @@ def test_the_folder_s_generation_settings_give_their_output(theirs, settings, tm
     model, count = _ours(theirs, folder), stored["num_beams"]
     their_ids = _their_ids(theirs, model, "target")
     lists = model.generate(model.vocabulary.encode(ENGLISH, "source"), nbest=count)
-    for line, found, text in zip(_typed(theirs, ENGLISH), lists, model.translate(ENGLISH), strict=True):
+    texts = model.translate(ENGLISH, protect_spans=False)  # Untrained, it invents what looks like a user's name.
+    for line, found, text in zip(_typed(theirs, ENGLISH), lists, texts, strict=True):
         options = {"num_return_sequences": count, "return_dict_in_generate": True, "output_scores": True}
         options["suppress_tokens"] = [theirs.tokenizer.pad_token_id]  # We never write it, and no trained model does.
         result = theirs.model.generate(
@@ -177,8 +178,9 @@ def test_an_import_translates_fine_tunes_and_resumes(written, kind):
     assert said.succeeded().out == _ours(theirs).translate(ENGLISH[:1])[0] + "\n"
 
     Path("pairs.tsv").write_text("".join(f"{one}\t{other}\n" for one, other in zip(ENGLISH, GERMAN, strict=True)))
+    Path("val.tsv").write_text(f"{ENGLISH[0]} {ENGLISH[1]}\t{GERMAN[0]} {GERMAN[1]}\n")
     fit = ["fit", "--config", "transformer/finetune", "--model.init_from", "new.ckpt", "--model.monitor", "val/loss"]
-    fit += ["--data.corpora", "[{path: pairs.tsv, tag: mine}]", "--data.val_path", "pairs.tsv"]
+    fit += ["--data.corpora", "[{path: pairs.tsv, tag: mine}]", "--data.val_path", "val.tsv"]
     fit += ["--model.optimizer.lr", 0.01, "--model.schedule.name", "fixed", "--trainer.val_check_interval", 10]
     for folder, steps in (("whole", 20), ("parts", 10), ("parts", 20)):
         run(*fit, "--trainer.default_root_dir", folder, "--trainer.max_steps", steps).succeeded()

@@ -241,7 +241,7 @@ class Vocabulary:
 
     def typed_language(self, sentence: str) -> tuple[str | None, str]:
         """The target that a source for Marian begins with, as in `>>fra<< Hello`, and the rest."""
-        if (match := re.match(r"\s*>> ?(\S+?) ?<<", sentence)) is None:
+        if (match := re.match(r"\s*>> ?(\S+?) ?<<\s*", sentence)) is None:
             return None, sentence
         code, rest = match[1], sentence[match.end() :]
         is_code = not code.istitle() and language_of(code)  # `>>Ja<<` is a quotation, and not Japanese.
