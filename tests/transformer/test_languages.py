@@ -78,7 +78,7 @@ def test_a_typed_token_is_understood_or_refused_and_never_text(plain):
 
 def test_a_typed_token_must_be_the_target_of_a_marian_model_for_one(plain):
     directions = Directions(replace(plain, target_sentencepiece=plain.sentencepiece), [usual := Direction("en", "de")])
-    assert directions.of_line(usual, ">>deu<< A man") == (usual, " A man")
+    assert directions.of_line(usual, ">>deu<< A man") == (usual, "A man")
     assert directions.of_line(usual, ">>No<< he said") == (usual, ">>No<< he said")
     with pytest.raises(InputError, match="fra"):
         directions.of_line(usual, ">>fra<< A man")
