@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_models import kernels
 from lightning_models.biggan.augment import AUGMENTATIONS, Augmentation, augmented
 from lightning_models.biggan.batch import Images
-from lightning_models.biggan.loss import CLASS_WEIGHT, class_losses, lecam_penalty
+from lightning_models.biggan.loss import CLASS_WEIGHT, class_losses, held_fixed, lecam_penalty
 from lightning_models.biggan.network.discriminator import Discriminator
 from lightning_models.biggan.network.generator import Generator
+from lightning_models.biggan.vision_aid import VisionAid
 from lightning_models.core.settings import check_choices, check_range, suggest
 from lightning_models.errors import InputError
 
@@ -55,8 +57,9 @@ class Iteration:
         settings: IterationSettings,
         real: Images,
         augment_probability: Tensor | None = None,
+        aid: VisionAid | None = None,
     ) -> None:
-        self.augment_probability = augment_probability
+        self.augment_probability, self.aid = augment_probability, aid
         self.generator, self.discriminator, self.settings = generator, discriminator, settings
         side, (pixels, self.labels) = generator.architecture.resolution, real
         self.batch_size, rest = divmod(len(pixels), settings.real_batches)
@@ -65,8 +68,10 @@ class Iteration:
                 f"An iteration takes images as [count, 3, {side}, {side}], with a count that d_steps times "
                 f"d_accumulation ({settings.real_batches}) divides. This batch is {list(pixels.shape)}."
             )
-        self._real = zip(pixels.split(self.batch_size), self.labels.split(self.batch_size), strict=True)
         self._dtype = next(generator.parameters()).dtype
+        images = pixels.to(self._dtype) / 127.5 - 1 if pixels.dtype == torch.uint8 else pixels.to(self._dtype)
+        batches = kernels.in_image_layout(images).split(self.batch_size), self.labels.split(self.batch_size)
+        self._real = cycle(zip(*batches, strict=True))
         self.losses = torch.zeros(3, device=pixels.device)
         """The generator's, and the discriminator's on real and on generated images."""
         self.logits = torch.zeros(2, device=pixels.device)
@@ -85,9 +90,12 @@ class Iteration:
             labels = real_labels
         return self.generator(z, labels).to(self._dtype), labels
 
+    def _augmented(self, images: Tensor) -> Tensor:
+        return augmented(images, self.settings.diff_augment, self.augment_probability)
+
     def _discriminate(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """The logits, and the weighted `class_losses`."""
-        images = augmented(images, self.settings.diff_augment, self.augment_probability)
+        images = self._augmented(images)
         options = {"patches": True} if self.settings.patch_logits else {}  # A user's own D may not know of these.
         if not self.generator.architecture.d_classifier:
             return self.discriminator(images, labels, **options).flatten().float(), images.new_zeros(len(images), 2)
@@ -99,15 +107,14 @@ class Iteration:
     ) -> Iterator[Tensor]:
         parts, self.logits = self.settings.d_accumulation, torch.zeros_like(self.logits)
         for _ in range(parts):
-            pixels, labels = next(self._real)
-            images = pixels.to(self._dtype) / 127.5 - 1 if pixels.dtype == torch.uint8 else pixels.to(self._dtype)
+            images, labels = next(self._real)
             with torch.no_grad():
-                generated, generated_labels = self._generate(len(pixels), labels)
-            both = torch.cat([generated, kernels.in_image_layout(images)])
+                generated, generated_labels = self._generate(len(images), labels)
+            both = torch.cat([generated, images])
             logits, as_classes = self._discriminate(both, torch.cat([generated_labels, labels]))
             fake, real = logits.chunk(2)
             losses = loss(real, fake)
-            total = losses.sum() + (as_classes[: len(pixels), 1] + as_classes[len(pixels) :, 0]).mean() / 2
+            total = losses.sum() + (as_classes[: len(images), 1] + as_classes[len(images) :, 0]).mean() / 2
             self.losses[1:] += losses.detach() / self.settings.real_batches
             self.logits += torch.stack([real, fake]).detach().mean(1) / parts
             self.confidence += real.detach().sign().mean() / self.settings.real_batches
@@ -115,17 +122,18 @@ class Iteration:
 
     def generator_losses(self, loss: Callable[[Tensor], Tensor]) -> Iterator[Tensor]:
         for _ in range(parts := self.settings.g_accumulation):
-            fake, as_classes = self._discriminate(*self._generate(self.settings.g_batch_size or self.batch_size))
-            share = (loss(fake) + (as_classes[:, 0] - as_classes[:, 1]).mean()) / parts
-            self.losses[0] += share.detach()
-            yield share
+            images, labels = self._generate(self.settings.g_batch_size or self.batch_size)
+            fake, as_classes = self._discriminate(images, labels)
+            own = total = loss(fake) + (as_classes[:, 0] - as_classes[:, 1]).mean()
+            if self.aid is not None:
+                real, real_labels = next(self._real)
+                aided, of_heads = self.aid.losses(self._augmented(real), real_labels, self._augmented(images), labels)
+                own, total = own + aided, own + aided + of_heads
+            self.losses[0] += own.detach() / parts
+            yield total / parts
 
     def joint_loss(self, d_losses: Callable[[], Iterator[Tensor]], g_loss: Callable[[Tensor], Tensor]) -> Tensor:
         """For one backward pass through both networks. The generator's loss does not reach the discriminator."""
         losses = [loss / self.settings.d_steps for _ in range(self.settings.d_steps) for loss in d_losses()]
-        trained = nn.ParameterList(weight for weight in self.discriminator.parameters() if weight.requires_grad)
-        try:
-            trained.requires_grad_(False)
+        with held_fixed(self.discriminator):
             return torch.stack([*losses, *self.generator_losses(g_loss)]).sum()
-        finally:
-            trained.requires_grad_(True)

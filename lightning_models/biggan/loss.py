@@ -1,5 +1,8 @@
 """The adversarial loss and its regularisers."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -23,6 +26,17 @@ def class_losses(logits: Tensor, labels: Tensor) -> Tensor:
 def lecam_penalty(real: Tensor, fake: Tensor, anchors: Tensor) -> Tensor:
     """Tseng et al. (2021). `anchors` are the moving averages of the real and of the generated logits."""
     return F.relu(real - anchors[1]).square().mean() + F.relu(anchors[0] - fake).square().mean()
+
+
+@contextmanager
+def held_fixed(network: nn.Module) -> Iterator[None]:
+    """Losses that are computed in the block pass through `network`, and give its weights no gradient."""
+    trained = nn.ParameterList(weight for weight in network.parameters() if weight.requires_grad)
+    try:
+        trained.requires_grad_(False)
+        yield
+    finally:
+        trained.requires_grad_(True)
 
 
 def orthogonal_gradient(weight: Tensor) -> Tensor:

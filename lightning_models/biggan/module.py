@@ -32,6 +32,7 @@ from lightning_models.biggan.sampling import Label, Labels, class_assets, count_
 from lightning_models.biggan.scores.extractors import Extractor
 from lightning_models.biggan.scores.features import Features, score_name, shipped_extractor
 from lightning_models.biggan.scores.images import score_images
+from lightning_models.biggan.vision_aid import Backbone, Heads, VisionAid
 from lightning_models.checkpoints.fine_tuning import RowNames
 from lightning_models.checkpoints.weights import uncompiled
 from lightning_models.core import manual
@@ -98,6 +99,9 @@ class BigGAN(ShippedModule[Architecture]):
             images down to this (ADA). Its authors use 0.6. Null means always.
         lecam: The weight of the LeCam penalty, which serves the same end. Its authors use 0.3.
         lecam_start: The step at which that penalty starts.
+        vision_aid: The weight in G's loss of a second discriminator, which reads the frozen features of a ResNet-18
+            (Kumari et al., 2022). That network is downloaded once. Shapes are learnt in far fewer steps.
+        vision_aid_start: The step at which it joins in. It misleads a generator that draws no shapes yet.
         label_prior: Generate all classes equally often, or those of the real batch, which suits unequal classes.
         ema_decay: The decay of the generator's exponential moving average, per step.
         ema_start: Before this step, the averaged generator is a copy of G.
@@ -126,6 +130,7 @@ class BigGAN(ShippedModule[Architecture]):
     generator: Generator
     averaged: Generator
     discriminator: Discriminator
+    aid_heads: Heads
     lecam_anchors: Tensor
 
     def __init__(
@@ -168,6 +173,8 @@ class BigGAN(ShippedModule[Architecture]):
         ada_target: float | None = None,
         lecam: float = 0.0,
         lecam_start: int = 1000,
+        vision_aid: float = 0.0,
+        vision_aid_start: int = 2000,
         label_prior: LabelPrior = "uniform",
         ema_decay: float = 0.9999,
         ema_start: int = 20_000,
@@ -240,6 +247,8 @@ class BigGAN(ShippedModule[Architecture]):
         self.truncation, self.sampling_seed, self.projection_steps = truncation, sampling_seed, projection_steps
         check_range(self, "d_lr", "gradient_clip_val", "g_orthogonal", "d_orthogonal", "lecam", "truncation", low=0)
         check_range(self, "lecam_start", "ema_start", "standing_batches", "projection_steps", "previews", low=0)
+        self.vision_aid, self.vision_aid_start = vision_aid, vision_aid_start
+        check_range(self, "vision_aid", "vision_aid_start", low=0)
         self.ada_target, self._augment_probability = ada_target, torch.zeros((), dtype=torch.float32, device="cpu")
         check_range(self, "ema_decay", "ada_target", low=0, below=1)
         if ada_target is not None and not diff_augment:
@@ -248,6 +257,7 @@ class BigGAN(ShippedModule[Architecture]):
             raise InputError(f"init cannot be {init!r}. {suggest(init, INITIALISERS)}")
         self.evaluation = Evaluation(**image_metrics())
         self._features: Features | None = None
+        self._backbone: Backbone | None = None
         self._drawn = Counter[int]()  # For a user's own loader: the images of each class so far.
         if classes is not None:
             self.make_network(class_assets(classes))
@@ -277,7 +287,8 @@ class BigGAN(ShippedModule[Architecture]):
         if batch_idx == 0:  # Looking makes the host wait for the device.
             check_levels(batch[0], "The batch")
         probability, step = None if self.ada_target is None else self._augment_probability, self.global_step
-        iteration = Iteration(self.generator, self.discriminator, self.iteration_settings, batch, probability)
+        aid = self._aid() if self.vision_aid and step >= self.vision_aid_start else None
+        iteration = Iteration(self.generator, self.discriminator, self.iteration_settings, batch, probability, aid)
         lecam = self.lecam * (step >= self.lecam_start)
         d_losses = partial(iteration.discriminator_losses, self.discriminator_loss, lecam, self.lecam_anchors)
         if not self._is_running:
@@ -399,11 +410,15 @@ class BigGAN(ShippedModule[Architecture]):
     def make_extractor(self) -> Extractor:
         """Override this to score with an extractor of your own, and name that in the setting `extractor`."""
         weights = None if self.extractor_weights is None else local_path(self.extractor_weights)
-        return shipped_extractor(self.extractor, weights, self._data.cache_dir if self._data else default_cache_dir())
+        return shipped_extractor(self.extractor, weights, self._cache_dir)
 
     def _extractor(self) -> Features:
         self._features = self._features or Features(self.extractor, self.make_extractor)
         return self._features
+
+    def _aid(self) -> VisionAid:
+        self._backbone = self._backbone or Backbone(self._cache_dir)
+        return VisionAid(self._backbone, self.aid_heads, self.vision_aid)
 
     # The networks and their classes.
 
@@ -419,6 +434,8 @@ class BigGAN(ShippedModule[Architecture]):
             initialise(self.generator, self.init)
             initialise(self.discriminator, self.init)
             self.averaged.load_state_dict(self.generator.state_dict())
+        if self.vision_aid:
+            self.aid_heads = Heads(len(assets["classes"]), self.architecture.spectral_eps)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """The average is that of whichever generator is trained, a subclass's own included."""
@@ -451,8 +468,9 @@ class BigGAN(ShippedModule[Architecture]):
 
     def _row_names(self, assets: Assets) -> RowNames:
         names: list[str] = assets["classes"]
-        tables = [f"{name}.weight" for name, layer in self.named_modules() if isinstance(layer, ClassTable)]
-        return dict.fromkeys([*tables, "discriminator.embedding.left"], names)
+        tables = {name: layer for name, layer in self.named_modules() if isinstance(layer, ClassTable)}
+        vectors = [f"{name}.left" for name, table in tables.items() if table.eps is not None]
+        return dict.fromkeys([*(f"{name}.weight" for name in tables), *vectors], names)
 
     def _float32_parts(self) -> list[nn.Module | Tensor]:
         """In 16 bits, a slow average would stand still."""
@@ -480,6 +498,10 @@ class BigGAN(ShippedModule[Architecture]):
         data = getattr(self.attached_trainer, "datamodule", None)
         return data if isinstance(data, ImageData) else None
 
+    @property
+    def _cache_dir(self) -> Path:
+        return self._data.cache_dir if self._data else default_cache_dir()
+
     def configure_callbacks(self) -> Sequence[Callback]:
         """The one hook that comes before Lightning's own check of these options."""
         if self._is_being_fitted:
@@ -490,7 +512,7 @@ class BigGAN(ShippedModule[Architecture]):
         return super().configure_callbacks()
 
     def configure_optimizers(self) -> Any:
-        return [self.optimizer_for("generator."), self.optimizer_for("discriminator.", self.d_lr)]
+        return [self.optimizer_for(("generator.", "aid_heads.")), self.optimizer_for("discriminator.", self.d_lr)]
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -498,10 +520,13 @@ class BigGAN(ShippedModule[Architecture]):
         if self._data and stage != "predict" and (stage == "test" or self.trainer.limit_val_batches != 0):
             with all_ranks_together():
                 _ = self._extractor().extractor  # A missing one is reported now, and not after an epoch.
+        if stage == "fit" and self.vision_aid:
+            with all_ranks_together():
+                self._aid()
 
     def teardown(self, stage: str) -> None:
         super().teardown(stage)
-        self._features = None
+        self._features = self._backbone = None
 
     def on_fit_start(self) -> None:
         """Lightning warns of modules in eval mode. That stays for any number but the averaged generator's."""

@@ -174,7 +174,7 @@ class BaseModule(LightningModule):
     def configure_optimizers(self) -> Any:
         return self.optimizer_for("")
 
-    def optimizer_for(self, prefix: str, lr: float | None = None) -> dict[str, Any]:
+    def optimizer_for(self, prefix: str | tuple[str, ...], lr: float | None = None) -> dict[str, Any]:
         """The optimiser and scheduler of the parameters whose names start with `prefix`, perhaps at another `lr`."""
         settings, peak_lr = self.optimizer_settings, None
         if self.optimizer_factory is None:

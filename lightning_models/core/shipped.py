@@ -261,7 +261,7 @@ class ShippedModule(BaseModule, Generic[_Architecture]):
         if stage == "fit":
             self.lineage.begin_fit()
 
-    def optimizer_for(self, prefix: str, lr: float | None = None) -> dict[str, Any]:
+    def optimizer_for(self, prefix: str | tuple[str, ...], lr: float | None = None) -> dict[str, Any]:
         self.require_network()
         return super().optimizer_for(prefix, lr)
 

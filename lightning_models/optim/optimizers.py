@@ -77,7 +77,7 @@ def build_optimizer(
     module: nn.Module,
     settings: OptimizerSettings,
     *,
-    prefix: str = "",
+    prefix: str | tuple[str, ...] = "",
     adamw_parts: Sequence[str] = (),
     fused: bool = False,
 ) -> torch.optim.Optimizer:

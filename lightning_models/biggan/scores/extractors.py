@@ -11,7 +11,6 @@ from lightning_models import kernels
 from lightning_models.checkpoints.importing import named_tensors
 from lightning_models.checkpoints.pickles import read_inert
 from lightning_models.checkpoints.weights import check_fit
-from lightning_models.errors import InputError
 from lightning_models.files.download import download
 
 
@@ -39,13 +38,7 @@ class Pretrained(Extractor):
         """Take the weights at `path`, or else the published ones, which are downloaded once."""
         if path is None:
             path = cache_dir / "extractors" / self.file_name
-            try:
-                download(self.url, path, self.checksum)
-            except InputError as error:
-                raise InputError(
-                    f"The extractor for scoring is missing. {error} Or give its file as --model.extractor_weights, "
-                    "or score without one by --model.extractor pixels. The command `score` has them without `model.`"
-                ) from None
+            download(self.url, path, self.checksum)
         ours = {name: tensor for name, tensor in self.state_dict().items() if "num_batches" in name}
         weights = named_tensors(read_inert(path, "an extractor's weights")) | ours
         check_fit(self, weights, path)
@@ -87,9 +80,12 @@ class ResNet18(Pretrained):
         )
         self.fc = nn.Linear(512, 1000)
 
-    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        image = F.interpolate(pixels.float() / 255, (64, 64), mode="bilinear", antialias=pixels.shape[2] > 64)
+    def stem(self, image: Tensor) -> Tensor:
+        """From levels in [0, 1] to what the first stage reads."""
+        image = F.interpolate(image, (64, 64), mode="bilinear", antialias=image.shape[2] > 64)
         image = kernels.in_image_layout(imagenet_standardised(image))
-        image = F.max_pool2d(F.relu(self.bn1(self.conv1(image))), 3, 2, 1)
-        features = self.layer4(self.layer3(self.layer2(self.layer1(image)))).mean((2, 3))
+        return F.max_pool2d(F.relu(self.bn1(self.conv1(image))), 3, 2, 1)
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        features = self.layer4(self.layer3(self.layer2(self.layer1(self.stem(pixels.float() / 255))))).mean((2, 3))
         return features, self.fc(features)

@@ -41,7 +41,15 @@ def shipped_extractor(name: str, weights: Path | None, cache_dir: Path) -> Extra
     if name not in _PRETRAINED:
         raise InputError(f"There is no extractor {name!r}. {suggest(name, ['pixels', *_PRETRAINED])}")
     extractor = _PRETRAINED[name]()
-    extractor.load(weights, cache_dir)
+    try:
+        extractor.load(weights, cache_dir)
+    except InputError as error:
+        if weights is not None:
+            raise
+        raise InputError(
+            f"The extractor for scoring is missing. {error} Or give its file as --model.extractor_weights, "
+            "or score without one by --model.extractor pixels. The command `score` has them without `model.`"
+        ) from None
     return extractor
 
 
