@@ -100,7 +100,7 @@ def main(checkpoint: str, speakers_dir: str, meetings_dir: str, noises_dir: str)
         "2 s of silence at each end": (lambda speech: np.pad(speech, 2 * _RATE), True),
         "Telephone, one side": (telephone, False),
         "Telephone, both sides": (telephone, True),
-        "GSM, both sides": (lambda speech: degrade.through_codec(speech, _RATE, "gsm"), True),
+        "GSM, both sides": (lambda speech: degrade.through_gsm(speech, _RATE), True),
         "Band-passed 8 kHz PCM, both sides": (_band_passed, True),
         "Recorded noise at 5 dB, one side": (_recorded_noise(Path(noises_dir)), False),
     }

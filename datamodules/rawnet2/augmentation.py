@@ -10,7 +10,7 @@ from lightning_models.audio import degradations as degrade
 from lightning_models.audio.files import AUDIO_SUFFIXES, read_audio, read_crop
 from lightning_models.core.settings import local_path
 from lightning_models.datamodules.rawnet2 import noises
-from lightning_models.datamodules.rawnet2.acoustics import Line, Pending, PendingBatch
+from lightning_models.datamodules.rawnet2.acoustics import Line, Pending
 from lightning_models.datamodules.readers.recordings.index import Recordings
 from lightning_models.errors import InputError
 from lightning_models.files.listing import find_files
@@ -20,6 +20,7 @@ _ECHO_SECONDS = (0.1, 0.7)  # The time in which a generated room's echo falls by
 _LONGEST_RESPONSE_SECONDS = 2
 _MICROPHONE_TAPS, _MICROPHONE_DB = 512, 3
 _RATES = (8000, 8000, 8000, 11_025, 12_000, 14_000, 48_000)
+_COARSENESS = (0.35, 1.1)
 _MOST_HELD = 1 << 26  # Samples: 70 minutes at 16 kHz, in 270 MB.
 _SILENT = 1e-4  # Of a noise's peak.
 _SHARES = ("noise", "reverb", "microphone", "pauses", "telephone", "codec", "resample")
@@ -39,7 +40,7 @@ class AugmentationSettings:
         microphone: The share of the crops that get a random, uneven frequency response.
         pauses: The share of the crops that get a pause, of silence or faint hiss.
         telephone: The share that goes through a telephone's band and its coding's error.
-        codec: The share that goes through GSM, ADPCM, MP3 or Opus.
+        codec: The share that is rounded as by MP3 or Opus, with an error 10 to 20 dB below the speech.
         resample: The share that is cut off as by another sample rate, from 8 kHz up. These three exclude each other.
     """
 
@@ -112,7 +113,7 @@ class Augmenter:
         self.noises = None if (found := _open(settings.noise_dir, cache_dir)) is None else Cropper(found)
 
     def draw(self, crop: np.ndarray, rate: int, random: np.random.Generator) -> Pending:
-        """Make every draw for a crop. The arithmetic is left for the whole batch, unless a codec must follow it."""
+        """Make every draw for a crop. The arithmetic is left for the whole batch."""
         settings, window = self.settings, len(crop)
         if random.random() < settings.pauses:
             length, level = int(random.uniform(0.05, 0.25) * window), 10 ** random.uniform(-5, -1.5)
@@ -129,10 +130,7 @@ class Augmenter:
             return pending._replace(line=Line(3850, low, high, order, 10 ** random.uniform(-3, -0.6)))
         if (draw := draw - settings.resample) < 0:
             return pending._replace(line=Line(min(random.choice(_RATES), rate) / 2 * random.uniform(0.92, 0.98)))
-        if draw < settings.codec:
-            crop = PendingBatch.of([pending], random).applied(rate)[0].numpy()
-            return Pending(degrade.through_codec(crop, rate, str(random.choice([*degrade.CODECS]))))
-        return pending
+        return pending._replace(coarseness=random.uniform(*_COARSENESS)) if draw < settings.codec else pending
 
     def _noise(self, length: int, rate: int, random: np.random.Generator) -> np.ndarray:
         """Its level is that of what sounds, since clips are often filled up with silence."""

@@ -8,12 +8,6 @@ import soxr
 
 from lightning_models.audio.files import fitted, resample
 
-CODECS = {
-    "gsm": (8000, "WAV", "GSM610"),
-    "adpcm": (8000, "WAV", "IMA_ADPCM"),
-    "mp3": (16_000, "MP3", "MPEG_LAYER_III"),
-    "opus": (16_000, "OGG", "OPUS"),
-}
 _FLAT_BELOW_HERTZ = 50
 _TELEPHONE_RATE = 8000
 _HEADROOM = 0.9
@@ -65,19 +59,18 @@ def through_rate(samples: np.ndarray, rate: int, other: int, quality: str = "HQ"
     return fitted(resample(there, other, rate), len(samples))
 
 
-def _coded(samples: np.ndarray, rate: int, container: str, subtype: str, **options: float) -> np.ndarray:
+def _coded(samples: np.ndarray, subtype: str) -> np.ndarray:
+    """At the telephone's rate."""
     file, scale = io.BytesIO(), _HEADROOM / (np.abs(samples).max(initial=0) or 1)
-    soundfile.write(file, samples * scale, rate, subtype, format=container, **options)
+    soundfile.write(file, samples * scale, _TELEPHONE_RATE, subtype, format="WAV")
     file.seek(0)
     decoded: np.ndarray = soundfile.read(file, len(samples), dtype="float32")[0] / scale
     return decoded
 
 
-def through_codec(samples: np.ndarray, rate: int, codec: str) -> np.ndarray:
-    own_rate, container, subtype = CODECS[codec]
-    options = {} if container == "WAV" else {"compression_level": 0.9}
-    decoded = _coded(resample(samples, rate, own_rate), own_rate, container, subtype, **options)
-    return fitted(resample(decoded, own_rate, rate), len(samples))
+def through_gsm(samples: np.ndarray, rate: int) -> np.ndarray:
+    decoded = _coded(resample(samples, rate, _TELEPHONE_RATE), "GSM610")
+    return fitted(resample(decoded, _TELEPHONE_RATE, rate), len(samples))
 
 
 def through_telephone(
@@ -87,7 +80,7 @@ def through_telephone(
     narrow = fitted(narrow := resample(samples, rate, _TELEPHONE_RATE), max(len(narrow), 1))
     hertz = np.fft.rfftfreq(len(narrow), 1 / _TELEPHONE_RATE).clip(1)
     gains = ((1 + (low / hertz) ** (2 * order)) * (1 + (hertz / high) ** (4 * order))) ** -0.5
-    line = _coded(np.fft.irfft(np.fft.rfft(narrow) * gains, len(narrow)), _TELEPHONE_RATE, "WAV", "ULAW")
+    line = _coded(np.fft.irfft(np.fft.rfft(narrow) * gains, len(narrow)), "ULAW")
     return fitted(resample(line, _TELEPHONE_RATE, rate), len(samples))
 
 

@@ -32,7 +32,7 @@ _HISS = np.random.default_rng(0).standard_normal(len(SPEECH))
         (SPEECH, Kind.CLEAN),
         (np.pad(SPEECH, 2 * RATE), Kind.CLEAN),
         (PHONE, Kind.NARROW),
-        (degradations.through_codec(SPEECH, RATE, "gsm"), Kind.NARROW),
+        (degradations.through_gsm(SPEECH, RATE), Kind.NARROW),
         (sosfilt(butter(4, [300, 3400], "band", fs=RATE, output="sos"), SPEECH), Kind.NARROW),
         (np.pad(degradations.with_noise(SPEECH, _HISS, 5), 2 * RATE), Kind.NOISY),
         (degradations.through_telephone(degradations.with_noise(SPEECH, _HISS, 5), RATE), Kind.NOISY | Kind.NARROW),

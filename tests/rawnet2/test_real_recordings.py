@@ -127,6 +127,14 @@ def test_each_augmentation_changes_crops_by_its_generator_alone(kind, tmp_path):
         assert one.shape == crop.shape and 0.3 < degradations.rms(one) / degradations.rms(crop) < 1.5
 
 
+@pytest.mark.parametrize("length", [RATE, 12_345])
+def test_a_codecs_error_is_10_to_20_db_below_the_sound_and_silence_stays(length, tmp_path):
+    crop = np.pad(np.random.default_rng(0).normal(0, 0.1, length).astype(np.float32), (2000, 0))
+    for seed in range(8):
+        coded = augmented(Augmenter(AugmentationSettings(codec=1), tmp_path), crop, seed)
+        assert 0.095 < degradations.rms(coded - crop) / degradations.rms(crop) < 0.33 and not coded[:1000].any()
+
+
 @pytest.mark.parametrize("in_training", [False, True])
 def test_a_telephone_keeps_its_band_alone(in_training, tmp_path):
     noise = np.random.default_rng(0).normal(0, 0.1, RATE).astype(np.float32)

@@ -48,7 +48,7 @@ CONDITIONS: dict[str, Callable[[_Clip], np.ndarray]] = {
     "clean": lambda clip: clip.samples,
     "noise": lambda clip: clip.noisy(5).samples,
     "telephone": lambda clip: degrade.through_telephone(clip.samples, clip.rate),
-    "gsm": lambda clip: degrade.through_codec(clip.by_microphone().samples, clip.rate, "gsm"),
+    "gsm": lambda clip: degrade.through_gsm(clip.by_microphone().samples, clip.rate),
     "noisy_call": lambda clip: degrade.through_telephone(clip.noisy(10).samples, clip.rate),
     "room": lambda clip: clip.in_room(0.5, 1.0).samples,
     "meeting": lambda clip: clip.in_room(0.3, 0.5).noisy(30).by_microphone().samples,
