@@ -12,6 +12,7 @@ from lightning_models.kernels.ascend import is_on_npu
 from lightning_models.kernels.devices import is_traced, without_autocast
 
 _NPU_BATCH, _NPU_WIDTH = 2048, 512  # The limits of its fused attention.
+_CUDA_WIDTHS = 8
 
 
 def attention(
@@ -40,9 +41,13 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     """Unscaled attention with one head over [batch, positions, width], where the values are the widest."""
     if is_on_npu(queries) and values.shape[2] > _NPU_WIDTH:
         return (queries @ keys.mT).softmax(2) @ values
-    if not queries.is_cuda:  # The other fused kernels need equal widths, and zeros change no product.
-        queries, keys = (F.pad(part, (0, values.shape[2] - part.shape[2])) for part in (queries, keys))
-    return attention(queries[:, None], keys[:, None], values[:, None], scale=1.0)[:, 0]
+    # Zeros change no product. CUDA's fused kernels need widths that divide by 8, and the others need equal ones.
+    parts, width = (queries, keys, values), values.shape[2]
+    lacking = (-part.shape[2] % _CUDA_WIDTHS if part.is_cuda else width - part.shape[2] for part in parts)
+    queries, keys, values = (
+        F.pad(part, (0, more)) if more else part for part, more in zip(parts, lacking, strict=True)
+    )
+    return attention(queries[:, None], keys[:, None], values[:, None], scale=1.0)[:, 0, :, :width]
 
 
 def dropout(values: Tensor, probability: float, training: bool) -> Tensor:
