@@ -23,7 +23,7 @@ _SECONDS, _LEAST_ROUNDS = 4, 3
 
 def _translator(recipe: str | None) -> Transformer:
     symbols = [*SPECIAL_SYMBOLS, *map(str, range(len(SPECIAL_SYMBOLS), transformer.IDS))]
-    settings = load_recipe(recipe)["model"] if recipe else {"tie_embeddings": "all"}
+    settings = load_recipe(recipe)["model"] | {"beam_margin": None} if recipe else {"tie_embeddings": "all"}
     return Transformer(**settings, vocabulary=Vocabulary(symbols, symbols), min_len=16, max_len_a=0, max_len_b=16)
 
 
@@ -66,6 +66,7 @@ _WORKLOADS: dict[str, Callable[[], Step]] = {
     "small Transformer, training": partial(_translator_training, 24),
     "small Transformer, padded batches": partial(_translator_training, 6),
     "small Transformer, 500 sentences": partial(_searching, "transformer/multi30k", 500),
+    "small Transformer, 1 sentence": partial(_searching, "transformer/multi30k", 1),
     "base Transformer, 32 sentences": partial(_searching, None, 32),
     "base Transformer, 4 sentences": partial(_searching, None, 4),
 }
@@ -73,9 +74,9 @@ _SEARCHES = ("small Transformer, 500 sentences", "base Transformer, 32 sentences
 _KERNELS = {
     "Winograd": (_off(winograd, "pays"), "WaveGlow, vocoding", "post-net, training", "BigGAN, sampling"),
     "Products by oneDNN": (_off(matmul, "_uses_onednn"), "small Transformer, training", *_SEARCHES),
-    "Weight-first products": (
-        _off(matmul, "_prefers_weight_first"),
-        "base Transformer, 32 sentences",
+    "Products of few rows": (
+        _off(matmul, "suits_tiles"),
+        "small Transformer, 1 sentence",
         "base Transformer, 4 sentences",
     ),
     "Dropout": (_off(kernels, "dropout", F.dropout), "small Transformer, training"),
@@ -84,7 +85,7 @@ _KERNELS = {
     "GRUs": (_off(recurrence, "is_eager_float32_on_cpu"), "post-net, training", "post-net, magnitudes"),
     "Compiled GRU steps": (_off(recurrence, "_SMALL_STEP", 0), "post-net, magnitudes", "small post-net, vocoding"),
     "Band peaks": (_off(front, "band_peaks", _plain_peaks), "RawNet2, training", "RawNet2, embedding"),
-    "Listed caches": (_off(TransformerNetwork, "start_search", TransformerNetwork.start), *_SEARCHES),
+    "Search on arrays": (_off(TransformerNetwork, "is_stock", False), "small Transformer, 1 sentence", *_SEARCHES),
     "Softmax and top-k": (_off(decoding, "is_eager_float32_on_cpu"), *_SEARCHES),
     "Two jobs at once": (_off(threads, "_shares_threads"), "small Transformer, 500 sentences", "RawNet2, embedding"),
 }

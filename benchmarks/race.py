@@ -20,7 +20,7 @@ class Runner:
     make: Callable[[torch.device], Step]
     """It draws from a generator that has just been seeded, so all runners get the same weights and input."""
     tolerance: float = 1e-3
-    """Of its first output against the first runner's: the relative error, or the share of differing sentences."""
+    """Of its first output against the reference's: the relative error, or the share of differing sentences."""
     cpu_only: bool = False
 
 
@@ -34,6 +34,8 @@ class Workload:
     runners: list[Runner]
     """Ours comes first."""
     rounds: int
+    reference: int = 0
+    """The runner whose output the others' are held to."""
 
 
 _steps: list[Step] = []  # A process's own runner.
@@ -69,7 +71,8 @@ def race(workload: Workload, device: torch.device) -> Iterator[str]:
     with ExitStack() as stack:
         pools = [stack.enter_context(new_process()) for _ in runners]
         outputs = [pool.submit(_start, runner, device).result() for pool, runner in zip(pools, runners, strict=True)]
-        errors = [disagreement(output, outputs[0]) for output in outputs]
+        reference = workload.runners[workload.reference]
+        errors = [disagreement(output, outputs[runners.index(reference)]) for output in outputs]
         for runner, error in zip(runners, errors, strict=True):
             if not error <= runner.tolerance:
                 raise SystemExit(f"{workload.name}: {runner.name} differs from ours by {error:.3g}. Nothing was timed.")
@@ -88,7 +91,7 @@ def race(workload: Workload, device: torch.device) -> Iterator[str]:
             f"{peak:,.0f}",
             f"{workload.gflop / best / limit:.2f}" + f" of {limit:,.0f}" * is_first if workload.gflop else "",
             "" if is_first else f"{best / ours:.2f}",
-            "" if is_first else f"{error:.1g}",
+            "" if runner is reference else f"{error:.1g}",
         )
         yield f"| {' | '.join(cells)} |"
 

@@ -3,72 +3,71 @@
 import tempfile
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from benchmarks.measure import Step, in_new_process
+from benchmarks.grown import grown
+from benchmarks.measure import Step, in_new_process, seconds
 from benchmarks.plain.huggingface import in_transformers
 from benchmarks.race import Runner, Workload
-from benchmarks.transformer import BASE, IDS
-from lightning_models import Transformer
-from lightning_models.checkpoints.loading import with_weights
+from lightning_models import Transformer, load_recipe
 from lightning_models.cli import main
 from lightning_models.core.extras import require
 from lightning_models.datamodules.transformer.builtin import number_words
 from lightning_models.files.cache import default_cache_dir
 from lightning_models.files.text import read_lines
-from lightning_models.transformer import TransformerNetwork, Vocabulary
 from lightning_models.transformer.batch import pad
-from lightning_models.transformer.text.vocabulary import EOS, PAD, SPECIAL_SYMBOLS
+from lightning_models.transformer.text.vocabulary import EOS, PAD
 
 _Job = Callable[[], tuple[Transformer, list[list[int]]]]
-_BEAM, _BATCH = 4, 128  # All three are fastest with about so many sentences at once.
-_FIXED_LENGTH = 16
+_BEAM, _BATCH = 4, 128  # Transformers is fastest with about so many sentences at once.
+_THEIR_BATCHES = (16, 32, 64, 128, 256)
 
 
-def _trained(checkpoint: Path, sentences: list[str]) -> tuple[Transformer, list[list[int]]]:
-    model = Transformer.load_from_checkpoint(checkpoint, beam=_BEAM, lenpen=1.0, max_len_a=0, max_len_b=100)
-    return model, sorted(model.vocabulary.encode(sentences, "source"), key=len, reverse=True)
+def _job(checkpoint: Path, sentences: list[str], is_grown: bool) -> tuple[Transformer, list[list[int]]]:
+    model = Transformer.load_from_checkpoint(checkpoint, beam=_BEAM, max_len_a=0, max_len_b=100)
+    sources = sorted(model.vocabulary.encode(sentences, "source"), key=len, reverse=True)
+    return grown(model) if is_grown else model, sources
 
 
-def _random_base() -> tuple[Transformer, list[list[int]]]:
-    torch.manual_seed(0)
-    symbols = [*SPECIAL_SYMBOLS, *map(str, range(len(SPECIAL_SYMBOLS), IDS))]
-    settings = vars(BASE) | {"beam": _BEAM, "min_len": _FIXED_LENGTH, "max_len_a": 0, "max_len_b": _FIXED_LENGTH}
-    assets = {"vocabulary": Vocabulary(symbols, symbols).to_plain(), "languages": None}
-    model = with_weights(
-        Transformer, settings, assets, TransformerNetwork(BASE, IDS, IDS).state_dict(prefix="network."), ""
-    )
-    return model, [[*ids, EOS] for ids in torch.randint(4, IDS, (32, _FIXED_LENGTH - 1)).tolist()]
+def _calls(sources: list[Any], singly: bool) -> list[list[Any]]:
+    return [[source] for source in sources] if singly else [sources]
 
 
-def _ours(job: _Job, int8: bool, device: torch.device) -> Step:
+def _ours(job: _Job, singly: bool, device: torch.device, **settings: Any) -> Step:
     model, sources = job()
     model.to(device)
-    return lambda: [found[0].tokens[:-1] for found in model.generate(sources, int8=int8)]
+    calls = _calls(sources, singly)
+    return lambda: [found[0].tokens[:-1] for call in calls for found in model.generate(call, **settings)]
 
 
-def _export(job: _Job, folder: Path) -> tuple[list[list[str]], dict[str, int], dict[str, int]]:
+def _export(job: _Job, folder: Path) -> tuple[list[list[str]], dict[str, int], dict[str, float]]:
     model, sources = job()
     model.export(folder, "ctranslate2")
     vocabulary, search = model.vocabulary, model.search
     pieces = [[vocabulary.source_symbols[token] for token in ids[:-1]] for ids in sources]
-    lengths = {"min_decoding_length": search.min_len, "max_decoding_length": search.max_len_b}
-    return pieces, {symbol: token for token, symbol in enumerate(vocabulary.target_symbols)}, lengths
+    options = {"max_decoding_length": search.max_len_b, "length_penalty": search.lenpen, "beam_size": search.beam}
+    return pieces, {symbol: token for token, symbol in enumerate(vocabulary.target_symbols)}, options
 
 
-def _ctranslate2(job: _Job, compute_type: str, device: torch.device) -> Step:
+def _ctranslate2(job: _Job, singly: bool, compute_type: str, device: torch.device) -> Step:
+    """With the batch size and the division of its threads that prove fastest."""
+    threads = torch.get_num_threads()
+    divisions = {(1, threads), (1 if singly else threads, 1), (1 if singly else 2, max(threads // 2, 1))}
     with tempfile.TemporaryDirectory() as name:
-        pieces, ids, lengths = in_new_process(_export, job, folder := Path(name, "model"))
-        # Like us, it searches two batches at once where there are several.
-        workers = 2 if device.type == "cpu" and len(pieces) > 3 * _BATCH and torch.get_num_threads() % 2 == 0 else 1
-        threads = {"inter_threads": workers, "intra_threads": torch.get_num_threads() // workers}
-        options = {"compute_type": compute_type, **threads}
-        translator = require("ctranslate2", "bench").Translator(str(folder), device.type, **options)
-    search = partial(translator.translate_batch, pieces, beam_size=_BEAM, max_batch_size=_BATCH, **lengths)
-    return lambda: [[ids[piece] for piece in result.hypotheses[0]] for result in search()]
+        pieces, ids, options = in_new_process(_export, job, folder := Path(name, "model"))
+        load = partial(require("ctranslate2", "bench").Translator, str(folder), device.type, compute_type=compute_type)
+        translators = [load(inter_threads=workers, intra_threads=each) for workers, each in divisions]
+
+    def search(translator: Any, batch: int) -> list[list[int]]:
+        results = (translator.translate_batch(call, max_batch_size=batch, **options) for call in _calls(pieces, singly))
+        return [[ids[piece] for piece in result.hypotheses[0]] for result in chain.from_iterable(results)]
+
+    batches = {1 if singly else min(batch, len(pieces)) for batch in _THEIR_BATCHES}
+    return min((partial(search, translator, batch) for translator in translators for batch in batches), key=seconds)
 
 
 def _transformers(job: _Job, device: torch.device) -> Step:
@@ -77,6 +76,7 @@ def _transformers(job: _Job, device: torch.device) -> Step:
     options: dict[str, Any] = {
         "min_new_tokens": search.min_len,
         "max_new_tokens": search.max_len_b,
+        "length_penalty": search.lenpen,
         "forced_eos_token_id": None,
     }
 
@@ -88,18 +88,22 @@ def _transformers(job: _Job, device: torch.device) -> Step:
     return lambda: [ids for batch in batches for ids in translate(batch)]
 
 
-def _workload(name: str, job: _Job, count: int) -> Workload:
-    # The programs end a search by slightly different rules, and int8 tips near ties. Random weights give little
-    # else, and on AVX2 CTranslate2's int8 changes most of their sentences, so it is judged on trained ones alone.
-    their_int8 = 1.0 if job is _random_base else 0.4
+def _workload(name: str, checkpoint: Path, sentences: list[str], *, is_grown: bool, singly: bool) -> Workload:
+    job, margin = (
+        partial(_job, checkpoint, sentences, is_grown),
+        load_recipe("transformer/multi30k")["model"]["beam_margin"],
+    )
+    # The programs end a search by slightly different rules, and both pruning and int8 tip near ties.
     runners = [
-        Runner("Ours", partial(_ours, job, False)),
-        Runner("Ours, int8", partial(_ours, job, True), 0.4, cpu_only=True),
-        Runner("CTranslate2", partial(_ctranslate2, job, "float32"), 0.1),
-        Runner("CTranslate2, int8", partial(_ctranslate2, job, "int8"), their_int8, cpu_only=True),
-        Runner("Transformers", partial(_transformers, job), 0.1),
+        Runner("Ours", partial(_ours, job, singly, beam_margin=margin), 0.4),
+        Runner("Ours, exact search", partial(_ours, job, singly, beam_margin=None)),
+        Runner("Ours, int8", partial(_ours, job, singly, beam_margin=margin, int8=True), 0.4, cpu_only=True),
+        Runner("CTranslate2", partial(_ctranslate2, job, singly, "float32"), 0.1),
+        Runner("CTranslate2, int8", partial(_ctranslate2, job, singly, "int8"), 0.4, cpu_only=True),
     ]
-    return Workload(f"Beam {_BEAM}, {name}, {count:,} sentences", None, (count, "sentences/s"), runners, 3)
+    runners += [] if is_grown or singly else [Runner("Transformers", partial(_transformers, job), 0.1)]
+    name = f"Beam {_BEAM}, {name}{' grown' * is_grown}, {len(sentences):,} sentences{' one at a time' * singly}"
+    return Workload(name, None, (len(sentences), "sentences/s"), runners, 3, reference=1)
 
 
 def workloads(checkpoint: Path | None, text: Path | None) -> list[Workload]:
@@ -111,6 +115,6 @@ def workloads(checkpoint: Path | None, text: Path | None) -> list[Workload]:
         checkpoint = folder / "checkpoints" / "best.ckpt"
     sentences = [source for source, _ in number_words("test")] if text is None else list(read_lines(text))
     return [
-        _workload(name, partial(_trained, checkpoint, sentences), len(sentences)),
-        _workload(f"base with random weights to {_FIXED_LENGTH} tokens", _random_base, 32),
+        _workload(name, checkpoint, sentences[::every], is_grown=is_grown, singly=singly)
+        for is_grown, singly, every in ((False, False, 1), (False, True, 5), (True, False, 8), (True, True, 100))
     ]

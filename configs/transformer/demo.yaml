@@ -12,6 +12,7 @@ model:
     dropout: 0.05
     optimizer: {name: muon, lr: 0.005, adam_lr: 0.01, weight_decay: 0.01}
     schedule: {name: inverse_sqrt, warmup_steps: 40}
+    beam_margin: 1.6
 data:
   class_path: lightning_models.datamodules.TransformerDataModule
   init_args:

@@ -14,6 +14,7 @@ model:
     optimizer: {name: muon, lr: 0.006, adam_lr: 0.01, momentum: 0.9, weight_decay: 0.15, no_decay: [bias, "*norm"]}
     schedule: {name: linear, warmup_steps: 60, decay_fraction: 0.85}
     lenpen: 1.6
+    beam_margin: 1.6
 data:
   class_path: lightning_models.datamodules.TransformerDataModule
   init_args:

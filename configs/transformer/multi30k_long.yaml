@@ -14,6 +14,7 @@ model:
     optimizer: {name: muon, lr: 0.006, adam_lr: 0.01, momentum: 0.9, weight_decay: 0.1, no_decay: [bias, "*norm"]}
     schedule: {name: linear, warmup_steps: 100, decay_fraction: 0.85}
     beam: 10
+    beam_margin: 3.0
     lenpen: 1.3
 data:
   class_path: lightning_models.datamodules.TransformerDataModule

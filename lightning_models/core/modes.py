@@ -1,7 +1,6 @@
 """Inference with a module that several threads use at once."""
 
 import threading
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -12,8 +11,12 @@ from lightning_models import kernels
 
 # Kept apart from the modules, which must stay fit to copy and pickle.
 _LOCK = threading.RLock()
-_USERS = Counter[nn.Module]()
-_MODES: dict[nn.Module, bool] = {}
+_HELD: dict[nn.Module, tuple[int, bool]] = {}  # How many blocks are open, and the mode before the first.
+
+
+def _set_mode(module: nn.Module, training: bool) -> None:
+    if module.training != training:  # A module's attributes are slow to set.
+        module.training = training
 
 
 @contextmanager
@@ -22,21 +25,22 @@ def inference(network: nn.Module, gradients: bool = False) -> Iterator[None]:
 
     It sets the flags, and calls no `train`, in which some adapters would merge their weights.
     """
-    modules, device = list(network.modules()), next(network.parameters()).device
+    modules, device = kernels.parts_of(network), next(network.parameters()).device
     with _LOCK:
         for module in modules:
-            _MODES.setdefault(module, module.training)
+            users, mode = _HELD.get(module, (0, module.training))
+            _HELD[module] = users + 1, mode
             # cuDNN gives a recurrent layer no gradients in eval mode. Without dropout, its modes are alike.
-            is_kept = gradients or (_USERS[module] > 0 and module.training)
-            module.training = isinstance(module, nn.RNNBase) and not module.dropout and is_kept
-            _USERS[module] += 1
+            is_kept = gradients or (users > 0 and module.training)
+            _set_mode(module, is_kept and isinstance(module, nn.RNNBase) and not module.dropout)
     try:
         with torch.set_grad_enabled(gradients), kernels.exact_convolutions(device):
             yield
     finally:
         with _LOCK:
             for module in modules:
-                _USERS[module] -= 1
-                if not _USERS[module]:
-                    del _USERS[module]
-                    module.training = _MODES.pop(module)
+                users, mode = _HELD.pop(module)
+                if users > 1:
+                    _HELD[module] = users - 1, mode
+                else:
+                    _set_mode(module, mode)

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import enum
+import functools
 import inspect
 import os
 import re
@@ -136,7 +137,8 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def parameter_types(kind: type) -> dict[str, Any]:
+@functools.lru_cache
+def parameter_types(kind: type) -> Mapping[str, Any]:
     """The constructor's arguments and their annotations, following `**kwargs` up to the base classes."""
     types: dict[str, Any] = {}
     for ancestor in kind.__mro__:

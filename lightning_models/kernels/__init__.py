@@ -9,7 +9,7 @@ from lightning_models.kernels.convolutions import (
     is_plain_convolution,
     max_pool,
 )
-from lightning_models.kernels.decoding import attend_listed, best_sums, log_softmax_
+from lightning_models.kernels.decoding import attend_listed, best_sums, layer_norm, log_softmax_
 from lightning_models.kernels.devices import (
     as_input_of,
     at_least_float32,
@@ -26,6 +26,7 @@ from lightning_models.kernels.devices import (
     is_eager_float32_on_cpu,
     is_traced,
     log_abs_det,
+    on_device,
     orthogonalisation_dtype,
     peak_memory_bytes,
     runs_behind_host,
@@ -38,9 +39,9 @@ from lightning_models.kernels.devices import (
 from lightning_models.kernels.fourier import filter_frames, has_fft, power_spectrum
 from lightning_models.kernels.int8 import in_int8
 from lightning_models.kernels.layers import attend, attention, dropout
-from lightning_models.kernels.matmul import Linear, add_linear, add_product_, linear, packing
+from lightning_models.kernels.matmul import Linear, add_linear, add_product_, linear
 from lightning_models.kernels.recurrence import onnx_gru, run_grus
-from lightning_models.kernels.stock import is_stock
+from lightning_models.kernels.stock import is_stock, parts_of
 from lightning_models.kernels.threads import deal_to_threads, map_in_threads, side_by_side
 
 __all__ = [
@@ -78,15 +79,17 @@ __all__ = [
     "is_plain_convolution",
     "is_stock",
     "is_traced",
+    "layer_norm",
     "leaky_relu_",
     "linear",
     "log_abs_det",
     "log_softmax_",
     "map_in_threads",
     "max_pool",
+    "on_device",
     "onnx_gru",
     "orthogonalisation_dtype",
-    "packing",
+    "parts_of",
     "peak_memory_bytes",
     "power_spectrum",
     "run_grus",

@@ -1,6 +1,6 @@
 """Loops that numba compiles for the CPU, where torch would spend its time between many small operators.
 
-Import this module where it is used, since numba takes half a second to load. The loops run on one thread, and
+Reach this module through `loops`, since numba takes half a second to load. The loops run on one thread, and
 release Python's lock. They check no bounds: their callers in this package make the arrays.
 """
 
@@ -12,6 +12,7 @@ import numba
 import numpy as np
 
 from lightning_models.kernels.simd import LANES, add, exp, larger, largest, load, multiply_add, spread, store, total
+from lightning_models.kernels.tiles import COLUMNS, multiply_tile
 
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
 _F32 = np.float32
@@ -19,16 +20,16 @@ GROUP = 4 * LANES
 _inlined: Callable[[Callable[..., Any]], Callable[..., Any]] = numba.njit(forceinline=True, **_OPTIONS)
 
 
-def _kernel(signature: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def _kernel(signature: str, **options: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Compiled at its first call, which takes a few seconds once, and then loaded from numba's cache on disk."""
 
     def decorate(function: Callable[..., None]) -> Callable[..., None]:
         @functools.cache
         def build() -> Any:
             try:
-                return numba.njit(signature, cache=True, **_OPTIONS)(function)
+                return numba.njit(signature, cache=True, **_OPTIONS, **options)(function)
             except Exception:  # A cache that is read-only, full or damaged only costs time.
-                return numba.njit(signature, **_OPTIONS)(function)
+                return numba.njit(signature, **_OPTIONS, **options)(function)
 
         return lambda *arrays: build()(*arrays)
 
@@ -46,26 +47,86 @@ def _exp_(values: np.ndarray, first: int, count: int, scale: float, shift: float
     return total(sums)
 
 
-@_kernel("void(f4[:, :, ::1], f4[:, :, ::1], i8[:, ::1], f4[:, :, ::1])")
-def attend_listed(queries: np.ndarray, memory: np.ndarray, slots: np.ndarray, mixed: np.ndarray) -> None:
+@_inlined
+def _multiply(rows: np.ndarray, weight: np.ndarray, product: np.ndarray) -> None:
+    """`product = rows @ weight.T`. Where tiles do not fit evenly, the last ones overlap."""
+    for column in range(0, len(weight), COLUMNS):
+        for row in range(0, len(rows), 2):
+            multiply_tile(rows, weight, product, row, min(row + 1, len(rows) - 1), min(column, len(weight) - COLUMNS))
+
+
+@_kernel("void(f4[:, ::1], f4[:, ::1], f4[::1], f4[:, ::1])")
+def multiply(rows: np.ndarray, weight: np.ndarray, bias: np.ndarray, product: np.ndarray) -> None:
+    """`bias` may be empty."""
+    _multiply(rows, weight, product)
+    for row in range(len(rows)):
+        for column in range(len(bias)):
+            product[row, column] += bias[column]
+
+
+@_kernel("void(u1[:, ::1], i1[:, ::1], f4[:, ::1])")
+def multiply_bytes(rows: np.ndarray, weight: np.ndarray, product: np.ndarray) -> None:
+    _multiply(rows, weight, product)
+
+
+@_kernel("void(f4[:, ::1], u1[:, ::1], f4[::1])")
+def quantise(rows: np.ndarray, levels: np.ndarray, units: np.ndarray) -> None:
+    """Each row becomes `(levels - 128) * unit`. A value that is not finite makes its unit so."""
+    bits = rows.view(np.int32)  # Their order is that of the sizes, and NaN's are the largest.
+    for row in range(len(rows)):
+        peak = np.int32(0)
+        for column in range(rows.shape[1]):
+            peak = max(peak, np.int32(bits[row, column] & 0x7FFFFFFF))
+        units[row] = np.int32(peak).view(_F32) / _F32(127) + _F32(1e-30)
+        factor = _F32(1) / units[row]
+        for column in range(rows.shape[1]):
+            levels[row, column] = np.int32(rows[row, column] * factor + _F32(128.5))
+
+
+@_kernel("void(f4[:, ::1], f4[::1], f4[::1], f4[::1], f4[::1])")
+def dequantise(product: np.ndarray, zeros: np.ndarray, units: np.ndarray, scales: np.ndarray, bias: np.ndarray) -> None:
+    """In place. `units` are the rows', and the rest are the columns'."""
+    for row in range(len(product)):
+        unit = units[row]
+        for column in range(len(scales)):
+            product[row, column] = (product[row, column] - zeros[column]) * scales[column] * unit + bias[column]
+
+
+@_kernel("void(f4[:, ::1], f4[::1], f4[::1], f4, f4[:, ::1])", fastmath={"reassoc"})
+def layer_norm(rows: np.ndarray, gain: np.ndarray, shift: np.ndarray, eps: float, normed: np.ndarray) -> None:
+    width = rows.shape[1]
+    for row in range(len(rows)):
+        mean, variance = _F32(0), _F32(0)
+        for column in range(width):
+            mean += rows[row, column]
+        mean /= _F32(width)
+        for column in range(width):
+            variance += (rows[row, column] - mean) * (rows[row, column] - mean)
+        factor = _F32(1) / np.sqrt(variance / _F32(width) + eps)
+        for column in range(width):
+            normed[row, column] = (rows[row, column] - mean) * factor * gain[column] + shift[column]
+
+
+@_kernel("void(f4[:, ::1], f4[:, ::1], i8[:, ::1], i8, f4[:, ::1])")
+def attend_listed(queries: np.ndarray, memory: np.ndarray, slots: np.ndarray, heads: int, mixed: np.ndarray) -> None:
     """See `decoding.attend_listed`."""
-    rows, heads, width = mixed.shape
-    group, scale, whole = rows // len(slots), _F32(width**-0.5), width - width % LANES
+    rows, width = len(mixed), mixed.shape[1] // heads
+    scale, whole = _F32(width**-0.5), width - width % LANES
     listed, weights = np.empty(slots.shape[1], np.int64), np.empty(slots.shape[1] + LANES, _F32)
     for row in range(rows):
         count = 0
         for place in range(slots.shape[1]):
-            listed[count] = slots[row // group, place]
+            listed[count] = slots[row, place]
             count += listed[count] >= 0
         for head in range(heads):
-            query, peak = (row * queries.shape[1] + head) * width, _F32(-np.inf)
+            query, peak = row * queries.shape[1] + head * width, _F32(-np.inf)
             for place in range(count):
                 key, sums = (listed[place] * 2 * heads + head) * width, spread(0)
                 for channel in range(0, whole, LANES):
                     sums = multiply_add(load(queries, query + channel), load(memory, key + channel), sums)
                 score = total(sums)
                 for channel in range(whole, width):
-                    score += queries[row, head, channel] * memory[listed[place], head, channel]
+                    score += queries[row, head * width + channel] * memory[listed[place], head * width + channel]
                 weights[place], peak = score, max(peak, score)
             store(weights, count, spread(-np.inf))
             share = _F32(1) / _exp_(weights, 0, count, scale, -peak * scale)
@@ -78,8 +139,8 @@ def attend_listed(queries: np.ndarray, memory: np.ndarray, slots: np.ndarray, mi
             for channel in range(whole, width):
                 rest = _F32(0)
                 for place in range(count):
-                    rest += weights[place] * memory[listed[place], heads + head, channel]
-                mixed[row, head, channel] = rest * share
+                    rest += weights[place] * memory[listed[place], (heads + head) * width + channel]
+                mixed[row, head * width + channel] = rest * share
 
 
 @_kernel("void(f4[:, ::1], f4[:, ::1])")
@@ -109,43 +170,47 @@ def log_softmax(logits: np.ndarray, ceilings: np.ndarray) -> None:
 
 
 @_inlined
-def _insert(values: np.ndarray, places: np.ndarray, last: int, value: float, place: int) -> None:
-    """Into descending `values`, whose entry `last` gives way."""
+def _insert(values: np.ndarray, places: np.ndarray, value: float, place: int) -> None:
+    """Into descending `values`, whose last entry gives way."""
+    last = len(values) - 1
     while last and value > values[last - 1]:
         values[last], places[last] = values[last - 1], places[last - 1]
         last -= 1
     values[last], places[last] = value, place
 
 
-@_kernel("void(f4[:, :, ::1], f4[:, ::1], f4[:, :, ::1], f4[:, ::1], i8[:, ::1])")
+@_kernel("void(f4[:, ::1], f4[::1], i8[::1], f4[:, ::1], f4[:, ::1], i8[:, ::1])")
 def best_sums(
-    values: np.ndarray, offsets: np.ndarray, ceilings: np.ndarray, best: np.ndarray, places: np.ndarray
+    values: np.ndarray,
+    offsets: np.ndarray,
+    starts: np.ndarray,
+    ceilings: np.ndarray,
+    best: np.ndarray,
+    places: np.ndarray,
 ) -> None:
-    """See `decoding.best_sums`."""
-    (items, rows, ids), count = values.shape, best.shape[1]
-    groups, leading = ceilings.shape[2], np.empty(count, _F32)
+    """See `decoding.best_sums`. Where an item has too few finite sums, the rest are minus infinity."""
+    ids, (items, count) = values.shape[1], best.shape
+    groups, leading = ceilings.shape[1], np.empty(count, _F32)
     for item in range(items):
         leading[:] = -np.inf
-        for row in range(rows):
+        for row in range(starts[item], starts[item + 1]):
             for group in range(groups):
-                reach = ceilings[item, row, group] + offsets[item, row]
+                reach = ceilings[row, group] + offsets[row]
                 if reach > leading[-1]:
-                    _insert(leading, places[item], count - 1, reach, 0)
-        filled, worst = 0, _F32(-np.inf)
+                    _insert(leading, places[item], reach, 0)
+        best[item], places[item], worst = -np.inf, starts[item] * ids, _F32(-np.inf)
         # The groups with the best ceilings go first. After them, hardly another can hold one of the best.
-        for turn in range(2 * rows):
-            row, is_first_turn = turn % rows, turn < rows
-            offset = offsets[item, row]
-            for group, first in enumerate(range(0, ids, GROUP)):
-                reach = ceilings[item, row, group] + offset if group < groups else _F32(np.inf)
-                if (reach >= leading[-1]) != is_first_turn or (filled == count and reach <= worst):
-                    continue
-                for index in range(first, min(first + GROUP, ids)):
-                    found = values[item, row, index] + offset
-                    if filled < count or found > worst:
-                        filled = min(filled + 1, count)
-                        _insert(best[item], places[item], filled - 1, found, row * ids + index)
-                        worst = best[item, filled - 1]
+        for is_first_turn in (True, False):
+            for row in range(starts[item], starts[item + 1]):
+                offset = offsets[row]
+                for group, first in enumerate(range(0, ids, GROUP)):
+                    reach = ceilings[row, group] + offset if group < groups else _F32(np.inf)
+                    if (reach >= leading[-1]) != is_first_turn or reach <= worst:
+                        continue
+                    for index in range(first, min(first + GROUP, ids)):
+                        if values[row, index] + offset > worst:
+                            _insert(best[item], places[item], values[row, index] + offset, row * ids + index)
+                            worst = best[item, -1]
 
 
 @_kernel("void(f4[:, :, :, ::1], f4[:, :, :, ::1], f4[:, :, ::1], f4[:, :, :, ::1])")

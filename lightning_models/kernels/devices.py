@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
@@ -168,6 +169,11 @@ def has_fused_optimizers(device: torch.device) -> bool:
 
 def can_pin_memory(device: torch.device) -> bool:
     return device.type not in ("cpu", "mps")
+
+
+def on_device(values: list[int] | np.ndarray, device: torch.device) -> Tensor:
+    """Indexing by a list would make the host wait for the device."""
+    return to_device(torch.from_numpy(np.ascontiguousarray(values)), device)
 
 
 def to_device(values: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:

@@ -1,35 +1,31 @@
 """Matrix products through the fastest library for the processor."""
 
 import functools
-import threading
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_models.kernels.devices import compute_dtype, is_eager_float32_on_cpu, is_traced
-from lightning_models.kernels.stock import is_stock
+from lightning_models.kernels.loops import loops
 
 _ONEDNN_MIN_MULTIPLIES = 1 << 23  # Below this, oneDNN's set-up costs more than it saves.
 _USUAL_ROWS = 256
-_PACKING, _PACKERS = threading.Lock(), Counter[nn.Module]()  # For each layer, the `packing` blocks that are open.
+_FEW_ROWS = 32  # Of floats. Above it, a library's copy of the weight pays.
+_FEW_BYTES = 1 << 24  # Rows times the weight's size. Below it, more threads gain nothing.
 
 
 @functools.cache
 def is_mkl_slow() -> bool:
     """Whether MKL has half of oneDNN's speed: from Zen 5 on, which runs AVX-512 whole, and alone has AVX-VNNI."""
-    has_vnni = bool(torch.cpu.get_capabilities().get("avx_vnni"))
-    return _amd_level() == "AVX512" and has_vnni and bool(torch.backends.mkldnn.is_available())
-
-
-@functools.cache
-def _amd_level() -> str | None:
-    is_amd = torch.cpu.get_capabilities().get("sse4a")  # No other maker has SSE4a.
-    return torch.backends.cpu.get_cpu_capability() if is_amd else None
+    has = torch.cpu.get_capabilities().get
+    is_zen_5 = has("sse4a") and has("avx_vnni")  # No other maker has SSE4a.
+    return bool(
+        is_zen_5 and torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
+    )
 
 
 def _uses_onednn(rows: Tensor, weight: Tensor) -> bool:
@@ -40,19 +36,6 @@ def _uses_onednn(rows: Tensor, weight: Tensor) -> bool:
         and rows.dim() > 1
         and rows.numel() * len(weight) >= _ONEDNN_MIN_MULTIPLIES
     )
-
-
-def _prefers_weight_first(rows: Tensor) -> bool:
-    """On AMD's AVX2, MKL's threads split the left factor. With few rows there, each would read the whole weight."""
-    is_split = _amd_level() == "AVX2" and torch.get_num_threads() > 1
-    return is_split and is_eager_float32_on_cpu(rows) and rows.numel() <= _USUAL_ROWS * rows.shape[-1]
-
-
-def _weight_first(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear`, with the rows' axis innermost in memory."""
-    columns = rows.reshape(-1, rows.shape[-1]).T
-    product = weight @ columns if bias is None else torch.addmm(bias[:, None], weight, columns)
-    return product.T.view(*rows.shape[:-1], len(weight))
 
 
 class _OneDNNLinear(torch.autograd.Function):
@@ -97,41 +80,40 @@ def add_linear(total: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
     return total
 
 
+def suits_tiles(rows: int, weight: np.ndarray) -> bool:
+    """Whether our own loop, which has one thread, multiplies so many rows by `weight` faster than a library."""
+    few, (outputs, inputs) = _FEW_ROWS * 4 // weight.itemsize, weight.shape
+    if rows > few or inputs * weight.itemsize % 32 or outputs < 4:  # A tile's step and its columns.
+        return False
+    return rows * weight.nbytes <= _FEW_BYTES or rows * torch.get_num_threads() ** 2 <= few
+
+
 class Linear(nn.Linear):
     """`nn.Linear` on the kernel that `linear` picks."""
 
-    packed: list[Tensor] | None = None
-    """Within `packing`, this holds the weight in oneDNN's own layout from its first use on."""
-
     def forward(self, input: Tensor) -> Tensor:
-        packed = None if torch.is_grad_enabled() else self.packed  # Another thread may be the one that packs.
-        if packed is not None and _prefers_weight_first(input):
-            return _weight_first(input, self.weight, self.bias)
-        if packed is None or not _uses_onednn(input, self.weight):
-            return linear(input, self.weight, self.bias)
-        if not packed:
-            packed.append(torch.ops.mkldnn._reorder_linear_weight(self.weight, _USUAL_ROWS))
-        product: Tensor = torch.ops.mkldnn._linear_pointwise(input, packed[0], self.bias, "none", [], "")
-        return product
+        return linear(input, self.weight, self.bias)
 
+    def on_arrays(self) -> Callable[[np.ndarray], np.ndarray]:
+        """This layer for contiguous float32 [rows, inputs], while its weights stand still and get no gradient."""
+        weight, bias, multiply = self.weight, self.bias, loops().multiply
+        matrix = np.ascontiguousarray(weight.numpy(force=True))
+        shift = np.empty(0, np.float32) if bias is None else np.ascontiguousarray(bias.numpy(force=True))
+        packed = list[Tensor]()
 
-@contextmanager
-def packing(networks: Iterable[nn.Module]) -> Iterator[None]:
-    """Inference on weights that stand still, which oneDNN lays out once. Outputs need not be contiguous."""
-    layers = [
-        layer for network in networks for layer in network.modules() if isinstance(layer, Linear) and is_stock(layer)
-    ]
-    with _PACKING:
-        for layer in layers:
-            layer.packed = layer.packed if _PACKERS[layer] else []
-            _PACKERS[layer] += 1
-    try:
-        with torch.inference_mode():
-            yield
-    finally:
-        with _PACKING:
-            for layer in layers:
-                _PACKERS[layer] -= 1
-                if not _PACKERS[layer]:
-                    layer.packed = None
-                    del _PACKERS[layer]
+        def by_library(rows: Tensor) -> Tensor:
+            if not _uses_onednn(rows, weight):
+                return F.linear(rows, weight, bias)
+            if not packed:  # oneDNN lays the weight out once.
+                packed.append(torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS))
+            product: Tensor = torch.ops.mkldnn._linear_pointwise(rows, packed[0], bias, "none", [], "")
+            return product
+
+        def run(rows: np.ndarray) -> np.ndarray:
+            if not suits_tiles(len(rows), matrix):
+                return by_library(torch.from_numpy(rows)).numpy(force=True)
+            product = np.empty((len(rows), len(matrix)), np.float32)
+            multiply(rows, matrix, shift, product)
+            return product
+
+        return run

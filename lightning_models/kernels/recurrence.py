@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_models.kernels.devices import is_eager_float32_on_cpu
+from lightning_models.kernels.loops import loops
 from lightning_models.kernels.matmul import linear
 from lightning_models.kernels.stock import is_stock
 
@@ -40,9 +41,7 @@ class _Recurrence(torch.autograd.Function):
         gates[..., 2 * size :] = bias[:, None, 2 * size :]
         states = inputs.new_zeros(len(inputs) + 1, *inputs.shape[1:3], size)
         if len(inputs) >= _LONG and inputs.shape[2] * weight[0].numel() <= _SMALL_STEP:
-            from lightning_models.kernels import compiled
-
-            compiled.gru_steps(*(part.detach().numpy() for part in (gates, candidates, transposed, states)))
+            loops().gru_steps(*(part.detach().numpy() for part in (gates, candidates, transposed, states)))
         else:
             _run_steps(gates, candidates, transposed, states)
         ctx.save_for_backward(gates, candidates, states, weight)

@@ -6,6 +6,17 @@ from torch.nn.modules import module as torch_module
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
+def parts_of(*modules: nn.Module) -> list[nn.Module]:
+    """What `modules()` gives, in another order. That builds every name, which a short call would feel."""
+    found, seen = list(modules), set(modules)
+    for module in found:
+        for part in module._modules.values():
+            if part is not None and part not in seen:
+                seen.add(part)
+                found.append(part)
+    return found
+
+
 def is_stock(*modules: nn.Module) -> bool:
     """Whether all their parts are of our classes or `torch.nn`'s, with no hook and no method replaced.
 
@@ -13,7 +24,7 @@ def is_stock(*modules: nn.Module) -> bool:
     """
     if any(getattr(torch_module, f"_global{name}") for name in _HOOKS):
         return False
-    return all(_is_unchanged(part) for module in modules for part in module.modules())
+    return all(map(_is_unchanged, parts_of(*modules)))
 
 
 def _is_unchanged(part: nn.Module) -> bool:

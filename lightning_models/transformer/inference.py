@@ -41,6 +41,7 @@ class ScoringSettings(TypedDict, total=False):
 
 class SearchSettings(ScoringSettings, total=False):
     beam: int
+    beam_margin: float | None
     nbest: int
     lenpen: float
     unkpen: float

@@ -93,6 +93,8 @@ class Transformer(ShippedModule[Architecture]):
         monitor: The validation score that picks `best.ckpt` and stops training: val/bleu, val/chrf or val/loss.
         monitor_mode: Whether less or more of it is better. It is needed only for a score of your own.
         beam: How many hypotheses the search keeps.
+        beam_margin: Drop a hypothesis whose log-probability is this many nats behind the best. 1.6 saves a third of
+            the decoder's work. Null keeps all, as the originals do. Sampling and the search for terms drop none.
         nbest: How many translations of each line `predict` writes, with their scores if more than one.
         lenpen: Scores are divided by the length to this power, so more gives longer translations.
         unkpen: What is subtracted from the log-probability of `<unk>`.
@@ -124,7 +126,7 @@ class Transformer(ShippedModule[Architecture]):
     name = "transformer"
     usage_settings = (
         *("beam", "lenpen", "unkpen", "unnormalized", "min_len", "max_len_a", "max_len_b", "no_repeat_ngram_size"),
-        *("beam_rules", "documents", "bleu_lowercase", "bleu_tokenizer"),
+        *("beam_margin", "beam_rules", "documents", "bleu_lowercase", "bleu_tokenizer"),
     )
     hub_task = "translation"
     export_formats = ("ctranslate2", "safetensors")
@@ -170,6 +172,7 @@ class Transformer(ShippedModule[Architecture]):
         freeze: Sequence[str] = (),
         # The search
         beam: int = Search.beam,
+        beam_margin: float | None = Search.beam_margin,
         nbest: int = Search.nbest,
         lenpen: float = Search.lenpen,
         unkpen: float = Search.unkpen,
@@ -216,6 +219,7 @@ class Transformer(ShippedModule[Architecture]):
         )
         search = Search(
             beam=beam,
+            beam_margin=beam_margin,
             nbest=nbest,
             lenpen=lenpen,
             unkpen=unkpen,

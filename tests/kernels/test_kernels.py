@@ -94,6 +94,14 @@ def test_int8_is_close_for_rows_of_any_size_and_does_not_overflow():
     assert torch.equal(found[3:4], kernels.in_int8(network)(rows[3:4]))
 
 
+@pytest.mark.parametrize("damage", [torch.nan, torch.inf])
+@torch.no_grad()
+def test_int8_hides_no_damage(damage):
+    rows = torch.randn(2, 64)
+    rows[0, 5] = damage
+    assert kernels.in_int8(nn.Sequential(nn.Linear(64, 8)))(rows).isfinite().any(1).tolist() == [False, True]
+
+
 @pytest.mark.parametrize("fused", [False, True])
 def test_int8_is_kept_until_the_weights_change(fused):
     network = nn.Sequential(nn.Linear(8, 8))
@@ -167,8 +175,8 @@ def test_products_through_onednn_are_the_plain_ones(monkeypatch):
     layer = shaken(kernels.Linear(5, 7))
     layer.rows = nn.Parameter(torch.randn(2, 3, 5))
     plain = nn.functional.linear(layer.rows, layer.weight, layer.bias)
-    with kernels.packing([layer]):
-        torch.testing.assert_close(layer(layer.rows), plain)
+    with torch.no_grad():
+        torch.testing.assert_close(torch.from_numpy(layer.on_arrays()(layer.rows[0].numpy())), plain[0])
     assert_same_values_and_gradients(layer, layer(layer.rows), plain)
 
 
@@ -194,11 +202,10 @@ def _overlap(make_block, look):
     return within, look()
 
 
-def test_flags_and_packed_weights_hold_until_the_last_thread_is_done():
-    cudnn, layer = torch.backends.cudnn, kernels.Linear(2, 2)
+def test_flags_hold_until_the_last_thread_is_done():
+    cudnn = torch.backends.cudnn
     exact = functools.partial(kernels.exact_convolutions, torch.device("cuda"))
     assert _overlap(exact, lambda: (cudnn.conv.fp32_precision, cudnn.allow_tf32)) == (("ieee", False), ("tf32", True))
-    assert _overlap(lambda: kernels.packing([layer]), lambda: layer.packed) == ([], None)
 
 
 @torch.no_grad()

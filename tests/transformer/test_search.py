@@ -10,6 +10,7 @@ import torch
 
 from lightning_models import InputError, Transformer
 from lightning_models.transformer.batch import pad
+from lightning_models.transformer.network.stepping import ArraySteps, Stepper
 from lightning_models.transformer.search import searcher
 from lightning_models.transformer.search.beam import beam_search
 from lightning_models.transformer.search.constraints import Boundaries, constrained_search
@@ -19,6 +20,10 @@ from lightning_models.transformer.text.vocabulary import EOS
 from tests.commands import run
 from tests.subclasses import WithOwnCallbacks, subclass
 from tests.transformer.conftest import tiny_network
+
+
+def decoding_of(networks, *args, **kwargs):
+    return Decoding([*map(Stepper, networks)], *args, **kwargs)
 
 
 def test_every_recorded_n_best_list_is_ours(original):
@@ -60,6 +65,10 @@ def _plain_search(networks, source, search, prefix):
             allowed = {2} if step == limit else {prefix[step]} if step < len(prefix) else free
             candidates += [(total + log_probs[word], [*tokens, word]) for word in allowed]
         candidates.sort(reverse=True)
+        if search.beam_margin is not None and len(candidates) >= search.nbest:
+            implied = [score * (step + 1) ** power for score, _ in finished[search.nbest - 1 : search.nbest]]
+            mark = max([candidates[search.nbest - 1][0], *implied])
+            candidates = [candidate for candidate in candidates if candidate[0] > mark - search.beam_margin]
         finished += [(total / len(path) ** power, path) for total, path in candidates[: search.beam] if path[-1] == 2]
         finished = sorted(finished if search.no_early_stop else finished[: search.beam], reverse=True)[: search.beam]
         live = [candidate for candidate in candidates if candidate[1][-1] != 2][: search.beam]
@@ -67,13 +76,14 @@ def _plain_search(networks, source, search, prefix):
             break
         if len(finished) == search.beam and (not search.no_early_stop or finished[-1][0] >= live[0][0] / limit**power):
             break
-    return finished
+    return finished[: search.nbest]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["compiled", "torch"])
+@pytest.mark.parametrize("prunes", [False, True])
 @pytest.mark.parametrize("seed", range(20))
 @torch.no_grad()
-def test_batched_search_follows_the_rules_for_each_sentence(seed, dtype):
+def test_batched_search_follows_the_rules_for_each_sentence(seed, prunes, dtype):
     draw = random.Random(seed)
     ids, beam, positions = draw.choice([5, 8, 12]), draw.randint(1, 7), draw.choice([6, 20])
     networks = [
@@ -82,7 +92,8 @@ def test_batched_search_follows_the_rules_for_each_sentence(seed, dtype):
     ]
     search = Search(
         beam=beam,
-        nbest=beam,
+        nbest=draw.randint(1, min(beam, 3)) if prunes else beam,
+        beam_margin=draw.uniform(0.1, 2) if prunes else None,
         lenpen=draw.uniform(0, 2),
         unkpen=draw.choice([0, 1.5]),
         unnormalized=draw.random() < 0.3,
@@ -93,7 +104,7 @@ def test_batched_search_follows_the_rules_for_each_sentence(seed, dtype):
     )
     sources = [[*(draw.randrange(3, ids) for _ in range(draw.randint(0, 5))), 2] for _ in range(4)]
     prefixes = [[draw.randrange(2, ids) for _ in range(draw.choice([0, 0, 1, 3]))] for _ in sources]
-    results = beam_search([Decoding(networks, pad(sources), search, prefixes)])
+    results = beam_search([decoding_of(networks, pad(sources), search, prefixes)])
     for source, prefix, found in zip(sources, prefixes, results, strict=True):
         expected = _plain_search(networks, source, search, prefix)
         assert [hypothesis.tokens for hypothesis in found] == [tokens for _, tokens in expected]
@@ -116,13 +127,14 @@ def test_stragglers_that_join_later_batches_get_what_they_get_alone(seed):
         no_early_stop=draw.random() < 0.3,
         no_repeat_ngram_size=draw.randint(1, 3) if ids == 40 else 0,
         beam_rules=BeamRules(*rules),
+        beam_margin=[None, 0.3, 1.5][seed % 3],
     )
 
     def words(count):
         return [draw.randrange(3, ids) for _ in range(count)]
 
     def start(batch):
-        return Decoding(networks, pad([one for one, _ in batch]), search, [one for _, one in batch], given=given)
+        return decoding_of(networks, pad([one for one, _ in batch]), search, [one for _, one in batch], given=given)
 
     batches = [
         [([*words(draw.choice([0, 1, 2, 9])), EOS], words(given + draw.choice([0, 0, 5]))) for _ in range(size)]
@@ -139,13 +151,28 @@ def test_stragglers_that_join_later_batches_get_what_they_get_alone(seed):
 @torch.no_grad()
 def test_long_sentences_of_several_batches_share_their_steps(monkeypatch):
     network, rows = tiny_network(12, max_positions=64), []
-    forward = type(network.decoder).forward  # A hook would turn the tuned search off.
-    monkeypatch.setattr(type(network.decoder), "forward", lambda *given: rows.append(len(given[1])) or forward(*given))
+    logits = ArraySteps.logits
+    monkeypatch.setattr(ArraySteps, "logits", lambda *given: rows.append(len(given[1])) or logits(*given))
     search = Search(beam=2, min_len=60, max_len_a=2, max_len_b=0)
     batch = pad([[*[5] * 19, EOS], *[[EOS]] * 3])
-    found = beam_search(Decoding([network], batch, search) for _ in range(3))
+    found = beam_search(decoding_of([network], batch, search) for _ in range(3))
     assert [len(best.tokens) for (best,) in found] == [41, 3, 3, 3] * 3
-    assert len(rows) < 2 * 41
+    assert 41 <= len(rows) < 2 * 41
+
+
+@torch.no_grad()
+def test_a_margin_takes_rows_from_the_decoder(monkeypatch):
+    network, rows, logits = tiny_network(40), [], ArraySteps.logits
+    monkeypatch.setattr(ArraySteps, "logits", lambda *given: rows.append(len(given[1])) or logits(*given))
+
+    def searched(**settings):
+        rows.clear()
+        found = beam_search([decoding_of([network], pad([[5, 6, EOS], [7, EOS]]), Search(max_len_b=4, **settings))])
+        return [best.tokens for (best,) in found], sum(rows)
+
+    assert searched(beam_margin=1e-6) == searched(beam=1)
+    assert searched(beam_margin=1e3) == searched()
+    assert searched(beam=1)[1] < searched(beam_margin=0.5)[1] < searched()[1]
 
 
 def test_searching_on_finds_better_hypotheses_and_no_worse(nvidia_folder, nvidia_model):
@@ -165,7 +192,7 @@ def test_samples_follow_the_distribution_and_carry_their_true_scores(topk, tempe
     network, count = tiny_network(9), 1000
     settings = {"sampling_topk": topk, "sampling_temperature": temperature, "max_len_a": 0, "max_len_b": 2}
     search = Search(count, count, min_len=0, sampling=True, **settings)
-    (found,) = sample(Decoding([network], pad([[5, 6, 2]]), search, [[7]]))
+    (found,) = sample(decoding_of([network], pad([[5, 6, 2]]), search, [[7]]))
     log_probs = _next([network], [5, 6, 2], [7])
     allowed = log_probs[2:].topk(topk or 7).indices + 2
     expected = torch.zeros(9).index_put((allowed,), (log_probs[allowed] / temperature).softmax(0))
@@ -181,7 +208,7 @@ def test_samples_follow_the_distribution_and_carry_their_true_scores(topk, tempe
 def test_the_nucleus_is_the_fewest_tokens_that_reach_the_share():
     network = tiny_network(9)
     search = Search(500, 500, min_len=0, max_len_a=0, max_len_b=1, sampling=True, sampling_topp=0.6)
-    (found,) = sample(Decoding([network], pad([[5, 6, 2]]), search))
+    (found,) = sample(decoding_of([network], pad([[5, 6, 2]]), search))
     shares, tokens = _next([network], [5, 6, 2], [])[2:].softmax(0).sort(descending=True)
     count = int((shares.cumsum(0) < 0.6).sum()) + 1
     assert {hypothesis.tokens[0] for hypothesis in found} == set((tokens[:count] + 2).tolist()) and 1 < count < 7
@@ -194,7 +221,7 @@ def test_no_ngram_comes_twice(size, method):
     def repeats(banned):
         settings = {"sampling": method is sample, "no_repeat_ngram_size": banned}
         search = Search(8, 8, min_len=12, max_len_a=0, max_len_b=12, **settings)
-        found = method(Decoding([tiny_network(17 if size == 1 else 8)], pad([[5, 6, 2], [4, 2]]), search))
+        found = method(decoding_of([tiny_network(17 if size == 1 else 8)], pad([[5, 6, 2], [4, 2]]), search))
         runs = [list(zip(*(one.tokens[n:] for n in range(size)), strict=False)) for own in found for one in own]
         return any(len(set(own)) < len(own) for own in runs)
 
@@ -213,7 +240,7 @@ def test_a_constrained_search_holds_every_phrase_with_true_scores_in_any_batch(s
 
     def searched(rows):
         room = [sum(map(len, phrases[row])) for row in rows]
-        decoding = Decoding([network], pad([sources[row] for row in rows]), search, room=room)
+        decoding = decoding_of([network], pad([sources[row] for row in rows]), search, room=room)
         return constrained_search(
             decoding, [phrases[row] for row in rows], Boundaries(torch.zeros(12, dtype=bool), {}, {})
         )

@@ -5,15 +5,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from lightning_models import kernels
 from lightning_models.core.extras import require
 from lightning_models.errors import InputError
 from lightning_models.transformer.network.encoder_decoder import Decoder, Encoder, TransformerNetwork
 from lightning_models.transformer.search.decoding import Search
-from lightning_models.transformer.text.vocabulary import BOS, EOS, PAD, SIDES, SPECIAL_SYMBOLS, Vocabulary
+from lightning_models.transformer.text.vocabulary import BOS, EOS, PAD, SPECIAL_SYMBOLS, Vocabulary
 
 _ACTIVATIONS = {"relu": "RELU", "gelu": "GELU", "gelu_tanh": "GELUTanh", "swish": "SWISH"}
 _STARTS = {"eos": EOS, "bos": BOS, "pad": PAD}
@@ -73,9 +71,7 @@ def _tokenizer_files(vocabulary: Vocabulary) -> dict[str, bytes | str]:
 
 def write_ctranslate2(network: TransformerNetwork, vocabulary: Vocabulary, search: Search, folder: Path) -> None:
     """Fill `folder` with the model, its tokenizer's files, and `settings.json` with how to use both."""
-    with torch.device("meta"):
-        stock = TransformerNetwork(network.architecture, *(len(vocabulary.symbols(side)) for side in SIDES))
-    if not kernels.is_stock(network) or [*map(type, network.modules())] != [*map(type, stock.modules())]:
+    if not network.is_stock:
         raise InputError(
             "CTranslate2 runs the stock network, and this one has hooks or parts of its own. Merge its adapters, make "
             "its pruning permanent, or export it as safetensors."

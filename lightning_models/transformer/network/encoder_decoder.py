@@ -4,14 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import cast
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_models import kernels
 from lightning_models.errors import InputError
 from lightning_models.transformer.network.architecture import Architecture
-from lightning_models.transformer.network.caches import LayerCache, ListedCache
+from lightning_models.transformer.network.caches import LayerCache
 from lightning_models.transformer.network.layers import (
     CrossAttention,
     DecoderLayer,
@@ -30,10 +28,8 @@ class DecoderState:
     """The encoded sources, and the keys and values of the target tokens decoded so far."""
 
     source_mask: Tensor  # [sentences, 1, 1, source length]
-    layers: Sequence[LayerCache | ListedCache]
+    layers: Sequence[LayerCache]
     length: int = 0
-    leads: Tensor | None = None
-    """[hypotheses, 1]: how many tokens more than `length` each has, once another batch has joined."""
 
     def select(self, hypotheses: Tensor, sentences: Tensor | None = None) -> None:
         """Go on with these rows of hypotheses and, if some sentences are finished, only these sentences."""
@@ -41,21 +37,6 @@ class DecoderState:
             cache.select(hypotheses, sentences)
         if sentences is not None:
             self.source_mask = self.source_mask[sentences]
-        if self.leads is not None:
-            self.leads = self.leads[hypotheses]
-
-    @property
-    def can_take_over(self) -> bool:
-        return all(isinstance(cache, ListedCache) for cache in self.layers)
-
-    def take_over(self, other: "DecoderState", leads: Tensor) -> None:
-        """Add the rows of `other` after these. `leads` are those of all rows."""
-        for ours, theirs in zip(self.layers, other.layers, strict=True):
-            cast(ListedCache, ours).take_over(cast(ListedCache, theirs))
-        masks = self.source_mask, other.source_mask
-        length = max(mask.shape[3] for mask in masks)
-        self.source_mask = torch.cat([F.pad(mask, (0, length - mask.shape[3])) for mask in masks])
-        self.leads = leads
 
 
 def _key_mask(ids: Tensor) -> Tensor:
@@ -88,10 +69,15 @@ class Encoder(_Stack):
 class Decoder(_Stack):
     side = "decoder"
 
+    @property
+    def start_token(self) -> int | None:
+        """The id whose vector stands for the `</s>` that every target begins with, if it is another."""
+        return _OTHER_STARTS.get(self.architecture.variant.start_token)
+
     def forward(self, previous: Tensor, state: DecoderState, packing: Packing | None = None) -> Tensor:
         """[rows, length] ids to [rows, length, dim]. After the first call on a `state`, the length is 1."""
-        first = None if state.length else _OTHER_STARTS.get(self.architecture.variant.start_token)
-        states = pack(self.embedding(previous, state.length, first, state.leads), packing)
+        first = None if state.length else self.start_token
+        states = pack(self.embedding(previous, state.length, first), packing)
         for layer, cache in zip(self.layers, state.layers, strict=True):
             states = layer(states, state.source_mask, cache, packing)
         state.length += previous.shape[1]
@@ -123,6 +109,18 @@ class TransformerNetwork(nn.Module):
             nn.init.normal_(self.output.weight, std=decoding.dim**-0.5)
         else:
             self.output.weight = cast(nn.Parameter, target_tokens.weight)
+        self._built_of = self._parts()
+
+    def _parts(self) -> list[tuple[type, str]]:
+        return [(type(part), part.extra_repr()) for part in kernels.parts_of(self)]
+
+    @property
+    def is_stock(self) -> bool:
+        """Whether it has the parts that it was built with and no hook, so that other code may run its weights."""
+        parts = self._parts()
+        pairs = zip(parts, self._built_of, strict=False)
+        is_same = all(issubclass(kind, first) and text == own for (kind, text), (first, own) in pairs)
+        return len(parts) == len(self._built_of) and is_same and kernels.is_stock(self)
 
     def _cross_attentions(self) -> list[CrossAttention]:
         return [cast(DecoderLayer, layer).cross_attention for layer in self.decoder.layers]
@@ -131,15 +129,6 @@ class TransformerNetwork(nn.Module):
         """Encode [batch, source length] ids for the decoder."""
         memory = self.encoder(source, packing)
         return DecoderState(_key_mask(source), [one.read(memory, packing) for one in self._cross_attentions()])
-
-    def start_search(self, source: Tensor) -> DecoderState:
-        """As `start`, for a decoder that gets one token at a time, and no gradient."""
-        is_tuned = kernels.is_eager_float32_on_cpu(next(self.parameters())) and kernels.is_stock(self.decoder)
-        if self.training or not is_tuned:  # The tuned caches do the attention themselves.
-            return self.start(source)
-        memory, heads = self.encoder(source), self.decoder.architecture.heads
-        caches = [ListedCache(one.key_value(memory), source != PAD, heads) for one in self._cross_attentions()]
-        return DecoderState(_key_mask(source), caches)
 
     def features(self, source: Tensor, previous: Tensor) -> Tensor:
         """The decoder's states before the output projection: [batch, target length, dim]."""

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from lightning_models import kernels
 from lightning_models.transformer.network.architecture import Architecture
-from lightning_models.transformer.network.caches import LayerCache, ListedCache
+from lightning_models.transformer.network.caches import LayerCache
 from lightning_models.transformer.network.packing import Packing, pack, unpack
 from lightning_models.transformer.text.vocabulary import PAD
 
-_FIRST_POSITION = PAD + 1  # The originals count positions from the row after the padding's.
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+FIRST_POSITION = PAD + 1  # The originals count positions from the row after the padding's.
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu_,
     "gelu": kernels.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
@@ -43,14 +43,14 @@ def _sinusoids(rows: int, dim: int) -> Tensor:
 def _marian_sinusoids(rows: int, dim: int) -> Tensor:
     """Marian counts from 0, and spaces its frequencies as the paper does."""
     frequencies = 10000.0 ** -(torch.arange(0, dim, 2, dtype=torch.float64) / dim)
-    angles = torch.arange(rows - _FIRST_POSITION)[:, None] * frequencies
+    angles = torch.arange(rows - FIRST_POSITION)[:, None] * frequencies
     table = torch.cat([angles.sin(), angles.cos()[:, : dim // 2]], dim=1)
-    return F.pad(table.float(), (0, 0, _FIRST_POSITION, 0))
+    return F.pad(table.float(), (0, 0, FIRST_POSITION, 0))
 
 
 def position_table(kind: str, max_positions: int, dim: int) -> Tensor:
     """[max_positions + 2, dim], where the first token has row 2."""
-    return (_marian_sinusoids if kind == "marian" else _sinusoids)(max_positions + _FIRST_POSITION, dim)
+    return (_marian_sinusoids if kind == "marian" else _sinusoids)(max_positions + FIRST_POSITION, dim)
 
 
 class Sinusoids(nn.Module):
@@ -79,24 +79,23 @@ class InputEmbedding(nn.Module):
         self.dropout, self.max_positions = architecture.dropout, architecture.max_positions
         self.scale = architecture.dim**0.5 if architecture.variant.scale_embedding else 1.0
         self.positions: nn.Module | None = (
-            token_embedding(self.max_positions + _FIRST_POSITION, architecture.dim)
+            token_embedding(self.max_positions + FIRST_POSITION, architecture.dim)
             if architecture.positions == "learned"
             else Sinusoids(architecture)
         )
         self.tokens = tokens
 
-    def forward(self, ids: Tensor, start: int = 0, first: int | None = None, leads: Tensor | None = None) -> Tensor:
+    def forward(self, ids: Tensor, start: int = 0, first: int | None = None) -> Tensor:
         """[batch, length], padded on either side, to [batch, length, dim].
 
-        `start` tokens came before, and `leads` [batch, 1] more in each row. The id `first` takes the first column's
-        place, and is no padding.
+        `start` tokens came before. The id `first` takes the first column's place, and is no padding.
         """
         if start + ids.shape[1] > self.max_positions:
             raise ValueError(f"{start + ids.shape[1]} tokens exceed max_positions ({self.max_positions}).")
         real = ids != PAD
         if first is not None:
             ids, real = F.pad(ids[:, 1:], (1, 0), value=first), F.pad(real[:, 1:], (1, 0), value=True)
-        places = (real.cumsum(1) + (start if leads is None else start + leads)) * real + PAD
+        places = (real.cumsum(1) + start) * real + PAD
         vectors = self.tokens(ids)
         vectors = (
             vectors * self.scale if self.positions is None else self.positions(places).add(vectors, alpha=self.scale)
@@ -153,14 +152,11 @@ class SelfAttention(_Attention):
         self,
         states: Tensor,
         mask: Tensor | None = None,
-        cache: LayerCache | ListedCache | None = None,
+        cache: LayerCache | None = None,
         packing: Packing | None = None,
     ) -> Tensor:
         """Attend to the keys that `mask` allows or, given a decoder's `cache`, to the past."""
-        projected = self.query_key_value(states)
-        if isinstance(cache, ListedCache):
-            return self._project(cache.attend_to_past(projected))
-        queries, keys, values = self._heads(unpack(projected, packing))
+        queries, keys, values = self._heads(unpack(self.query_key_value(states), packing))
         causal = cache is not None and cache.keys is None
         if cache is not None:
             if cache.keys is not None and cache.values is not None:
@@ -178,12 +174,8 @@ class CrossAttention(_Attention):
     def read(self, memory: Tensor, packing: Packing | None = None) -> LayerCache:
         return LayerCache(*self._heads(unpack(self.key_value(memory), packing)))
 
-    def forward(
-        self, states: Tensor, mask: Tensor, cache: LayerCache | ListedCache, packing: Packing | None = None
-    ) -> Tensor:
+    def forward(self, states: Tensor, mask: Tensor, cache: LayerCache, packing: Packing | None = None) -> Tensor:
         projected = unpack(self.query(states), packing)
-        if isinstance(cache, ListedCache):
-            return self._project(cache.attend_to_source(projected))
         # A sentence's hypotheses become one sequence of queries, so its keys are never copied per beam.
         (queries,) = self._heads(projected.reshape(len(mask), -1, projected.shape[2]))
         mixed = _joined(self.attend(queries, cache.source_keys, cache.source_values, mask, False))
@@ -200,7 +192,7 @@ class FeedForward(nn.Module):
     def forward(self, states: Tensor) -> Tensor:
         # Flat, since changing a view in place costs a copy. A hook may keep what it has seen, which must not change.
         hidden = self.expand(states.flatten(0, 1))
-        hidden = _ACTIVATIONS[self.activation](hidden if kernels.is_stock(self.expand) else hidden.clone())
+        hidden = ACTIVATIONS[self.activation](hidden if kernels.is_stock(self.expand) else hidden.clone())
         change: Tensor = self.contract(kernels.dropout(hidden, self.dropout, self.training))
         return change.view_as(states)
 
@@ -235,9 +227,7 @@ class DecoderLayer(_Layer):
         self.cross_attention = CrossAttention(architecture, memory_dim)
         self.cross_attention_norm = nn.LayerNorm(architecture.dim)
 
-    def forward(
-        self, states: Tensor, source_mask: Tensor, cache: LayerCache | ListedCache, packing: Packing | None = None
-    ) -> Tensor:
+    def forward(self, states: Tensor, source_mask: Tensor, cache: LayerCache, packing: Packing | None = None) -> Tensor:
         states = self._residual(states, self.self_attention_norm, self.self_attention, None, cache, packing)
         states = self._residual(states, self.cross_attention_norm, self.cross_attention, source_mask, cache, packing)
         return self._residual(states, self.feed_forward_norm, self.feed_forward)

@@ -1,7 +1,8 @@
 """Beam search. Each sentence gets what it would get alone, whatever shares its batch."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import chain
 
 import numpy as np
 
@@ -12,6 +13,13 @@ from lightning_models.transformer.search.decoding import DAMAGED, Decoding, Hypo
 from lightning_models.transformer.text.vocabulary import EOS, PAD
 
 _DRAINED = 0.5  # The share of a batch's sentences at which the rest move into the next batch.
+_Candidate = tuple[float, int, int]  # Its summed log-probability, its parent's row, and its last token.
+
+
+def _extended(history: np.ndarray, rows: np.ndarray, column: Sequence[float]) -> np.ndarray:
+    longer = np.empty((len(rows), history.shape[1] + 1), history.dtype)
+    longer[:, :-1], longer[:, -1] = history.take(rows, 0), column
+    return longer
 
 
 class _Beams:
@@ -29,51 +37,68 @@ class _Beams:
         sizes = zip(decoding.limits, decoding.prefixes, strict=True)
         self._limits = [min(max(limit - self._cuts, len(prefix)), limit) for limit, prefix in sizes]
 
-    @property
-    def width(self) -> int:
-        return len(self._tokens) // len(self.decoding.live)
-
     def advance(self) -> None:
         """By one token."""
-        decoding, beam, width = self.decoding, self.search.beam, self.width
-        live, steps = decoding.live, decoding.steps
-        log_probs = decoding.log_probabilities(decoding.on_device(self._tokens))
-        offsets = decoding.on_device(self._sums[:, -1]).view(-1, width, 1)
-        best, places = kernels.best_sums(log_probs, offsets, 2 * beam, decoding.ceilings)
-        parents, words = np.divmod(places, log_probs.shape[2])
-        parents += np.arange(len(live))[:, None] * width
-
-        ends, limits = words == EOS, [self._limits[sentence] for sentence in live]
-        if self._cuts:
-            ends[np.equal(steps, limits)] = True
-        rows, ranks = (ends & (best > -math.inf))[:, :beam].nonzero()
-        for row, rank in zip(rows.tolist(), ranks.tolist(), strict=True):
-            self._finish(live[row], steps[row], parents[row, rank], int(words[row, rank]), best[row, rank])
-
-        best[ends] = -math.inf
-        picks = ends.argsort(1, kind="stable")[:, :beam]  # The candidates come best first.
-        going = []
-        for row, (sentence, leader) in enumerate(zip(live, best.max(1).tolist(), strict=True)):
-            found = self.finished[sentence]
-            if steps[row] < limits[row] and _may_improve(found, leader, steps[row], limits[row], self.search):
-                going.append(row)
-            elif found:
-                del found[self.search.nbest :]
+        decoding, search = self.decoding, self.search
+        log_probs = decoding.log_probabilities(self._tokens)
+        found = kernels.best_sums(
+            log_probs, self._sums[:, -1].copy(), decoding.starts, 2 * search.beam, decoding.ceilings
+        )
+        going, kept = list[int](), list[list[_Candidate]]()
+        sentences = zip(decoding.live, decoding.steps, *(part.tolist() for part in found), strict=True)
+        for place, (sentence, step, sums, parents, words) in enumerate(sentences):
+            finished, limit = self.finished[sentence], self._limits[sentence]
+            alive = self._sift(sentence, step - 1, sums, parents, words)
+            if alive and step <= limit and _may_improve(finished, alive[0][0], step - 1, limit, search):
+                going.append(place)
+                kept.append(alive)
+            elif finished:
+                del finished[search.nbest :]
             else:
                 raise InputError(DAMAGED)
         self.going = len(going)
-        if going:
-            best, parents, words = (np.take_along_axis(x, picks, 1)[going].ravel() for x in (best, parents, words))
-            decoding.select(decoding.on_device(parents), going)
-            self._tokens = np.column_stack([self._tokens[parents], words])
-            self._sums = np.column_stack([self._sums[parents], best])
+        if not going:
+            return
+        if not decoding.is_ragged:  # A hypothesis that is ruled out keeps its row.
+            width = max(map(len, kept))
+            kept = [alive + [(-math.inf, *alive[0][1:])] * (width - len(alive)) for alive in kept]
+        sums, parents, words = zip(*chain.from_iterable(kept), strict=True)
+        decoding.select(rows := np.array(parents), going)
+        self._tokens, self._sums = _extended(self._tokens, rows, words), _extended(self._sums, rows, sums)
+
+    def _sift(
+        self, sentence: int, step: int, sums: list[float], parents: list[int], words: list[int]
+    ) -> list[_Candidate]:
+        """Of a sentence's candidates, best first: finish those that end, and give those that go on."""
+        beam, floor, alive = self.search.beam, self._floor(sentence, step, sums), list[_Candidate]()
+        is_cut = self._cuts and step == self._limits[sentence]
+        for rank, candidate in enumerate(zip(sums, parents, words, strict=True)):
+            if not candidate[0] > floor or len(alive) == beam:
+                break
+            if candidate[2] != EOS and not is_cut:
+                alive.append(candidate)
+            elif rank < beam:
+                self._finish(sentence, step, *candidate)
+        return alive
+
+    def _floor(self, sentence: int, step: int, sums: list[float]) -> float:
+        """`beam_margin` below the best candidate or finished hypothesis, after Freitag and Al-Onaizan (2017).
+
+        An n-best list measures from its last place, so that it fills.
+        """
+        search, finished, last = self.search, self.finished[sentence], self.search.nbest - 1
+        if search.beam_margin is None or last >= len(sums):
+            return -math.inf
+        # The sum that would score the same at this length.
+        implied = finished[last].score / search.score(1.0, step + 1) if last < len(finished) else -math.inf
+        return max(sums[last], implied) - search.beam_margin
 
     def advance_until(self, left: float) -> None:
         """Until at most so many sentences are going."""
         while self.going > left:
             self.advance()
 
-    def _finish(self, sentence: int, step: int, parent: int, word: int, total: np.float32) -> None:
+    def _finish(self, sentence: int, step: int, total: float, parent: int, word: int) -> None:
         search, found, first = self.search, self.finished[sentence], self._tokens.shape[1] - step
         if len(found) == search.beam and not search.no_early_stop and search.beam_rules.stop == "fairseq":
             return
@@ -82,7 +107,7 @@ class _Beams:
         if word != EOS:
             path, parts = [*path, EOS], [*parts, 0.0]
         truncated = word != EOS or step == self.decoding.limits[sentence]
-        found.append(Hypothesis(path, search.score(float(total), step + 1), parts, truncated))
+        found.append(Hypothesis(path, search.score(total, step + 1), parts, truncated))
         found[:] = best_first(found, search.beam)
 
     def take_over(self, other: "_Beams") -> None:
@@ -91,7 +116,7 @@ class _Beams:
         self._limits += [other._limits[sentence] for sentence in other.decoding.live]
         self.finished += [other.finished[sentence] for sentence in other.decoding.live]
         self.going += other.going
-        self.decoding.take_over(other.decoding, self.width)
+        self.decoding.take_over(other.decoding)
         self._tokens[:, 0] = PAD  # A ban on repeats must not take this `</s>` for part of the text.
         self._tokens = stacked_to_the_right(self._tokens, other._tokens[:, -columns:], PAD)
         self._sums = stacked_to_the_right(self._sums, other._sums[:, -columns:], 0)
@@ -108,12 +133,12 @@ def beam_search(batches: Iterable[Decoding]) -> list[list[Hypothesis]]:
         beams, size = _Beams(decoding), len(decoding.limits)
         results += beams.finished
         beams.advance()
-        if earlier is not None and beams.going and earlier.width == beams.width:
+        if earlier is not None and beams.going:
             beams.take_over(earlier)
         elif earlier is not None:
             earlier.advance_until(0)
         earlier = None  # Its caches are large.
-        beams.advance_until(_DRAINED * size if decoding.can_take_over else 0)
+        beams.advance_until(_DRAINED * size if decoding.is_ragged else 0)
         earlier = beams if beams.going else None
         del beams, decoding  # A device must not hold a finished batch beside the next.
     if earlier is not None:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import regex
 import torch
 from torch import Tensor
@@ -111,8 +112,8 @@ def constrained_search(
     beams = [[_Path(0.0, 0, (), (), _Progress(tuple(own)))] for own in phrases]
     for step in range(max(limits) + 1):
         paths, width = [path for own in beams for path in own], len(beams[0])
-        tokens = decoding.source.new_tensor([(EOS, *path.tokens) for path in paths])
-        options = _options(decoding.log_probabilities(tokens).flatten(0, 1), paths, beam, boundaries)
+        tokens = np.array([(EOS, *path.tokens) for path in paths])
+        options = _options(decoding.log_probabilities(tokens), paths, beam, boundaries)
         going, beams = [], []
         for row, sentence in enumerate(decoding.live):
             left, is_forced = limits[sentence] - step - 1, step < len(decoding.prefixes[sentence])
@@ -146,5 +147,5 @@ def constrained_search(
                 beams.append(kept + [filler] * (beam - len(kept)))
         if not going:
             break
-        decoding.select(decoding.source.new_tensor([path.parent for own in beams for path in own]), going)
+        decoding.select(np.array([path.parent for own in beams for path in own]), going)
     return [found[: search.nbest] for found in finished]

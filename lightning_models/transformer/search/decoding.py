@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, cast
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from lightning_models import kernels
 from lightning_models.core.settings import check_choices, check_range
 from lightning_models.errors import InputError
-from lightning_models.transformer.network.encoder_decoder import TransformerNetwork
+from lightning_models.transformer.network.stepping import ArraySteps, Stepper
 from lightning_models.transformer.text.vocabulary import BOS, EOS, PAD, UNK
 
 DAMAGED = "The model gives no finite probabilities, so its weights are damaged. Use another checkpoint."
@@ -57,13 +57,14 @@ class Search:
     sampling_topp: float = 1.0
     no_repeat_ngram_size: int = 0
     beam_rules: BeamRules = field(default_factory=BeamRules)
+    beam_margin: float | None = None
 
     def __post_init__(self) -> None:
         check_range(self, "beam", "nbest", low=1, below=1025)
         check_range(self, "min_len", "max_len_a", "max_len_b", "sampling_seed", "no_repeat_ngram_size", low=0)
         check_range(self, "lenpen", low=-10, below=10)
         check_range(self, "sampling_topk", low=1)
-        check_range(self, "sampling_temperature", low=1e-6)
+        check_range(self, "sampling_temperature", "beam_margin", low=1e-6)
         if self.nbest > self.beam:
             raise InputError(f"nbest ({self.nbest}) cannot exceed beam ({self.beam}). Widen the beam.")
         if isinstance(self.sampling_topp, str) or not 0 < self.sampling_topp <= 1:
@@ -104,7 +105,7 @@ class Decoding:
 
     def __init__(
         self,
-        networks: Sequence[TransformerNetwork],
+        networks: Sequence[Stepper],
         source: Tensor,
         search: Search,
         prefixes: Sequence[Sequence[int]] | None = None,
@@ -126,18 +127,20 @@ class Decoding:
         """The sentences that are still in the batch."""
         self.steps = [0] * len(source)
         """How many tokens each live sentence has. They differ only after `take_over`."""
+        self.starts = np.arange(len(source) + 1)
+        """Each live sentence's first row of hypotheses, and then the number of rows."""
         self.ceilings: np.ndarray | None = None
         """Bounds on the latest log-probabilities, for `kernels.best_sums`."""
-        self._states = [network.start_search(source) for network in networks]
+        self._states = [network.start(source) for network in networks]
+        self.is_ragged = all(isinstance(state, ArraySteps) for state in self._states)
+        """Whether sentences may differ in their number of hypotheses, and in their steps."""
 
-    def log_probabilities(self, tokens: Tensor) -> Tensor:
-        """From the hypotheses so far, `</s>` first [rows, step + 1], to [live sentences, hypotheses, ids].
+    def log_probabilities(self, tokens: np.ndarray) -> Tensor:
+        """From the hypotheses so far, `</s>` first [rows, step + 1], to [rows, ids].
 
         Where the steps differ, shorter rows begin with padding in place of `</s>`.
         """
-        pairs = zip(self.networks, self._states, strict=True)
-        logits = (network.output(network.decoder(tokens[:, -1:], state)).float() for network, state in pairs)
-        log_probs, *others = each = [x.contiguous().view(len(self.live), -1, x.shape[2]) for x in logits]
+        log_probs, *others = each = [state.logits(tokens[:, -1]) for state in self._states]
         self.ceilings, *_ = map(kernels.log_softmax_, each)
         if others:
             log_probs = torch.stack(each).logsumexp(0) - math.log(len(self.networks))
@@ -146,60 +149,58 @@ class Decoding:
         log_probs = self._with_bans(log_probs, tokens)
         self.steps = [step + 1 for step in self.steps]
         if self.search.beam_rules.renormalize:
-            log_probs -= log_probs.logsumexp(2, keepdim=True).nan_to_num_(neginf=0)
+            log_probs -= log_probs.logsumexp(1, keepdim=True).nan_to_num_(neginf=0)
         return log_probs
 
-    def _with_bans(self, log_probs: Tensor, tokens: Tensor) -> Tensor:
+    def _rows(self, place: int) -> range:
+        return range(self.starts[place], self.starts[place + 1])
+
+    def _with_bans(self, log_probs: Tensor, tokens: np.ndarray) -> Tensor:
         """Apply bans and penalties in place. A prefix or the limit overrides them."""
-        search, forced = self.search, {}
-        for row, (sentence, step) in enumerate(zip(self.live, self.steps, strict=True)):
+        search, forced, free = self.search, dict[int, int](), list[bool]()
+        for place, (sentence, step) in enumerate(zip(self.live, self.steps, strict=True)):
             if step == self.limits[sentence] or step < len(self.prefixes[sentence]):
-                forced[row] = EOS if step == self.limits[sentence] else self.prefixes[sentence][step]
+                word = EOS if step == self.limits[sentence] else self.prefixes[sentence][step]
+                is_free = step < self.given or (word == EOS and search.beam_rules.at_limit != "scored")
+                forced |= dict.fromkeys(self._rows(place), word)
+                free += [is_free] * len(self._rows(place))
         if search.unkpen:
-            log_probs[:, :, UNK] -= search.unkpen
+            log_probs[:, UNK] -= search.unkpen
         rows, words = map(self.on_device, (list(forced), list(forced.values()))) if forced else (None, None)
-        kept = log_probs[rows, :, words] if forced else None
-        log_probs[:, :, PAD].fill_(-math.inf)
+        kept = log_probs[rows, words] if forced else None
+        log_probs.select(1, PAD).fill_(-math.inf)
         if search.sampling and self.networks[0].architecture.variant.start_token != "pad":  # Marian has no `<s>`.
-            log_probs[:, :, BOS].fill_(-math.inf)
+            log_probs[:, BOS].fill_(-math.inf)
         if 0 < search.no_repeat_ngram_size < tokens.shape[1]:
-            _ban_repeats(log_probs.flatten(0, 1), tokens[:, 1:], search.no_repeat_ngram_size)
+            _ban_repeats(log_probs, self.on_device(tokens[:, 1:]), search.no_repeat_ngram_size)
         if min(self.steps) < search.min_len:
-            short = [row for row, step in enumerate(self.steps) if step < search.min_len]
-            log_probs[:, :, EOS].index_fill_(0, self.on_device(short), -math.inf)
+            short = [row for place, step in enumerate(self.steps) if step < search.min_len for row in self._rows(place)]
+            log_probs[:, EOS].index_fill_(0, self.on_device(short), -math.inf)
         if kept is not None and rows is not None:
-            ends_free = search.beam_rules.at_limit != "scored"
-            if free := [
-                n for n, row in enumerate(forced) if self.steps[row] < self.given or (ends_free and forced[row] == EOS)
-            ]:
-                kept[self.on_device(free)] *= 0  # Damaged weights still show as NaN.
+            if any(free):
+                kept[self.on_device(np.flatnonzero(free))] *= 0  # Damaged weights still show as NaN.
                 self.ceilings = None
             log_probs.index_fill_(0, rows, -math.inf)
-            log_probs[rows, :, words] = kept
+            log_probs[rows, words] = kept
         return log_probs
 
     def on_device(self, values: list[int] | np.ndarray) -> Tensor:
-        """Indexing by a list would make the host wait for the device."""
-        return kernels.to_device(torch.from_numpy(np.ascontiguousarray(values)), self.source.device)
+        return kernels.on_device(values, self.source.device)
 
-    def select(self, parents: Tensor, going: list[int]) -> None:
-        """Go on with the rows `going` of the live sentences, and with these rows of hypotheses."""
-        kept = self.on_device(going) if len(going) < len(self.live) else None
+    def select(self, parents: np.ndarray, going: list[int]) -> None:
+        """Go on with these rows of hypotheses, in their sentences' order. `going` are those sentences' places."""
+        owners = self.starts.searchsorted(parents, "right") - 1
         for state in self._states:
-            state.select(parents, kept)
-        self.live, self.steps = [self.live[row] for row in going], [self.steps[row] for row in going]
+            state.select(parents, going if len(going) < len(self.live) else None)
+        self.starts = owners.searchsorted([*going, len(self.live)])
+        self.live, self.steps = [self.live[place] for place in going], [self.steps[place] for place in going]
 
-    @property
-    def can_take_over(self) -> bool:
-        """Only the CPU's caches hold rows of different lengths."""
-        return all(state.can_take_over for state in self._states)
-
-    def take_over(self, other: "Decoding", width: int) -> None:
-        """Add the live sentences of `other` after these. Both have begun, and have `width` rows for each."""
+    def take_over(self, other: "Decoding") -> None:
+        """Add the live sentences of `other` after these. Both are ragged, and have begun."""
         self.live += range(len(self.limits), len(self.limits) + len(other.live))
         self.limits += [other.limits[sentence] for sentence in other.live]
         self.prefixes += [other.prefixes[sentence] for sentence in other.live]
         self.steps += other.steps
-        steps = self.on_device(self.steps).repeat_interleave(width)[:, None]
+        self.starts = np.concatenate([self.starts[:-1], other.starts + self.starts[-1]])
         for ours, theirs in zip(self._states, other._states, strict=True):
-            ours.take_over(theirs, steps - ours.length)
+            cast(ArraySteps, ours).take_over(cast(ArraySteps, theirs))

@@ -35,9 +35,12 @@ def sample(decoding: Decoding) -> list[list[Hypothesis]]:
         for ids in source.tolist()
     ]
     paths: list[list[list[tuple[int, float]]]] = [[[] for _ in range(count)] for _ in generators]
-    history = source.new_full((len(source) * count, 1), EOS)
+    history = np.full((len(source), 1), EOS)
     for _ in range(max(decoding.limits) + 1):
         live, log_probs = decoding.live, decoding.log_probabilities(history)
+        log_probs = log_probs.view(len(live), -1, log_probs.shape[1]).expand(
+            -1, count, -1
+        )  # At first one row serves all.
         uniform = np.stack([generators[sentence].random((count, 1), np.float32) for sentence in live])
         words = _draw(log_probs, torch.from_numpy(uniform).to(source.device), search)
         drawn = words.squeeze(2).tolist(), log_probs.gather(2, words).squeeze(2).tolist()
@@ -50,11 +53,10 @@ def sample(decoding: Decoding) -> list[list[Hypothesis]]:
         going = [row for row, sentence in enumerate(live) if any(path[-1][0] != EOS for path in paths[sentence])]
         if not going:
             break
-        if len(going) < len(live):
-            rows = [row * count + offset for row in going for offset in range(count)]
-            decoding.select(torch.tensor(rows, device=source.device), going)
-            words, history = words[going], history[rows]
-        history = torch.cat([history, words.view(-1, 1)], dim=1)
+        width = len(history) // len(live)
+        rows = (np.array(going)[:, None] * width + np.arange(count) % width).ravel()
+        decoding.select(rows, going)
+        history = np.column_stack([history[rows], np.ravel([drawn[0][row] for row in going])])
     return [
         best_first([_hypothesis(path, limit, search) for path in samples], search.nbest)
         for samples, limit in zip(paths, decoding.limits, strict=True)

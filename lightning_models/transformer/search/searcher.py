@@ -6,7 +6,7 @@ import time
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from lightning_models.errors import InputError
 from lightning_models.files.text import MAX_LINE_LENGTH
 from lightning_models.transformer.batch import Pairs, pad
 from lightning_models.transformer.network.encoder_decoder import TransformerNetwork
+from lightning_models.transformer.network.stepping import Stepper
 from lightning_models.transformer.search.beam import beam_search
 from lightning_models.transformer.search.constraints import Phrase, constrained_search, word_boundaries
 from lightning_models.transformer.search.decoding import Decoding, Hypothesis, Search
@@ -173,7 +174,7 @@ class Searcher:
         if phrases is not None:
             search = replace(search, beam=max(search.beam, _CONSTRAINED_BEAM))
             boundaries = word_boundaries(self.vocabulary)
-        batches, device = list(_batches([*map(len, sources)], self._batch_tokens // search.beam)), self._device
+        lengths, tokens, device = [*map(len, sources)], self._batch_tokens // search.beam, self._device
         prefixes = (
             [[*chain(*self.vocabulary.split_start(prefix, "target"))] for prefix in prefixes] if given else prefixes
         )
@@ -181,30 +182,30 @@ class Searcher:
         def start_batch(indices: list[int]) -> Decoding:
             source, forced = pad([sources[index] for index in indices]).to(device), [prefixes[n] for n in indices]
             room = None if phrases is None else [sum(map(len, phrases[index])) for index in indices]
-            return Decoding(self.networks, source, search, forced, given=len(given), room=room)
+            return Decoding(steppers, source, search, forced, given=len(given), room=room)
 
-        def search_batch(indices: list[int]) -> list[list[Hypothesis]]:
-            if phrases is None:
-                return sample(start_batch(indices))
-            return constrained_search(start_batch(indices), [phrases[index] for index in indices], boundaries)
+        def search_share(share: Iterator[int]) -> dict[int, list[Hypothesis]]:
+            order, lists = list[int](), list[list[Hypothesis]]()
 
-        def search_share(share: Iterator[list[int]]) -> dict[int, list[Hypothesis]]:
-            order: list[int] = []
-
-            def counted() -> Iterator[list[int]]:
-                for indices in share:
-                    yield indices
+            def batches() -> Iterator[Decoding]:
+                for indices in _batches(share, lengths, tokens):
                     order.extend(indices)
+                    yield start_batch(indices)
                     bar.update(len(indices))
 
             if phrases is None and not search.sampling:
-                lists = beam_search(map(start_batch, counted()))
+                lists = beam_search(batches())
+            elif phrases is None:
+                lists = [*chain.from_iterable(map(sample, batches()))]
             else:
-                lists = [*chain.from_iterable(map(search_batch, counted()))]
+                for batch in batches():
+                    lists += constrained_search(batch, [phrases[n] for n in order[len(lists) :]], boundaries)
+                    del batch  # A device must not hold it beside the next.
             return dict(zip(order, lists, strict=True))
 
-        with progress_bar("Translating", len(sources), "sentences") as bar, kernels.packing(self.networks):
-            found = ChainMap(*kernels.deal_to_threads(search_share, batches, device))
+        with progress_bar("Translating", len(sources), "sentences") as bar, torch.inference_mode():
+            steppers = [*map(Stepper, self.networks)]
+            found = ChainMap(*kernels.deal_to_threads(search_share, _longest_first(lengths), device))
         self.speed.sentences += len(sources)
         self.speed.tokens += sum(len(hypotheses[0].tokens) for hypotheses in found.values() if hypotheses)
         self.speed.seconds += time.perf_counter() - start
@@ -240,7 +241,7 @@ class Searcher:
         budget = min(_TOKENS_PER_BATCH, _LOGITS_PER_BATCH // len(self.vocabulary.target_symbols))
         scores: dict[int, list[float]] = {}
         with torch.inference_mode():
-            for indices in _batches(lengths, budget):
+            for indices in _batches(iter(_longest_first(lengths)), lengths, budget):
                 pairs = Pairs.of([sources[n] for n in indices], [targets[n] for n in indices]).to(self._device)
                 logits = (network(pairs.source, pairs.previous) for network in self.networks)
                 each = torch.stack(
@@ -253,13 +254,14 @@ class Searcher:
         return [scores[index] for index in range(len(sources))]
 
 
-def _batches(lengths: list[int], tokens: int) -> Iterator[list[int]]:
-    """The indices of `lengths`, longest first."""
-    order, start = sorted(range(len(lengths)), key=lambda index: -lengths[index]), 0
-    while start < len(order):
-        size = max(tokens // max(lengths[order[start]], _SHORTEST), 1)
-        yield order[start : start + size]
-        start += size
+def _longest_first(lengths: list[int]) -> list[int]:
+    return sorted(range(len(lengths)), key=lambda index: -lengths[index])
+
+
+def _batches(order: Iterator[int], lengths: list[int], tokens: int) -> Iterator[list[int]]:
+    """Runs of `order`, which has the indices of `lengths` with the longest first."""
+    for first in order:
+        yield [first, *islice(order, max(tokens // max(lengths[first], _SHORTEST) - 1, 0))]
 
 
 def _parts(ids: list[int], limit: int, vocabulary: Vocabulary) -> Iterator[list[int]]:
