@@ -60,8 +60,9 @@ _ROOTS = {
     "pytorch_lightning": ("pytorch_lightning", "lightning_fabric"),
     "lightning": ("lightning.pytorch", "lightning.fabric"),
 }
-_HAS_LIGHTNING = RequirementCache("lightning>=2.6.6,<2.7")
-_INSTALL = "Install a release of it that is supported: pip install 'lightning-models[lightning]'"
+_SUPPORTED = "lightning>=2.6.6,<2.7"
+_HAS_LIGHTNING = RequirementCache(_SUPPORTED)
+_INSTALL = f"Install a release of it that is supported: pip install '{_SUPPORTED}'"
 _MODULES = (  # Where the names above are sought, in this order. The command line's is slow to import.
     *("{0}", "{0}.utilities", "{0}.callbacks", "{0}.accelerators", "{0}.loggers", "{0}.loggers.csv_logs"),
     *("{0}.plugins", "{0}.profilers", "{0}.strategies", "{0}.strategies.launchers", "{0}.core.optimizer"),

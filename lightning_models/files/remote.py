@@ -16,6 +16,7 @@ import fsspec
 from upath import UPath
 
 from lightning_models.core.reporting import warn_on_this_rank
+from lightning_models.core.extras import how_to_install
 from lightning_models.core.settings import local_path, without_credentials
 from lightning_models.errors import InputError
 
@@ -40,7 +41,7 @@ def locate(place: AnyLocation) -> Location:
     try:
         fsspec.get_filesystem_class(protocol)
     except (ImportError, ValueError) as error:
-        cure = "Install it: pip install 'lightning-models[s3]'" if protocol.startswith("s3") else "Check the URL."
+        cure = how_to_install("s3") if protocol.startswith("s3") else "Check the URL."
         raise InputError(f"Cannot use {place} ({error}). {cure}") from None
     url = UPath(str(place))
     return Path(url.path) if protocol in ("file", "local") else url

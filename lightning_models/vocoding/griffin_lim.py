@@ -9,7 +9,7 @@ from lightning_models.audio.spectra import Features, amplitude
 
 FAST_MOMENTUM = 0.99
 """Of Perraudin, Balazs and Søndergaard (2013)."""
-_BASELINE_ITERATIONS, _INVERSE_STEPS = 60, 50
+_BASELINE_ITERATIONS = 60
 _FIRST_FREE_ROUND = 6  # Before it, the estimate's amplitudes are no better than its random start.
 _FREEDOM = 0.9
 _TINY = 1e-18
@@ -74,22 +74,10 @@ class GriffinLim:
         return audio
 
 
-def _non_negative_inverse(filters: Tensor, start: Tensor, bands: Tensor) -> Tensor:
-    """The [bins, frames] of no negative value that `filters` take nearest to `bands`, by projected gradients."""
-    norms = filters.norm(dim=1, keepdim=True).clamp_min(_TINY)  # Rows of one length converge alike.
-    filters, bands = filters / norms, bands / norms
-    step = 1 / float(torch.linalg.matrix_norm(filters, 2)) ** 2
-    found = ahead = start.clamp_min(0)
-    for number in range(_INVERSE_STEPS):
-        before, found = found, torch.addmm(ahead, filters.T, bands - filters @ ahead, alpha=step).clamp_min(0)
-        ahead = found.lerp(before, -number / (number + 3))
-    return found
-
-
 def untrained_audio(features: Features, mel: Tensor) -> Tensor:
-    """The baseline for [bands, frames]: the filters' non-negative inverse, and then fast Griffin-Lim."""
+    """The baseline for [bands, frames]: each band spread over its bins, and fast Griffin-Lim that holds to the mel."""
     with torch.autocast("cpu", enabled=False):
-        bands = features.unscale(mel.float().cpu()) ** features.power
-        spectrum = _non_negative_inverse(features.filters(), features.pseudo_inverse() @ bands, bands)
+        match = _MelMatch(features, mel := mel.float().cpu())
+        spectrum = match.spreading @ (match.bands / match.filters.sum(1, keepdim=True).clamp_min(_TINY))
     griffin_lim = GriffinLim(features, _BASELINE_ITERATIONS, FAST_MOMENTUM)
-    return features.deemphasise(griffin_lim(spectrum ** (1 / features.power)))
+    return features.deemphasise(griffin_lim(spectrum ** (1 / features.power), mel))

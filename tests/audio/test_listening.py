@@ -67,7 +67,7 @@ def test_pesq_takes_more_utterances_than_its_reference_code():
 def test_the_baseline_is_intelligible(features):
     speech = read_audio(CLIP, 22_050)
     audio = untrained_audio(features, features.mel(torch.from_numpy(speech))).numpy()
-    assert STOI(22_050).of_clip(audio, speech[: len(audio)]) > 0.95
+    assert STOI(22_050).of_clip(audio, speech[: len(audio)]) > 0.96
 
 
 def test_a_clips_baseline_is_computed_once(monkeypatch):
@@ -128,7 +128,7 @@ def test_ranks_report_the_scores_of_one(flags, tmp_path):
 def test_without_its_extra_pesq_is_left_out_unless_it_steers(monkeypatch):
     monkeypatch.setitem(sys.modules, "pesq", None)
     assert list(listening.Listener(WaveGlowFeatures(), needs_pesq=False).judges) == ["stoi"]
-    with pytest.raises(InputError, match=r"lightning-models\[pesq\]"):
+    with pytest.raises(InputError, match=r"\[pesq\]"):
         listening.Listener(WaveGlowFeatures(), needs_pesq=True)
 
 

@@ -157,7 +157,7 @@ def test_bad_data_is_refused_before_training(tmp_path, damage, words):
 def test_hdf5_without_the_extra_gives_the_install_command(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "h5py", None)
     (tmp_path / "all.h5").touch()
-    with pytest.raises(InputError, match=r"lightning-models\[hdf5\]"):
+    with pytest.raises(InputError, match=r"\[hdf5\]"):
         prepared("all.h5")
 
 

@@ -129,7 +129,7 @@ def test_a_format_that_a_model_lacks_a_missing_extra_and_a_taken_name_are_explai
     run(*export, "safetensors", "--output", "out.bin").refused("out.bin", ".safetensors")
     run(*export, "onnx", "--output", "model.ckpt").refused("model.ckpt")
     monkeypatch.setitem(sys.modules, "onnxscript", None)
-    with pytest.raises(InputError, match=r"pip install 'lightning-models\[onnx\]'"):
+    with pytest.raises(InputError, match=r"pip install '\.\[onnx\]'"):
         model.export("out.onnx", "onnx")
     assert [path.name for path in tmp_path.iterdir()] == ["model.ckpt"]
 

@@ -87,7 +87,7 @@ def test_moses_can_be_changed_or_turned_off(nvidia_folder):
 
 def test_a_missing_extra_gives_its_install_command(nvidia_model, monkeypatch):
     monkeypatch.setitem(sys.modules, "sacremoses", None)
-    with pytest.raises(InputError, match=r"lightning-models\[moses\]"):
+    with pytest.raises(InputError, match=r"\[moses\]"):
         Vocabulary.from_plain(nvidia_model.vocabulary.to_plain()).encode(["A dog."], "source")
 
 
