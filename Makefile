@@ -3,7 +3,7 @@ MODEL ?= transformer
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test test-slow test-heavy test-devices test-installs test-lowest lint bench pretrained
+.PHONY: demo test test-slow test-heavy test-devices test-installs test-lowest lint docs bench pretrained
 
 demo: $(INSTALLED)
 	$(BIN)/lightning-models fit --config $(MODEL)/demo
@@ -31,6 +31,12 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The pages keep their places in the repository, so that one link serves both there and on the site.
+docs: $(INSTALLED)
+	rm -rf .pages_cache && mkdir .pages_cache
+	tar cf - *.md LICENSE docs examples lightning_models/pretrained/*/*/*.md datamodules/*/*.txt | tar xf - -C .pages_cache
+	$(BIN)/mkdocs build --strict
 
 bench: $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'

@@ -96,7 +96,8 @@ class BigGAN(ShippedModule[Architecture]):
         patch_logits: Take the losses at each place of D's last feature map, as PatchGAN does. Short runs learn faster.
         diff_augment: DiffAugment's augmentations of all images that D sees, against overfitting on a small data set.
         ada_target: Make those augmentations only as often as it takes to keep the mean sign of D's logits for real
-            images down to this (ADA). Its authors use 0.6. Null means always.
+            images down to this (ADA). Its authors use 0.6. Null means always, which slows a short run. The share
+            starts at zero, and is logged as `train/augment_probability`.
         lecam: The weight of the LeCam penalty, which serves the same end. Its authors use 0.3.
         lecam_start: The step at which that penalty starts.
         vision_aid: The weight in G's loss of a second discriminator, which reads the frozen features of a ResNet-18

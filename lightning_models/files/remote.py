@@ -15,8 +15,8 @@ from typing import IO, Any
 import fsspec
 from upath import UPath
 
-from lightning_models.core.reporting import warn_on_this_rank
 from lightning_models.core.extras import how_to_install
+from lightning_models.core.reporting import warn_on_this_rank
 from lightning_models.core.settings import local_path, without_credentials
 from lightning_models.errors import InputError
 

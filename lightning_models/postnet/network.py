@@ -61,6 +61,8 @@ def _xavier(inputs: int, outputs: int) -> nn.Linear:
 
 
 class PostNetNetwork(nn.Module):
+    """Takes mels [batch, frames, bands] to magnitudes [batch, frames, bins], both scaled into [0, 1]."""
+
     def __init__(self, architecture: Architecture | None = None) -> None:
         super().__init__()
         self.architecture = sizes = architecture or Architecture()

@@ -18,6 +18,8 @@ from lightning_models.rawnet2.windows import mono
 
 
 class Crops(NamedTuple):
+    """A batch of recordings with their speakers."""
+
     waveform: Tensor | list[Tensor]
     """[batch, window], or a list of recordings of any length: training crops them at random, and scoring uses all."""
     labels: Tensor

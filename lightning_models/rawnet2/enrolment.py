@@ -26,6 +26,8 @@ _FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Identification:
+    """Which of the enrolled speakers is heard in a recording."""
+
     name: str | None
     """The closest speaker, or None if even that one's score is below the threshold."""
     score: float

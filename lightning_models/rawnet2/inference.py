@@ -38,6 +38,8 @@ class NoSpeechError(InputError):
 
 @dataclass(frozen=True)
 class Verification:
+    """Whether two recordings have one speaker. As a condition, it is `same_speaker`."""
+
     score: float
     same_speaker: bool
     threshold: float

@@ -95,12 +95,13 @@ class Transformer(ShippedModule[Architecture]):
         beam: How many hypotheses the search keeps.
         beam_margin: Drop a hypothesis whose log-probability is this many nats behind the best. 1.6 saves a third of
             the decoder's work. Null keeps all, as the originals do. Sampling and the search for terms drop none.
-        nbest: How many translations of each line `predict` writes, with their scores if more than one.
+        nbest: How many translations of each line `predict` writes, up to `beam`. Several come with their scores.
         lenpen: Scores are divided by the length to this power, so more gives longer translations.
         unkpen: What is subtracted from the log-probability of `<unk>`.
         unnormalized: Do not divide scores by the length.
         min_len: The fewest tokens before `</s>`.
-        max_len_a: A translation has at most `max_len_a` times the source's tokens plus `max_len_b`.
+        max_len_a: A translation has at most `max_len_a` times the source's tokens plus `max_len_b`. Lines that
+            reach this are reported.
         max_len_b: See `max_len_a`.
         no_early_stop: Search on after `beam` hypotheses have ended, until none can be bettered.
         no_repeat_ngram_size: No run of so many tokens comes twice in a sentence. 0 allows any.
@@ -108,12 +109,12 @@ class Transformer(ShippedModule[Architecture]):
         sampling: Draw `beam` translations at random, instead of searching. The best is given.
         sampling_topk: Draw each token from so many likeliest. Null means all.
         sampling_topp: Draw each token from the likeliest that together have this probability.
-        sampling_temperature: Log-probabilities are divided by this before each draw.
+        sampling_temperature: Log-probabilities are divided by this before each draw. Scores stay the true ones.
         sampling_seed: Decides the draws, together with each source.
         documents: How text is cut into sentences, and what in it is kept unchanged.
         glossary: A file of pairs: source terms, and what must stand for them in a translation.
         ensemble: Checkpoints with the same dictionaries, whose probabilities are averaged with this model's.
-        int8: Translate in 8-bit integers, on an x86 processor. That is faster for wide networks, and slightly worse.
+        int8: Translate in 8-bit integers, on an x86 processor. That is faster, and may be slightly worse.
         prefix_size: When scoring, so many tokens at the start of each reference are forced.
         bleu_lowercase: Score lower-cased text.
         bleu_tokenizer: sacreBLEU's tokenizer. Null follows the target language.

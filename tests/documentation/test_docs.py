@@ -1,5 +1,6 @@
 """Runs each page's commands and snippets in order, on tiny data under the names that the page uses."""
 
+import importlib
 import json
 import re
 import shlex
@@ -24,18 +25,21 @@ from tests.originals import write_original
 from tests.rawnet2.test_real_recordings import CLIPS
 from tests.transformer.binary import write_binary_splits
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
-_MODELS = {
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
+_MODELS = {  # Other pages use the Transformer.
     "audio": "waveglow",
     "pretrained": "biggan",
+    "tutorial": "postnet",
     **{name: name for name in catalog.model_names()},
-}  # Other pages use the Transformer.
+}
+_RUN_ELSEWHERE = ("adding-a-model", "devices", "npu", "published-translators")
+_START_TRAINED = ("adaptation", "audio", "changing", "export", "inside", "runs", "transformer", "translating")
 _SHORT = ["--trainer.max_steps=2", "--trainer.val_check_interval=2", "--data.num_workers=0"]
 _SHORT += ["--trainer.check_val_every_n_epoch=null"]
 _SMALLER = {
     "transformer": ["--model.max_len_a=0", "--model.max_len_b=3"],
     "postnet": ["--model.griffin_lim_iterations=1"],
-    "biggan": ["--model.extractor=pixels", "--model.previews=0", "--data.val_samples=20", "--data.test_samples=20"],
+    "biggan": ["--model.vision_aid_start=1", "--model.previews=0", "--data.val_samples=20", "--data.test_samples=20"],
 }
 _ORIGINALS = {
     "fairseq": [("transformer", "checkpoints/checkpoint_last.pt")],
@@ -48,6 +52,10 @@ _ORIGINALS = {
 
 def _blocks(page):
     return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
+
+
+def _title(page):
+    return page.relative_to(ROOT).with_suffix("").as_posix().removeprefix("docs/")
 
 
 def _commands(text):
@@ -119,44 +127,48 @@ def _run_command(args, name, import_flags):
             step = torch.load(args[args.index("--ckpt_path") + 1])["global_step"]
             args += [f"--trainer.max_steps={step + 1}", "--trainer.default_root_dir=continued"]
             args = ["1" if word == "N" else word for word in args]
-    run(*args).succeeded()
+    result = run(*args).succeeded()
+    return result.out + result.err
+
+
+def _assert_looks_like(shown, printed):
+    """Each line that a page shows is printed, with any numbers for its numbers and anything for its `…`."""
+    number = r"-?\d[\d,]*(?:\.\d+)?"
+    for line in shown.splitlines():
+        parts = (map(re.escape, re.split(rf"(?<![\w.]){number}", part)) for part in line.split("…"))
+        pattern = re.sub(r"(\\ )+", " +", ".*".join(map(f"(?:{number}|nan)".join, parts)))
+        assert re.search(f"^ *{pattern}$", printed, re.MULTILINE), (line, printed)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "page",
-    [page for page in PAGES if page.stem not in ("adding-a-model", "devices", "npu", "published-translators")],
-    ids=lambda page: page.stem,
-)
+@pytest.mark.parametrize("page", [x for x in PAGES if _blocks(x) and x.stem not in _RUN_ELSEWHERE], ids=_title)
 def test_a_page_runs(page, request):
     name, blocks = _MODELS.get(page.stem, "transformer"), _blocks(page)
     _write_inputs(name, kit := kit_for(name))
     flags = _write_originals(page.stem, request.getfixturevalue("reference")) if page.stem in _ORIGINALS else []
-    if page.stem in (
-        "audio",
-        "export",
-        "runs",
-        "transformer",
-        "translating",
-        "adaptation",
-    ):  # These start from a trained model.
+    if page.stem in _START_TRAINED:
         features = ["--model.features.sample_rate=22050"] * (name == "waveglow")
         run("fit", *kit.flags("DIR"), *features, *_SHORT, "--trainer.default_root_dir=before").succeeded()
         shutil.copy("before/checkpoints/best.ckpt", "CKPT")
-    if page.stem == "pretrained":
-        for file, clip in zip(("a.wav", "b.flac", "recordings/a.wav"), CLIPS, strict=False):
+    if page.stem in ("README", "inside", "pretrained"):
+        for file, clip in zip(("a.wav", "b.flac", "recordings/a.wav", "speech.wav"), CLIPS, strict=False):
             Path(file).parent.mkdir(exist_ok=True)
             soundfile.write(file, *soundfile.read(clip))
+    if page.stem == "tutorial":
+        Path("datamodules").symlink_to(ROOT / "datamodules")
     if page.stem == "audio":
         Path("predicted_mels").symlink_to("mels")
     if page.stem == "export":
         catalog.model_class("postnet")(channels=8, bank_size=2).save_checkpoint("postnet.ckpt")
+    printed = ""
     for language, text in blocks:
+        if language == "text":
+            _assert_looks_like(text, printed)
         if language == "yaml":
             Path("mine.yaml").write_text(text)
             assert "dropout: 0.2" in run(*shlex.split(text.splitlines()[0])[4:], "--print_config").succeeded().out
         for args in _commands(text.replace("RECIPE", f"{name}/demo")) if not language else ():
-            _run_command(args, name, flags)
+            printed = _run_command(args, name, flags)
     call(_run_snippets, [text for language, text in blocks if language == "python"], name).succeeded()
 
 
@@ -171,14 +183,14 @@ def test_the_commands_for_clusters_parse_and_the_npu_snippet_runs():
     call(_run_snippets, snippets, "", env=rig.simulated()).succeeded()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", PAGES, ids=_title)
 def test_the_links_options_and_recipes_that_a_page_names_exist(page):
     text, known = page.read_text(encoding="utf-8"), set()
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         assert (linked := page.parent / target if target else page).exists(), target
         if anchor:
-            headings = re.findall(r"^#+ (.*)", linked.read_text(encoding="utf-8"), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            headings = re.findall(r"^(?:#+|:::) (.*)", linked.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in headings + [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings]
     for name in [page.stem] if page.stem in catalog.model_names() else catalog.model_names():
         known |= {
             *parser_of("fit", "--model", name).get_defaults().keys(branches=True),
@@ -189,6 +201,24 @@ def test_the_links_options_and_recipes_that_a_page_names_exist(page):
         assert option in known or option.removeprefix("model.") in known, option
     for recipe in re.findall(rf"`((?:{'|'.join(catalog.model_names())})/\w+)`", text):
         assert flatten(load_recipe(recipe))
+
+
+def _imported(path):
+    package, _, name = path.rpartition(".")
+    return getattr(importlib.import_module(package), name)
+
+
+def test_the_reference_has_all_that_is_exported_or_shown():
+    texts = [
+        path.read_text(encoding="utf-8") for path in (*PAGES, *ROOT.glob("examples/**/*.*py*")) if path.suffix != ".pyc"
+    ]
+    paths = re.findall(r"^::: (\S+)", "\n".join(texts), re.MULTILINE)
+    listed = [_imported(path) for path in paths if "ShippedModule" not in path]
+    shown = re.findall(r"from (lightning_models[\w.]*) import ([\w, ]+)", "\n".join(texts))
+    exported = [(package, ", ".join(importlib.import_module(package).__all__)) for package, _ in shown]
+    for package, names in {*shown, *exported}:
+        for name in names.split(", "):
+            assert _imported(f"{package}.{name}") in listed, (package, name)
 
 
 @pytest.mark.slow

@@ -1,4 +1,5 @@
 import re
+from itertools import chain
 from pathlib import Path
 
 import nbformat
@@ -10,7 +11,7 @@ from tests.commands import ROOT, assert_same_weights, load
 
 pytestmark = pytest.mark.slow
 
-_SHOWN = {"transformer": "text/plain", "biggan": "image/png"}  # The others show audio players.
+_SHOWN = {"transformer": {"image/png"}, "biggan": {"image/png"}}  # The others also show audio players.
 
 
 def _example(name):
@@ -30,10 +31,11 @@ def _kinds(outputs):
 
 
 @pytest.mark.parametrize("name", catalog.model_names())
-def test_an_example_trains_reloads_and_shows_its_results(name, tmp_path):
-    _, curves, _, results = _execute(_example(name))
+def test_an_example_trains_and_shows_its_results(name, tmp_path):
+    """Each notebook also asserts that its loss by hand is the model's."""
+    _, batch, _, *results = _execute(_example(name))
     assert load(tmp_path / "runs" / name, "best")["global_step"] == 20
-    assert "image/png" in _kinds(curves) and _SHOWN.get(name, "text/html") in _kinds(results)
+    assert batch and all(results) and _SHOWN.get(name, {"image/png", "text/html"}) <= _kinds(chain(batch, *results))
 
 
 _SETUP = """

@@ -173,7 +173,7 @@ def _outline(text):
     ]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/data.md", "docs/translating.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/reference/text-formats.md", "docs/translating.md"])
 def test_this_manual_keeps_its_outline(page):
     text = (ROOT / page).read_text()
     found = translated(text, "markdown", lambda words: re.sub(r"\b[a-z]{3,}\b", "Wörter", words))

@@ -144,6 +144,8 @@ def _joined(heads: Tensor) -> Tensor:
 
 
 class SelfAttention(_Attention):
+    """Attention within one sequence. In a decoder, each token sees only those before it and itself."""
+
     def __init__(self, architecture: Architecture) -> None:
         super().__init__(architecture)
         self.query_key_value = self._projection(3)
@@ -166,6 +168,8 @@ class SelfAttention(_Attention):
 
 
 class CrossAttention(_Attention):
+    """A decoder's attention to the encoder's states, whose width is `memory_dim`."""
+
     def __init__(self, architecture: Architecture, memory_dim: int) -> None:
         super().__init__(architecture)
         self.query = self._projection(1)
