@@ -13,8 +13,10 @@ model:
     d_activation: leaky_relu
     optimizer: {name: muon, lr: 0.002, adam_lr: 0.001, momentum: 0.8, betas: [0.0, 0.99]}
     d_lr: 0.008
-    schedule: {name: linear, warmup_steps: 20, decay_fraction: 0.7}
+    schedule: {name: linear, warmup_steps: 20, decay_fraction: 0.33}
     patch_logits: true
+    vision_aid: 0.6
+    vision_aid_start: 2000
     label_prior: data
     ema_decay: 0.995
     ema_start: 100
@@ -27,6 +29,6 @@ data:
     val_samples: 1000
     test_samples: 2000
 trainer:
-  max_steps: 6000
-  val_check_interval: 3000
+  max_steps: 3800
+  val_check_interval: 1900
   check_val_every_n_epoch: null
