@@ -93,7 +93,7 @@ def _measure(recipe: str) -> str:
 
 
 def run() -> None:
-    print("| Recipe | A second, for a CPU | For a device | It would take | Cores for that | `num_workers` |")
+    print("| Recipe | Loaded a second, for a CPU | For a GPU | A GPU would consume | Cores for that | `num_workers` |")
     print("|---|---|---|---|---|---|")
     for recipe in _CASES:
         print(in_new_process(_measure, recipe), flush=True)
