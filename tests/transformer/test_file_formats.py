@@ -177,7 +177,7 @@ def _outline(text):
 def test_this_manual_keeps_its_outline(page):
     text = (ROOT / page).read_text()
     found = translated(text, "markdown", lambda words: re.sub(r"\b[a-z]{3,}\b", "Wörter", words))
-    assert _outline(found) == _outline(text) and found.count("Wörter") > 300
+    assert _outline(found) == _outline(text) and found.count("Wörter") > len(text.split()) / 4
 
 
 @pytest.mark.parametrize("format", SAMPLES)
