@@ -6,9 +6,9 @@ repos:
         name: ruff
         entry: .venv/bin/ruff check --fix --force-exclude
         language: system
-        types_or: [python, jupyter]
+        files: \.(py|ipynb)$
       - id: ruff-format
         name: ruff format
         entry: .venv/bin/ruff format --force-exclude
         language: system
-        types_or: [python, jupyter, markdown]
+        files: \.(py|ipynb|md)$

@@ -7,6 +7,8 @@ theme:
   font: false
   features: [content.code.copy, navigation.tabs, navigation.sections]
 
+extra_css: [docs/theme/wide.css]
+
 markdown_extensions: [pymdownx.superfences, {toc: {permalink: true}}]
 
 plugins:
@@ -16,6 +18,8 @@ plugins:
         python:
           paths: [.]
           options:
+            docstring_section_style: list
+            extensions: [docs/theme/defaults.py]
             members_order: source
             merge_init_into_class: true
             separate_signature: true
