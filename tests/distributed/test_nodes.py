@@ -126,6 +126,6 @@ def test_preparation_may_outlast_the_timeout_and_gradients_are_reduced_once_an_u
 
 
 def test_a_total_batch_other_than_the_originals_gets_a_warning(fit):
-    flags = [*fit, "--original_batch=256", "--trainer.max_steps=1"]
+    flags = [*fit, "--original_batch=256", "--trainer.max_steps=1", "--trainer.limit_val_batches=0"]
     assert "Warning" not in run(*flags, "--trainer.default_root_dir=two", ranks=2).succeeded().err
     assert re.search("Warning.*256.*128", run(*flags).succeeded().err)

@@ -72,6 +72,15 @@ def test_an_earlier_run_keeps_its_own_settings_under_a_shipped_recipe(frozen):
     assert not load("run")["hyper_parameters"]["trim_silence"]
 
 
+@pytest.mark.parametrize(
+    ("recipe", "setting"), [("transformer/demo", "beam_margin"), ("biggan/photos_small", "vision_aid")]
+)
+def test_an_earlier_run_does_not_take_a_newer_setting_from_its_recipe(frozen, recipe, setting):
+    shutil.copytree(frozen / recipe.split("/")[0], "run")
+    run("fit", "--config", recipe, "--trainer.default_root_dir=run", "--trainer.max_steps=7").succeeded()
+    assert not load("run")["hyper_parameters"][setting]
+
+
 def test_a_run_that_monitored_rawnet2s_loss_keeps_its_best_score(frozen):
     """The stored run is made to have steered by that name, with a score that no later one beats."""
     config = shutil.copytree(frozen / "rawnet2", Path("run")) / "config.yaml"
