@@ -114,7 +114,8 @@ def workloads(checkpoint: Path | None, text: Path | None) -> list[Workload]:
         in_new_process(main, ["fit", "--config", "transformer/demo", "--trainer.default_root_dir", str(folder)])
         checkpoint = folder / "checkpoints" / "best.ckpt"
     sentences = [source for source, _ in number_words("test")] if text is None else list(read_lines(text))
+    cases = (False, False, len(sentences)), (False, True, 200), (True, False, 125), (True, True, 10)
     return [
-        _workload(name, checkpoint, sentences[::every], is_grown=is_grown, singly=singly)
-        for is_grown, singly, every in ((False, False, 1), (False, True, 5), (True, False, 8), (True, True, 100))
+        _workload(name, checkpoint, sentences[:: max(len(sentences) // count, 1)], is_grown=is_grown, singly=singly)
+        for is_grown, singly, count in cases
     ]
