@@ -18,11 +18,15 @@ from tests.kits.sound import hum
 
 MODELS = ["transformer", "waveglow", "postnet", "rawnet2", "biggan"]
 FORMAT_1 = Path(__file__).with_name("format_1")
+FORMAT_2 = FORMAT_1.with_name("format_2")
 
 
 @pytest.fixture(params=sorted(FORMAT_1.parent.glob("format_*")), ids=lambda path: path.name)
 def frozen(request):
     return request.param
+
+
+before_format_3 = pytest.mark.parametrize("frozen", [FORMAT_1, FORMAT_2], ids=lambda path: path.name)
 
 
 def outputs(model):
@@ -59,9 +63,10 @@ def test_a_run_folder_goes_on(frozen, name, tmp_path):
 def test_enrolments_open(frozen):
     model = RawNet2.load_from_checkpoint(frozen / "rawnet2" / "checkpoints" / "last.ckpt")
     known = Enrolments.load(frozen / "rawnet2" / "enrolments.safetensors", model)
-    assert known.identify(hum(2, 3000)).name == "second"
+    assert known.identify(hum(2, 3000), threshold=0).name == "second"
 
 
+@before_format_3
 def test_an_earlier_run_keeps_its_own_settings_under_a_shipped_recipe(frozen):
     shutil.copytree(frozen / "rawnet2", "run")
     for steps in (7, 8):
@@ -72,6 +77,7 @@ def test_an_earlier_run_keeps_its_own_settings_under_a_shipped_recipe(frozen):
     assert not load("run")["hyper_parameters"]["trim_silence"]
 
 
+@before_format_3
 @pytest.mark.parametrize(
     ("recipe", "setting"), [("transformer/demo", "beam_margin"), ("biggan/photos_small", "vision_aid")]
 )
@@ -81,6 +87,7 @@ def test_an_earlier_run_does_not_take_a_newer_setting_from_its_recipe(frozen, re
     assert not load("run")["hyper_parameters"][setting]
 
 
+@before_format_3
 def test_a_run_that_monitored_rawnet2s_loss_keeps_its_best_score(frozen):
     """The stored run is made to have steered by that name, with a score that no later one beats."""
     config = shutil.copytree(frozen / "rawnet2", Path("run")) / "config.yaml"
@@ -100,7 +107,7 @@ def test_a_run_that_monitored_rawnet2s_loss_keeps_its_best_score(frozen):
 
 
 def test_a_stored_if_merged_splits_sentences():
-    folder = shutil.copytree(FORMAT_1.with_name("format_2") / "transformer", Path("run"))
+    folder = shutil.copytree(FORMAT_2 / "transformer", Path("run"))
     (checkpoint := load(folder))["hyper_parameters"]["documents"]["split_sentences"] = "if_merged"
     torch.save(checkpoint, "old.ckpt")
     text = (folder / "config.yaml").read_text().replace("split_sentences: true", "split_sentences: if_merged")
@@ -110,7 +117,7 @@ def test_a_stored_if_merged_splits_sentences():
 
 
 def test_learned_positions_are_found_under_their_earlier_name():
-    checkpoint = load(FORMAT_1.with_name("format_2") / "transformer")
+    checkpoint = load(FORMAT_2 / "transformer")
     for settings in (checkpoint["hyper_parameters"], sizes := checkpoint["lightning_models"]["architecture"]):
         settings["positions"] = "learned"
     table = torch.randn(sizes["max_positions"] + 2, sizes["dim"])

@@ -1,0 +1,170 @@
+seed_everything: 1
+model:
+  class_path: lightning_models.BigGAN
+  init_args:
+    classes: null
+    resolution: 32
+    deep: false
+    g_channels: 1
+    d_channels: 1
+    g_depth: 2
+    d_depth: 2
+    z_size: 4
+    embedding_size: 4
+    conditioning: hierarchical
+    g_attention: null
+    d_attention: null
+    g_activation: relu
+    d_activation: relu
+    d_wide: true
+    g_spectral_norm: false
+    g_output_norm: false
+    tapered: true
+    d_classifier: true
+    norm_eps: 1.0e-05
+    spectral_eps: 1.0e-06
+    init: orthogonal
+    optimizer:
+      name: muon
+      lr: 0.002
+      weight_decay: 0.0
+      no_decay: []
+      betas:
+      - 0.0
+      - 0.99
+      eps: 1.0e-06
+      amsgrad: null
+      momentum: 0.8
+      nesterov: null
+      adam_lr: 0.008
+      npu_fused: false
+    d_lr: null
+    schedule:
+      name: fixed
+      warmup_steps: 10
+      warmup_init_lr: 0.0
+      decay_fraction: 0.5
+      decay_rate: 0.0001
+      epoch_lrs: []
+      anneal_from_epoch: null
+      shrink: 0.1
+      patience: 0
+    d_steps: 1
+    d_accumulation: 1
+    g_accumulation: 1
+    g_batch_size: null
+    gradient_clip_val: null
+    g_orthogonal: 0.0
+    d_orthogonal: 0.0
+    patch_logits: true
+    diff_augment:
+    - color
+    ada_target: 0.6
+    lecam: 0.0
+    lecam_start: 1000
+    vision_aid: 0.5
+    vision_aid_start: 2000
+    label_prior: data
+    ema_decay: 0.7
+    ema_start: 3
+    standing_batches: 0
+    extractor: pixels
+    extractor_weights: null
+    truncation: null
+    sampling_seed: 0
+    projection_steps: 300
+    previews: 1
+    monitor: null
+    monitor_mode: null
+    init_from: null
+    freeze: []
+data:
+  class_path: lightning_models.datamodules.BigGANDataModule
+  init_args:
+    data_dir: null
+    train_path: null
+    val_path: null
+    test_path: null
+    columns: null
+    encoding: utf-8
+    dataset: digits
+    download: false
+    download_url: https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz
+    resolution: null
+    resize: crop
+    flips: true
+    crop_padding: 0
+    balance: true
+    val_fraction: 0.1
+    val_samples: 130
+    test_samples: 130
+    task: sample
+    samples_per_class: 10
+    batch_size: 4
+    skip_broken: false
+    cache_dir: null
+    num_workers: 0
+save_predictions: false
+lr_scheduler_interval: epoch
+loss_scale: null
+original_batch: null
+compile: false
+tf32: true
+checkpoint:
+  every_minutes: 5.0
+  every_n_steps: null
+  every_n_epochs: null
+  keep_last: 3
+averaging:
+  mode: none
+  decay: 0.999
+  start_step: 0
+  every_n_steps: 1
+stopping:
+  target: null
+  patience: null
+  min_lr: null
+trainer:
+  accelerator: cpu
+  strategy: auto
+  devices: '1'
+  num_nodes: 1
+  precision: null
+  logger: null
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: null
+  min_epochs: null
+  max_steps: 6
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: 200
+  check_val_every_n_epoch: null
+  num_sanity_val_steps: null
+  log_every_n_steps: 2
+  enable_checkpointing: null
+  enable_progress_bar: null
+  enable_model_summary: null
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: null
+  enable_autolog_hparams: true
+  model_registry: null
+optimizer: null
+lr_scheduler: null

@@ -1,0 +1,190 @@
+seed_everything: 1
+model:
+  class_path: lightning_models.Transformer
+  init_args:
+    preset: transformer
+    dim: 16
+    ffn_dim: 32
+    heads: 2
+    encoder_layers: 1
+    decoder_layers: 1
+    dropout: 0.05
+    attention_dropout: null
+    activation_dropout: null
+    norm: pre
+    final_norm: null
+    tie_embeddings: all
+    positions: learned
+    max_positions: 64
+    attention_bias: null
+    variant:
+      activation: gelu
+      scale_embedding: true
+      output_bias: true
+      start_token: eos
+      decoder_dim: null
+      decoder_ffn_dim: null
+      decoder_heads: null
+    label_smoothing: 0.1
+    optimizer:
+      name: muon
+      lr: 0.005
+      weight_decay: 0.01
+      no_decay: []
+      betas:
+      - 0.9
+      - 0.98
+      eps: null
+      amsgrad: null
+      momentum: null
+      nesterov: null
+      adam_lr: 0.01
+      npu_fused: false
+    schedule:
+      name: inverse_sqrt
+      warmup_steps: 40
+      warmup_init_lr: 0.0
+      decay_fraction: 1.0
+      decay_rate: 0.0001
+      epoch_lrs: []
+      anneal_from_epoch: null
+      shrink: 0.1
+      patience: 0
+    update_freq: []
+    monitor: val/bleu
+    monitor_mode: null
+    init_from: null
+    new_vocabulary: false
+    freeze: []
+    beam: 4
+    beam_margin: 2.0
+    nbest: 1
+    lenpen: 1.0
+    unkpen: 0.0
+    unnormalized: false
+    min_len: 1
+    max_len_a: 2.0
+    max_len_b: 2
+    no_early_stop: false
+    no_repeat_ngram_size: 2
+    beam_rules:
+      stop: fairseq
+      at_limit: scored
+      renormalize: false
+    sampling: false
+    sampling_topk: null
+    sampling_topp: 1.0
+    sampling_temperature: 1.0
+    sampling_seed: 0
+    ensemble: []
+    int8: false
+    documents:
+      split_sentences: true
+      protect_spans: true
+      spell_numbers: true
+      localize_numbers: false
+      normalize_case: true
+      in_scoring: true
+    glossary: null
+    prefix_size: 0
+    bleu_lowercase: false
+    bleu_tokenizer: null
+    previews: 5
+data:
+  class_path: lightning_models.datamodules.TransformerDataModule
+  init_args:
+    data_dir: null
+    source_lang: null
+    target_lang: null
+    train_path: null
+    val_path: null
+    test_path: null
+    corpora: []
+    temperature: 1.0
+    tag: numbers
+    train_subset: null
+    val_subsets: []
+    test_subset: null
+    report_test: false
+    pre_split: null
+    pre_split_input: false
+    task: translate
+    input_format: null
+    output_format: null
+    columns: null
+    encoding: utf-8
+    clean: true
+    dataset: numbers
+    download: false
+    vocab_size: 90
+    max_tokens: 128
+    batch_size: null
+    batch_multiple: 1
+    max_length: null
+    skip_broken: false
+    cache_dir: null
+    num_workers: 0
+save_predictions: false
+lr_scheduler_interval: epoch
+loss_scale: null
+original_batch: null
+compile: false
+tf32: true
+checkpoint:
+  every_minutes: 5.0
+  every_n_steps: null
+  every_n_epochs: null
+  keep_last: 3
+averaging:
+  mode: ema
+  decay: 0.999
+  start_step: 0
+  every_n_steps: 1
+stopping:
+  target: null
+  patience: null
+  min_lr: null
+trainer:
+  accelerator: cpu
+  strategy: auto
+  devices: '1'
+  num_nodes: 1
+  precision: null
+  logger: null
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: null
+  min_epochs: null
+  max_steps: 6
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: 100
+  check_val_every_n_epoch: null
+  num_sanity_val_steps: null
+  log_every_n_steps: 2
+  enable_checkpointing: null
+  enable_progress_bar: null
+  enable_model_summary: null
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: null
+  enable_autolog_hparams: true
+  model_registry: null
+optimizer: null
+lr_scheduler: null

@@ -1,0 +1,156 @@
+seed_everything: 1
+model:
+  class_path: lightning_models.WaveGlow
+  init_args:
+    features:
+      sample_rate: 16000
+      n_fft: 1024
+      hop_length: 256
+      win_length: 1024
+      n_mels: 80
+      fmin: 0.0
+      fmax: 8000.0
+      floor: 1.0e-05
+      mel_scale: slaney
+      power: 1
+    mel_format:
+      preset: hifigan
+      sample_rate: 16000
+      n_fft: null
+      hop_length: null
+      win_length: null
+      n_mels: null
+      fmin: null
+      fmax: null
+      power: null
+      encoding: null
+      stats: null
+      mean: null
+      std: null
+    flows: 2
+    layers: 2
+    channels: 4
+    kernel_size: 3
+    group: 8
+    early_every: 1
+    early_size: 2
+    upsample_kernel: null
+    encoder_channels: 3
+    shaping: true
+    objective: energy
+    recompute: false
+    training_sigma: 1.0
+    sigma: 1.0
+    denoise: 0.0
+    sampling_seed: 0
+    optimizer:
+      name: muon
+      lr: 0.005
+      weight_decay: 0.0
+      no_decay: []
+      betas: null
+      eps: null
+      amsgrad: null
+      momentum: 0.9
+      nesterov: null
+      adam_lr: null
+      npu_fused: false
+    schedule:
+      name: inverse_sqrt
+      warmup_steps: 30
+      warmup_init_lr: 0.0
+      decay_fraction: 1.0
+      decay_rate: 0.0001
+      epoch_lrs: []
+      anneal_from_epoch: null
+      shrink: 0.1
+      patience: 0
+    monitor: val/loss
+    monitor_mode: null
+    previews: 1
+    init_from: null
+    freeze: []
+data:
+  class_path: lightning_models.datamodules.WaveGlowDataModule
+  init_args:
+    data_dir: null
+    segment_samples: 1024
+    dither: true
+    batch_size: 3
+    train_path: null
+    val_path: null
+    test_path: null
+    columns: null
+    encoding: utf-8
+    mel_dir: null
+    val_fraction: 0.01
+    test_fraction: 0.0
+    dataset: librivox
+    download: false
+    skip_broken: false
+    cache_dir: null
+    num_workers: 0
+save_predictions: false
+lr_scheduler_interval: epoch
+loss_scale: null
+original_batch: null
+compile: false
+tf32: true
+checkpoint:
+  every_minutes: 5.0
+  every_n_steps: null
+  every_n_epochs: null
+  keep_last: 3
+averaging:
+  mode: none
+  decay: 0.999
+  start_step: 0
+  every_n_steps: 1
+stopping:
+  target: null
+  patience: null
+  min_lr: null
+trainer:
+  accelerator: cpu
+  strategy: auto
+  devices: '1'
+  num_nodes: 1
+  precision: null
+  logger: null
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: null
+  min_epochs: null
+  max_steps: 6
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: 100
+  check_val_every_n_epoch: null
+  num_sanity_val_steps: null
+  log_every_n_steps: 2
+  enable_checkpointing: null
+  enable_progress_bar: null
+  enable_model_summary: null
+  accumulate_grad_batches: 1
+  gradient_clip_val: 1.0
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: null
+  enable_autolog_hparams: true
+  model_registry: null
+optimizer: null
+lr_scheduler: null
