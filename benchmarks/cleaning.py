@@ -1,4 +1,4 @@
-"""BLEU of `transformer/multi30k` with and without cleaning, on a corpus as it is and with a quarter of it spoilt."""
+"""BLEU of `transformer/multi30k` with and without cleaning, on a corpus of which a part is spoilt."""
 
 import argparse
 import json
@@ -38,19 +38,23 @@ def spoilt(pairs: list[Pair], share: float = 0.25) -> list[Pair]:
     return result
 
 
-def _bleu(data: Path, run: Path, clean: bool, seed: int) -> float:
+def _bleu(data: Path, run: Path, clean: bool, seed: int) -> list[float]:
+    """With the recipe's pruned search, and with an exact one."""
     folder = f"--trainer.default_root_dir={run}"
     settings = f"--data.data_dir={data}", f"--data.clean={clean}", f"--seed_everything={seed}"
     main(["fit", "--config=transformer/multi30k", *settings, folder])
-    main(["test", f"--ckpt_path={run}/checkpoints/best.ckpt", folder])
-    return json.loads((run / "test.json").read_text())["test/bleu"]
+    scores = []
+    for search in ([], ["--model.beam_margin=null"]):
+        main(["test", f"--ckpt_path={run}/checkpoints/best.ckpt", folder, *search])
+        scores.append(json.loads((run / "test.json").read_text())["test/bleu"])
+    return scores
 
 
 def run() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.cleaning", description=__doc__)
     parser.add_argument("corpus", type=Path, help="a folder with train, valid and test, as .en and .de")
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--spoilt", type=float, nargs="+", default=[0, 0.25], help="the shares to try")
+    parser.add_argument("--spoilt", type=float, nargs="+", default=[0.25], help="the shares to try")
     options = parser.parse_args()
     pairs = list(zip(*(read_lines(options.corpus / f"train.{language}") for language in ("en", "de")), strict=True))
     rows = []
@@ -61,9 +65,10 @@ def run() -> None:
                 shutil.copyfile(path, data / path.name)
             for language, lines in zip(("en", "de"), zip(*spoilt(pairs, share), strict=True), strict=True):
                 (data / f"train.{language}").write_text("".join(f"{line}\n" for line in lines), "utf-8")
-            scores = [in_new_process(_bleu, data, Path(name, str(x)), x, options.seed) for x in (False, True)]
-        rows.append(f"| {share:.0%} | {scores[0]:.2f} | {scores[1]:.2f} |")
-    print("| Spoilt | BLEU without cleaning | With it |", "|---|---|---|", *rows, sep="\n")
+            for clean in (False, True):
+                pruned, exact = in_new_process(_bleu, data, Path(name, str(clean)), clean, options.seed)
+                rows.append(f"| {share:.0%} | {clean} | {pruned:.2f} | {exact:.2f} |")
+    print("| Spoilt | Cleaned | BLEU | With an exact search |", "|---|---|---|---|", *rows, sep="\n")
 
 
 if __name__ == "__main__":
