@@ -5,6 +5,7 @@ import io
 import math
 from collections.abc import Iterator
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -155,19 +156,23 @@ def fitted(samples: np.ndarray, length: int) -> np.ndarray:
     return samples[:length] if len(samples) >= length else np.pad(samples, (0, length - len(samples)))
 
 
+def _blocks_within_full_scale(samples: np.ndarray) -> Iterator[np.ndarray]:
+    """In blocks, so that an hour of sound is never copied whole."""
+    blocks, finite = np.array_split(samples, len(samples) // BLOCK + 1), partial(np.nan_to_num, posinf=0, neginf=0)
+    peak = max(np.abs(finite(block)).max(initial=1) for block in blocks)
+    return (finite(block) / peak for block in blocks)
+
+
 def within_full_scale(samples: np.ndarray) -> np.ndarray:
     """Turned down as a whole if it is too loud, since clipping distorts."""
-    finite: np.ndarray = np.nan_to_num(samples, posinf=0, neginf=0)
-    finite /= max(finite.max(initial=1), -finite.min(initial=0))
-    return finite
+    return np.concatenate([*_blocks_within_full_scale(samples)])
 
 
 def write_wav(path: Location, samples: np.ndarray, rate: int) -> None:
     """Write 16-bit mono atomically, `within_full_scale`."""
-    samples, encoded = within_full_scale(samples), io.BytesIO()  # soundfile would swallow the error of a full disk.
+    encoded = io.BytesIO()  # soundfile would swallow the error of a full disk.
     with soundfile.SoundFile(encoded, "w", rate, 1, "PCM_16", format="WAV") as sound:
-        for start in range(0, len(samples), BLOCK):
-            steps = np.rint(samples[start : start + BLOCK] / _STEP)
-            sound.write(np.minimum(steps, 32767).astype(np.int16))
+        for block in _blocks_within_full_scale(samples):
+            sound.write(np.minimum(np.rint(block / _STEP), 32767).astype(np.int16))
     with atomic_write(path) as stream:
         stream.write(encoded.getbuffer())

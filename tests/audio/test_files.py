@@ -181,3 +181,10 @@ def test_loud_samples_are_turned_down_together_and_never_wrap(tmp_path):
     for samples, steps in (([0.5, 1, -1], [16384, 32767, -32768]), ([1, 2, -4, np.inf], [8192, 16384, -32768, 0])):
         files.write_wav(tmp_path / "a.wav", np.array(samples, np.float32), 8000)
         assert soundfile.read(tmp_path / "a.wav", dtype="int16")[0].tolist() == steps
+
+
+def test_a_late_peak_turns_down_all_of_a_long_sound(tmp_path):
+    samples = np.append(np.ones(3 * files.BLOCK, np.float32), -4)
+    files.write_wav(tmp_path / "a.wav", samples, 8000)
+    assert np.array_equal(soundfile.read(tmp_path / "a.wav")[0], samples / 4)
+    assert np.array_equal(files.within_full_scale(samples), samples / 4)
