@@ -14,6 +14,7 @@ from lightning_models import RawNet2, Transformer, load_recipe
 from lightning_models.core import catalog
 from lightning_models.rawnet2 import Enrolments
 from tests.commands import load, run
+from tests.kits import slow
 from tests.kits.sound import hum
 
 MODELS = ["transformer", "waveglow", "postnet", "rawnet2", "biggan"]
@@ -49,7 +50,7 @@ def test_a_checkpoint_gives_its_recorded_outputs(frozen, name):
         np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4 * np.abs(expected).max())
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [slow(name) if name == "rawnet2" else name for name in MODELS])
 def test_a_run_folder_goes_on(frozen, name, tmp_path):
     folder = shutil.copytree(frozen / name, tmp_path / "run")
     said = run("fit", "--config", folder / "config.yaml", "--trainer.max_steps", 7).succeeded().err
@@ -66,6 +67,7 @@ def test_enrolments_open(frozen):
     assert known.identify(hum(2, 3000), threshold=0).name == "second"
 
 
+@pytest.mark.slow
 @before_format_3
 def test_an_earlier_run_keeps_its_own_settings_under_a_shipped_recipe(frozen):
     shutil.copytree(frozen / "rawnet2", "run")
@@ -87,6 +89,7 @@ def test_an_earlier_run_does_not_take_a_newer_setting_from_its_recipe(frozen, re
     assert not load("run")["hyper_parameters"][setting]
 
 
+@pytest.mark.slow
 @before_format_3
 def test_a_run_that_monitored_rawnet2s_loss_keeps_its_best_score(frozen):
     """The stored run is made to have steered by that name, with a score that no later one beats."""
