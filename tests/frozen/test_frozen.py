@@ -64,7 +64,9 @@ def test_a_run_folder_goes_on(frozen, name, tmp_path):
 def test_enrolments_open(frozen):
     model = RawNet2.load_from_checkpoint(frozen / "rawnet2" / "checkpoints" / "last.ckpt")
     known = Enrolments.load(frozen / "rawnet2" / "enrolments.safetensors", model)
-    assert known.identify(hum(2, 3000), threshold=0).name == "second"
+    # Format 3's threshold is set for noisy strangers, so after six steps it accepts nobody.
+    settings = {} if frozen in (FORMAT_1, FORMAT_2) else {"threshold": 0}
+    assert known.identify(hum(2, 3000), **settings).name == "second"
 
 
 @pytest.mark.slow
