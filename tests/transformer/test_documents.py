@@ -5,6 +5,7 @@ import io
 import json
 import os
 import random
+import re
 import select
 import signal
 import subprocess
@@ -238,6 +239,13 @@ def test_terms_take_the_place_of_the_model_s_words(original):
     assert found[0] == plain[0].replace("Hund", "Köter") and count_whole("Köter", found[1]) == 2
     assert found[2] == plain[2] and "猫" in found[3]
     assert model.translate(lines[:2], terms=[{"dog": "Hund"}, {}]) == plain[:2]
+
+
+def test_a_sentence_that_is_searched_again_is_counted_once(checkpoint):
+    Path("terms.tsv").write_text("dog\tKöter\n")
+    lines = b"A dog runs.\nA man with {user_name} is on the street.\nA child is eating."
+    said = run("predict", "--ckpt_path", checkpoint, *PIPE, "--model.glossary=terms.tsv", stdin=lines).succeeded()
+    assert re.findall(r"(\d+) sentences ", said.err) == ["3"]
 
 
 def test_the_longest_term_wins_and_capitals_count(fairseq_model):

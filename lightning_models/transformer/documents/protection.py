@@ -188,7 +188,7 @@ class Protector:
             return found, later
         masks = {n: Masked.of(sentences[n], self._stand_ins_for(sentences[n], own)) for n, own in kinds.items()}
         sources = [mask.as_sentence(sentences[number]) for number, mask in masks.items()]
-        whole_beam = replace(self.searcher, search=replace(search, nbest=search.beam))
+        whole_beam = replace(self.searcher, search=replace(search, nbest=search.beam), is_second_try=True)
         lists = self._search(whole_beam, sources, self.searcher.encode([source.text for source in sources]))
         for (number, mask), source, translations in zip(masks.items(), sources, lists, strict=True):
             sentence, kept, traced = sentences[number], list[Translation](), list[dict[Span, Range]]()

@@ -70,7 +70,8 @@ def with_terms(
             phrases |= {number: own} if len(own) == len(terms) else {}
     if phrases:
         sources = searcher.encode([sentences[number].text for number in phrases])
-        found = searcher.translate_with(sources, [sentences[number].prefix for number in phrases], [*phrases.values()])
+        again = replace(searcher, is_second_try=True)
+        found = again.translate_with(sources, [sentences[number].prefix for number in phrases], [*phrases.values()])
         for number, own_list in zip(phrases, found, strict=True):
             lists[number] = own_list if own_list and drafts[number].is_bettered_by(own_list[0].text) else lists[number]
     for number, draft in drafts.items():

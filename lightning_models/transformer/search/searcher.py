@@ -121,6 +121,7 @@ class Searcher:
     vocabulary: Vocabulary
     search: Search
     speed: Speed = field(default_factory=Speed)
+    is_second_try: bool = False  # Then only its time counts in `speed`.
 
     @property
     def max_positions(self) -> int:
@@ -206,8 +207,9 @@ class Searcher:
         with progress_bar("Translating", len(sources), "sentences") as bar, torch.inference_mode():
             steppers = [*map(Stepper, self.networks)]
             found = ChainMap(*kernels.deal_to_threads(search_share, _longest_first(lengths), device))
-        self.speed.sentences += len(sources)
-        self.speed.tokens += sum(len(hypotheses[0].tokens) for hypotheses in found.values() if hypotheses)
+        if not self.is_second_try:
+            self.speed.sentences += len(sources)
+            self.speed.tokens += sum(len(hypotheses[0].tokens) for hypotheses in found.values() if hypotheses)
         self.speed.seconds += time.perf_counter() - start
         return [found[index] for index in range(len(sources))]
 
