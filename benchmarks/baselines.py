@@ -1,8 +1,10 @@
 """What the test sets of the ten-minute recipes give with no trained network. A vocoder's `test` prints its own."""
 
 import argparse
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,8 +18,6 @@ from lightning_models.files.text import read_lines
 from lightning_models.metrics import BLEU, EER
 from lightning_models.rawnet2.scoring.cosine import cosine_scores
 from lightning_models.waveglow import WaveGlowFeatures
-
-_SAMPLES = 2000
 
 
 def translation_memory(folder: Path) -> float:
@@ -44,21 +44,21 @@ def spectrum_statistics(folder: Path) -> float:
     return float(EER()(cosine_scores((rows - rows.mean(0)) / rows.std(0), found.trials.pairs), found.trials.is_target))
 
 
-def gaussian_images(folder: Path) -> float:
+def gaussian_images(folder: Path, extractor: str, samples: int, **settings: Any) -> float:
     """The Fréchet distance to the validation images of draws from each class's normal distribution.
 
     It also prints the floor: the distance of as many training images.
     """
-    (data := BigGANDataModule(folder, batch_size=2)).setup("fit")
+    (data := BigGANDataModule(folder, batch_size=2, **settings)).setup("fit")
     (real, labels), held, random = data.training_images(), data.reference("val"), np.random.default_rng(0)
-    pixels, chosen = real.read(np.arange(len(real))), random.permutation(len(real))[:_SAMPLES]
+    pixels, chosen = real.read(np.arange(len(real))), random.permutation(len(real))[:samples]
     drawn = np.empty(pixels.shape)
     for label in np.unique(labels):
         own = pixels[labels == label]
         mixtures = random.standard_normal((len(own), len(own))) / np.sqrt(len(own) - 1)
         drawn[labels == label] = own.mean(0) + np.tensordot(mixtures, own - own.mean(0), 1)
     floor, distance = (
-        score_images(images[chosen], held.read(np.arange(len(held))), extractor="dinov2")["fid_dinov2"]
+        score_images(images[chosen], held.read(np.arange(len(held))), extractor=extractor)[f"fid_{extractor}"]
         for images in (pixels, drawn.round().clip(0, 255).astype(np.uint8))
     )
     print(f"The floor is {floor:.2f}.")
@@ -66,9 +66,14 @@ def gaussian_images(folder: Path) -> float:
 
 
 if __name__ == "__main__":
-    baselines = {"transformer": translation_memory, "rawnet2": spectrum_statistics, "biggan": gaussian_images}
+    baselines = {
+        "transformer/multi30k": translation_memory,
+        "rawnet2/small": spectrum_statistics,
+        "biggan/photos_small": partial(gaussian_images, extractor="dinov2", samples=2000),
+        "biggan/cifar10_small": partial(gaussian_images, extractor="resnet18", samples=4000, val_fraction=0),
+    }
     parser = argparse.ArgumentParser("python -m benchmarks.baselines", description=__doc__)
-    parser.add_argument("model", choices=baselines)
+    parser.add_argument("recipe", choices=baselines)
     parser.add_argument("data_dir", type=Path)
     options = parser.parse_args()
-    print(f"{baselines[options.model](options.data_dir):.2f}")
+    print(f"{baselines[options.recipe](options.data_dir):.2f}")
